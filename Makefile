@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+READY = $(VENV)/.ready
+
+.PHONY: demo dev test check format lock
+
+demo: $(READY)  ## Run the demo on private servers
+	$(BIN)/pgdurable demo
+
+dev: $(READY)  ## Keep private servers and a worker running
+	$(BIN)/pgdurable dev
+
+# The tests mostly wait on other processes, so more of them than cores run at once.
+test: $(READY)  ## Run the tests on private servers
+	$(BIN)/pytest -n 3 --dist loadscope $(ARGS)
+
+check: $(READY)  ## Lint, and check types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+lock:  ## Pin the dependencies anew (needs uv)
+	uv pip compile --quiet --universal --python-version 3.11 --all-extras --generate-hashes \
+		--no-annotate --custom-compile-command "make lock" pyproject.toml -o requirements.txt
+
+$(READY): pyproject.toml requirements.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --disable-pip-version-check --require-hashes -r requirements.txt
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --editable .
+	touch $@

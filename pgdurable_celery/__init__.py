@@ -1,0 +1,81 @@
+"""Durable workflows on the Celery workers and the PostgreSQL that you already run."""
+
+from pgdurable_celery.durable import Durable, Workflow
+from pgdurable_celery.engine.loop_metrics import LoopMetrics
+from pgdurable_celery.errors import (
+    BadValue,
+    ConfigurationError,
+    DatabaseUnavailable,
+    DurableError,
+    GraphError,
+    NodeError,
+    NonRetryable,
+    RunFailed,
+    RunNotFound,
+    SchemaError,
+    WaitTimeout,
+)
+from pgdurable_celery.graph.builders import (
+    break_,
+    fail,
+    http,
+    if_,
+    if_rows,
+    join,
+    loop,
+    map_,
+    race,
+    seq,
+    sleep,
+    sql,
+    task,
+    wait_for_schedule,
+    wait_for_signal,
+)
+from pgdurable_celery.graph.canvas import from_canvas
+from pgdurable_celery.graph.envelope import child
+from pgdurable_celery.graph.nodes import Node
+from pgdurable_celery.graph.refs import Ref, ref
+from pgdurable_celery.runs import Run
+from pgdurable_celery.worker.attempts import current_step
+from pgdurable_celery.worker.schedules import Schedule
+
+__all__ = [
+    "BadValue",
+    "ConfigurationError",
+    "DatabaseUnavailable",
+    "Durable",
+    "DurableError",
+    "GraphError",
+    "LoopMetrics",
+    "Node",
+    "NodeError",
+    "NonRetryable",
+    "Ref",
+    "Run",
+    "RunFailed",
+    "RunNotFound",
+    "Schedule",
+    "SchemaError",
+    "WaitTimeout",
+    "Workflow",
+    "break_",
+    "child",
+    "current_step",
+    "fail",
+    "from_canvas",
+    "http",
+    "if_",
+    "if_rows",
+    "join",
+    "loop",
+    "map_",
+    "race",
+    "ref",
+    "seq",
+    "sleep",
+    "sql",
+    "task",
+    "wait_for_schedule",
+    "wait_for_signal",
+]

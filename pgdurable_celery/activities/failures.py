@@ -1,0 +1,54 @@
+"""From an exception to the error that is stored."""
+
+from __future__ import annotations
+
+import traceback
+
+import psycopg
+
+from pgdurable_celery.engine.calls import AnyCall, SqlCall, TaskCall
+from pgdurable_celery.errors import NodeError, NonRetryable
+from pgdurable_celery.graph.values import storable_text
+
+_MAX_MESSAGE = 4000
+_MAX_TRACEBACK = 16_000
+
+
+class Abandoned(Exception):
+    """The attempt stops here and does not count: it is no longer wanted, or our database is away."""
+
+    def __init__(self, reason: object, *, died: bool = False) -> None:
+        super().__init__(str(reason))
+        #: It may have caused this itself, so it must not get to do so for ever.
+        self.died = died
+
+
+def describe(error: BaseException, call: AnyCall) -> NodeError:
+    message, details = _text(error), None
+    if isinstance(call, TaskCall):
+        details = "".join(traceback.format_exception(error))
+    elif isinstance(call, SqlCall) and isinstance(error, psycopg.Error) and error.sqlstate:
+        message, details = (
+            f"SQL execution failed: error returned from database: {error.diag.message_primary}",
+            message,
+        )
+    sqlstate = getattr(error, "sqlstate", None) or getattr(error.__cause__, "sqlstate", None)
+    return NodeError(
+        type=type(error).__name__,
+        message=storable_text(message[:_MAX_MESSAGE]),
+        sqlstate=sqlstate if isinstance(sqlstate, str) else None,
+        traceback=details and storable_text(details[-_MAX_TRACEBACK:]),
+        bases=tuple(
+            base.__name__
+            for base in type(error).__mro__[1:]
+            if base not in {Exception, BaseException, object}
+        ),
+        is_fatal=isinstance(error, NonRetryable),
+    )
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error) or type(error).__name__
+    except Exception:  # noqa: BLE001 - a user's __str__ can raise anything
+        return type(error).__name__

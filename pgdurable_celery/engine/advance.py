@@ -1,0 +1,205 @@
+"""The engine's one entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from pgdurable_celery.engine import leaves, structures, undo
+from pgdurable_celery.engine.behaviour import Behaviour
+from pgdurable_celery.engine.lineage import Generation
+from pgdurable_celery.engine.state import (
+    Changes,
+    Ending,
+    Event,
+    Execution,
+    Key,
+    Outcome,
+    Resumed,
+    Situation,
+    State,
+    TimerFired,
+    Woken,
+)
+from pgdurable_celery.engine.turn import Entry, Turn, encloses
+from pgdurable_celery.errors import BadValue, NodeError
+from pgdurable_celery.graph import configs
+from pgdurable_celery.graph.values import NULL, Value
+
+BEHAVIOURS: dict[str, type[Behaviour]] = {
+    "SQL": leaves.Work,
+    "HTTP": leaves.Work,
+    "HTTP_MULTIPART": leaves.Work,
+    "TASK": leaves.Work,
+    "CHILD": leaves.Child,
+    "SLEEP": leaves.Sleep,
+    "WAIT_SCHEDULE": leaves.Schedule,
+    "SIGNAL": leaves.Signal,
+    "BREAK": leaves.Break,
+    "FAIL": leaves.Fail,
+    "VALUE": leaves.Constant,
+    "THEN": structures.Then,
+    "IF": structures.If,
+    "JOIN": structures.Join,
+    "RACE": structures.Race,
+    "LOOP": structures.Loop,
+    "MAP": structures.Map,
+    "TIMEOUT": structures.Timeout,
+    "CATCH": structures.Catch,
+    "COMPENSATE": structures.Compensate,
+}
+ROOT: Key = (1, ())
+
+
+def advance(run: Situation, state: State, events: Sequence[Event]) -> Changes:
+    """Apply events, given in the order they were recorded, and let the graph settle."""
+    return _Advance(Turn(run, state)).apply(events)
+
+
+class _Advance:
+    def __init__(self, turn: Turn) -> None:
+        self.turn = turn
+        self.supplied: dict[Key, Value] = {}
+        self.has_new_waiters = False
+        run = turn.run
+        # A cancel does not stop undo steps, unless it is one that wants none.
+        self.is_cancelling = run.cancel_reason is not None and not (run.progress.undo_begun and run.has_undo)
+
+    def apply(self, events: Sequence[Event]) -> Changes:
+        turn = self.turn
+        addressed = [event for event in events if isinstance(event, Outcome | TimerFired)]
+        root, *_ = turn.executions(
+            [ROOT, *{key: None for event in addressed for key in turn.line_of(event.key)}]
+        )
+        self.supplied = dict(
+            event.supplied for event in events if isinstance(event, Resumed) and event.supplied
+        )
+        if (
+            not self.is_cancelling
+            and (root is None or root.status == "pending")
+            and not turn.progress.undo_begun
+        ):
+            turn.agenda.append(Entry(*ROOT, (1 + turn.run.resumes,), is_resumed=root is not None))
+            self._settle()
+        for event in events:
+            if isinstance(event, Outcome):
+                self._take_outcome(event)
+            elif isinstance(event, Woken):
+                self._deliver_signals()
+        if self.is_cancelling:
+            turn.abandon(turn.plan.root, ())
+            undo.begin(turn, Ending("cancelled", error=NodeError("Cancelled", turn.run.cancel_reason or "")))
+            self.is_cancelling = False
+            self._settle()
+        else:
+            # Timers go last: whatever has been recorded, or committed, beats them.
+            timers = [event for event in events if isinstance(event, TimerFired)]
+            if timers or self.has_new_waiters:
+                self._deliver_signals()
+            for timer in timers:
+                self._fire(timer)
+        if self.has_new_waiters:
+            self._deliver_signals()
+        return turn.changes
+
+    def _running(self, key: Key, generation: Generation) -> Execution | None:
+        (found,) = self.turn.executions([key])
+        return found if found and found.status == "running" and found.generation == generation else None
+
+    def _take_outcome(self, outcome: Outcome) -> None:
+        turn = self.turn
+        execution = self._running(outcome.key, outcome.generation)
+        if execution is None or turn.is_expired(execution):
+            return
+        # Work that got its outcome in before it was abandoned has taken effect, so it counts as
+        # done (and can be undone), though nothing follows from it.
+        turn.is_halted = self.is_cancelling or not turn.is_live(execution)
+        if outcome.error:
+            turn.fail(execution, outcome.error)
+        else:
+            turn.complete(execution, outcome.value or NULL)
+        self._settle()
+        turn.is_halted = False
+
+    def _fire(self, timer: TimerFired) -> None:
+        execution = self._running(timer.key, timer.generation)
+        if execution and self.turn.is_live(execution):
+            self._react(execution, lambda behaviour: behaviour.timer_fired())
+            self._settle()
+            if self.has_new_waiters:
+                self._deliver_signals()
+
+    def _deliver_signals(self) -> None:
+        """Each kept signal wakes every node that now waits on its name."""
+        turn = self.turn
+        places = turn.plan.by_kind.get("SIGNAL")
+        self.has_new_waiters = False
+        if not places or self.is_cancelling:
+            return
+        names = {place.number: place.settings(configs.Signal).signal_name for place in places}
+        while kept := turn.state.signal_names(sorted(set(names.values()))):
+            candidates = turn.executions_of(
+                [place for place in places if names[place.number] in kept], "running"
+            )
+            waiters = [each for each in candidates if turn.is_live(each)]
+            if not waiters:
+                break
+            name = min((names[each.node] for each in waiters), key=kept.index)
+            data = turn.state.take_signal(name)
+            for waiter in waiters:
+                if names[waiter.node] == name:
+                    leaves.Signal(turn, waiter).receive(data)
+            self._settle()
+        self.has_new_waiters = False
+
+    def _settle(self) -> None:
+        turn = self.turn
+        while turn.agenda:
+            step = turn.agenda.popleft()
+            if isinstance(step, Entry):
+                self._enter(step)
+            else:
+                self._report(step)
+
+    def _enter(self, entry: Entry) -> None:
+        turn, place = self.turn, self.turn.plan[entry.node]
+        execution = turn.new_execution(place, entry.item, entry.generation, "running")
+        (earlier,) = turn.executions([execution.key]) if entry.is_resumed else [None]
+        fixed = len(entry.generation) - (place.kind == "LOOP")  # A loop goes on in its last iteration.
+        if earlier and earlier.generation[:fixed] == entry.generation[:fixed]:
+            if earlier.status == "completed":
+                turn.agenda.append(earlier)
+                return
+            progress = replace(earlier.progress, is_resumed=True, until=None)
+            execution = replace(earlier, status="running", error=None, progress=progress)
+        turn.write(execution)
+        if execution.key in self.supplied:
+            turn.complete(execution, self.supplied.pop(execution.key))
+        else:
+            self.has_new_waiters |= place.kind == "SIGNAL"
+            self._react(execution, lambda behaviour: behaviour.enter())
+
+    def _report(self, ended: Execution) -> None:
+        turn, place = self.turn, self.turn.plan[ended.node]
+        if place.parent is None:
+            if turn.is_halted:
+                return
+            if ended.error:
+                undo.begin(turn, Ending("failed", error=ended.error))
+            else:
+                turn.changes.ending = Ending("completed", ended.value)
+        elif place.parent is place.undo_of:
+            if not turn.is_halted:
+                undo.step_ended(turn, ended)
+        else:
+            parent = turn.execution(place.parent, ended.item)
+            if parent.status == "running" and encloses(parent, ended):
+                self._react(parent, lambda behaviour: behaviour.child_ended(ended))
+
+    def _react(self, execution: Execution, hook: Callable[[Behaviour], None]) -> None:
+        behaviour = BEHAVIOURS[self.turn.plan[execution.node].kind](self.turn, execution)
+        try:
+            hook(behaviour)
+        except BadValue as error:
+            behaviour.fail(NodeError("BadValue", str(error)))

@@ -1,0 +1,75 @@
+"""The base of each kind of node's behaviour."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from decimal import Decimal
+from typing import Any
+
+from pgdurable_celery.engine.names import Names
+from pgdurable_celery.engine.state import Execution
+from pgdurable_celery.engine.turn import Turn
+from pgdurable_celery.errors import BadValue, NodeError
+from pgdurable_celery.graph import configs
+from pgdurable_celery.graph.plan import Place
+from pgdurable_celery.graph.refs import Expression
+from pgdurable_celery.graph.values import Value
+
+
+class Behaviour:
+    """One running execution, and what it does when something happens to it.
+
+    A `BadValue` raised by any of the three hooks fails the node.
+    """
+
+    def __init__(self, turn: Turn, execution: Execution) -> None:
+        self.turn = turn
+        self.execution = execution
+        self.place = turn.plan[execution.node]
+
+    def enter(self) -> None:
+        """It has just begun. On a resume, it still has the progress that it had made."""
+        self.enter_child(self.place.children[0])
+
+    def child_ended(self, child: Execution) -> None:
+        self.turn.end_as(self.execution, child)
+
+    def timer_fired(self) -> None:
+        """The time that it gave to `set_timer` has come."""
+
+    @property
+    def names(self) -> Names:
+        return self.turn.names(self.execution)
+
+    def enter_child(self, child: Place) -> None:
+        self.turn.enter(self.execution, child)
+
+    def remember(self, **progress: Any) -> None:
+        self.execution = self.turn.remember(self.execution, **progress)
+
+    def set_timer(self, until: float, **progress: Any) -> None:
+        self.execution = self.turn.set_timer(self.execution, until, **progress)
+
+    def abandon(self) -> None:
+        self.turn.abandon(self.place, self.execution.item)
+
+    def complete(self, value: Value) -> None:
+        self.turn.complete(self.execution, value)
+
+    def fail(self, error: NodeError, prefix: str = "") -> None:
+        self.turn.fail(self.execution, error, prefix)
+
+    def seconds(self, duration: float | Expression) -> float:
+        if not isinstance(duration, Expression):
+            return duration
+        value = duration.evaluate(self.names)
+        return seconds_of((value.first_cell() or value).to_python())
+
+
+def seconds_of(given: object) -> float:
+    number = given.total_seconds() if isinstance(given, timedelta) else given
+    if isinstance(number, Decimal):
+        number = float(number)
+    if not isinstance(number, int | float) or not 0 <= number <= configs.MAX_SECONDS:
+        raise BadValue(f"expected a number of seconds, from 0 to a thousand years, not {given!r:.60}")
+    return number

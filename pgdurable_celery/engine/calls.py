@@ -1,0 +1,119 @@
+"""Work with all its references filled in, so that whoever runs it needs nothing of the graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec import Struct
+
+from pgdurable_celery.engine.retry import Retry
+from pgdurable_celery.errors import BadValue, NodeError
+from pgdurable_celery.graph import codec, configs, http_text, sql_text
+from pgdurable_celery.graph.plan import Place
+from pgdurable_celery.graph.refs import Scope
+from pgdurable_celery.graph.values import Value
+
+
+class Call(Struct, frozen=True, omit_defaults=True, kw_only=True, tag=True):
+    run: str
+    node: str
+    idempotency_key: str
+    retry: Retry
+    item: tuple[int, ...] = ()
+    options: dict[str, Any] = {}  # Celery's
+    role: str | None = None  # None is the workers' own
+
+
+class SqlCall(Call, frozen=True, kw_only=True):
+    sql: str
+    database: str | None = None  # None is the engine's
+
+
+class FormPart(Struct, frozen=True):
+    name: str
+    data_b64: str
+    filename: str | None
+    content_type: str | None
+
+
+class HttpCall(Call, frozen=True, kw_only=True):
+    method: str
+    url: str
+    headers: dict[str, str]
+    timeout: float
+    body: str | None = None
+    parts: tuple[FormPart, ...] = ()
+    raise_for_status: bool = False
+    retry_statuses: tuple[int, ...] = ()
+
+
+class TaskCall(Call, frozen=True, kw_only=True):
+    name: str
+    arguments: Value  # [args, kwargs]
+    #: For a `link_error` callback, which gets this in front of its arguments.
+    failure: NodeError | None = None
+    #: Learnt when it first does so.
+    retries_itself: bool = False
+
+
+AnyCall = SqlCall | HttpCall | TaskCall
+
+
+def retry_for(place: Place, run_attempts: int) -> Retry:
+    policy = place.options.retry
+    if policy:
+        attempts = policy.attempts or run_attempts
+        return Retry(attempts, policy.delay, policy.max_delay, policy.jitter, policy.never, is_explicit=True)
+    own = place.config.attempts if isinstance(place.config, configs.Task) else None
+    return Retry(own or run_attempts)
+
+
+def sql_call(place: Place, scope: Scope, database: str | None, **common: Any) -> SqlCall:
+    return SqlCall(
+        sql=sql_text.substitute(place.settings(configs.Sql).text, scope), database=database, **common
+    )
+
+
+def http_call(place: Place, scope: Scope, **common: Any) -> HttpCall:
+    config = place.settings(configs.Http)
+    headers = {
+        name: http_text.header(text, scope)
+        for name, text in (config.headers or {}).items()
+        if isinstance(text, str)
+    }
+    content_type = next((text for name, text in headers.items() if name.lower() == "content-type"), "")
+    body = config.body and http_text.body(config.body, content_type, scope)
+    if config.json_body:
+        body = codec.dumps(Value.from_python(config.json_body.resolve(scope).to_python()).data)
+        headers |= {} if content_type else {"Content-Type": "application/json"}
+    parts = [
+        FormPart(
+            name=http_text.header(part.name, scope),
+            data_b64=http_text.base64_data(part.data_b64, scope),
+            filename=part.filename and http_text.header(part.filename, scope),
+            content_type=part.content_type,
+        )
+        for part in config.parts or ()
+    ]
+    return HttpCall(
+        method=config.method,
+        url=http_text.url(config.url, scope),
+        headers=headers,
+        timeout=config.timeout_seconds,
+        body=body,
+        parts=tuple(parts),
+        raise_for_status=config.raise_for_status,
+        retry_statuses=place.options.retry.statuses if place.options.retry else (),
+        **common,
+    )
+
+
+def task_call(place: Place, scope: Scope, previous: Value | None, **common: Any) -> TaskCall:
+    config = place.settings(configs.Task)
+    match config.arguments.resolve(scope).members():
+        case [args, kwargs] if isinstance(args.data, list) and isinstance(kwargs.data, dict):
+            if previous:
+                args = Value.from_list([previous, *args.members()])
+            arguments = Value.from_list([args, kwargs])
+            return TaskCall(name=config.task, arguments=arguments, **common)
+    raise BadValue("a task's arguments must be a list and an object")

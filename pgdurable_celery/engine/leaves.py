@@ -1,0 +1,200 @@
+"""How each kind of node without children behaves."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from decimal import Decimal
+
+import msgspec
+
+from pgdurable_celery.engine import calls
+from pgdurable_celery.engine.behaviour import Behaviour, seconds_of
+from pgdurable_celery.engine.state import ChildRun, Key
+from pgdurable_celery.errors import BadValue, NodeError
+from pgdurable_celery.graph import codec, configs, cron, http_text, placeholders
+from pgdurable_celery.graph.values import NULL, Shape, Value
+
+_BUILDERS = {"HTTP": "df.http()", "HTTP_MULTIPART": "df.http_multipart()", "TASK": "df.task()"}
+
+
+class Work(Behaviour):
+    """SQL, HTTP and task nodes: all that the engine does is fill in the call."""
+
+    def enter(self) -> None:
+        rights = self.turn.run.rights
+        if rights and rights.role is None:
+            self.refuse("the role that started this run no longer exists")
+        elif rights and self.place.kind in rights.denied:
+            grant = (
+                "grant_tasks(role)"
+                if self.place.kind == "TASK"
+                else "grant_usage(role, include_http => true)"
+            )
+            self.refuse(
+                f"Blocked: role '{rights.role}' does not have EXECUTE privilege on "
+                f"{_BUILDERS[self.place.kind]}; an administrator can run df.{grant}"
+            )
+        else:
+            self.turn.wait(
+                self.execution,
+                call=self._call(),
+                due_at=self._due_at(),
+                deadline=self._deadline(),
+                join=self._join(),
+            )
+
+    def refuse(self, message: str) -> None:
+        self.fail(NodeError("PermissionDenied", message, sqlstate="42501"))
+
+    def _call(self) -> calls.AnyCall:
+        place, run = self.place, self.turn.run
+        common = {
+            "run": run.facts.id,
+            "node": place.id,
+            "item": self.execution.item,
+            "idempotency_key": self.turn.idempotency_key(self.execution),
+            "retry": calls.retry_for(place, run.facts.attempts),
+            "options": {
+                name: given
+                for name, given in place.options.celery.items()
+                if name not in {"countdown", "eta"}
+            },
+            "role": run.rights and run.rights.role,
+        }
+        if isinstance(place.config, configs.Task):
+            receives = place.config.takes_previous
+            if receives and place.config.is_errback:
+                return calls.task_call(place, self.names, None, failure=self.names.caught(), **common)
+            return calls.task_call(place, self.names, self.names.previous() if receives else None, **common)
+        if place.kind == "SQL":
+            return calls.sql_call(place, self.names, run.facts.database, **common)
+        return calls.http_call(place, self.names, **common)
+
+    def _due_at(self) -> float | None:
+        """A delay is waited out in the database, not in a message."""
+        options = self.place.options.celery
+        if "eta" in options:
+            return _timestamp(options["eta"])
+        return self.turn.run.now + seconds_of(options["countdown"]) if "countdown" in options else None
+
+    def _deadline(self) -> float | None:
+        if "TIMEOUT" not in self.turn.plan.by_kind:
+            return None
+        keys = [
+            key for key in self.turn.line_of(self.execution.key) if self.turn.plan[key[0]].kind == "TIMEOUT"
+        ]
+        return min(
+            (each.progress.until for each in self.turn.executions(keys) if each and each.progress.until),
+            default=None,
+        )
+
+    def _join(self) -> Key | None:
+        above = self.place.parent
+        is_plain_join = above and isinstance(above.config, configs.Join) and not above.config.fail_fast
+        return (above.number, self.execution.item) if above and is_plain_join else None
+
+
+class Child(Behaviour):
+    def enter(self) -> None:
+        config = self.place.settings(configs.Child)
+        key = config.key.resolve(self.names).data
+        child = ChildRun(
+            graph=config.graph,
+            workflow=config.workflow,
+            input=config.input.resolve(self.names),
+            # With a key of its own making, a resumed parent finds its child again.
+            key=f"child:{self.turn.idempotency_key(self.execution)}"
+            if key is None
+            else placeholders.as_text(key),
+        )
+        self.turn.wait(self.execution, child=child)
+
+
+class Sleep(Behaviour):
+    def enter(self) -> None:
+        config, now = self.place.settings(configs.Sleep), self.turn.run.now
+        if config.until:
+            until = _timestamp(config.until.resolve(self.names).to_python())
+            seconds = max(round(until - now, 3), 0)
+        else:
+            seconds = self.seconds(config.seconds)
+            until = now + seconds
+        if until > now:
+            self.set_timer(until, seconds=seconds)
+        else:
+            self.remember(seconds=seconds)
+            self.timer_fired()
+
+    def timer_fired(self) -> None:
+        self.complete(Value({"slept": True, "seconds": self.execution.progress.seconds}))
+
+
+class Schedule(Behaviour):
+    def enter(self) -> None:
+        config = self.place.settings(configs.Schedule)
+        tick = next(cron.ticks(config.cron_expr, config.tz, self.turn.run.now), None)
+        if tick is None:
+            raise BadValue(f"the cron expression '{config.cron_expr}' has no further tick")
+        self.set_timer(tick.timestamp())
+
+    def timer_fired(self) -> None:
+        self.complete(Value({"scheduled": True}))
+
+
+class Signal(Behaviour):
+    def enter(self) -> None:
+        timeout = self.place.settings(configs.Signal).timeout_seconds
+        if timeout is not None:
+            self.set_timer(self.turn.run.now + self.seconds(timeout))
+
+    def receive(self, data: Value | None) -> None:
+        if self.execution.progress.until is not None:
+            self.abandon()
+        name = Value(self.place.settings(configs.Signal).signal_name)
+        self.complete(
+            Value.from_dict({"signal_name": name, "timed_out": Value(data is None), "data": data or NULL})
+        )
+
+    def timer_fired(self) -> None:
+        self.receive(None)
+
+
+class Break(Behaviour):
+    def enter(self) -> None:
+        if not any(above.kind == "LOOP" for above in self.place.ancestors()):
+            raise BadValue("df.break() was called outside of a loop; it can only end a df.loop() around it")
+        config = self.place.settings(configs.Break)
+        value = config.value.resolve(self.names) if config.value else self._from_text(config.break_value)
+        self.turn.complete(self.execution, value, broke=True)
+
+    def _from_text(self, text: str | None) -> Value:
+        if whole := text and placeholders.read_whole(text, self.names):
+            return whole.value
+        try:
+            data = codec.loads(http_text.json_text(text, self.names)) if text is not None else None
+        except msgspec.DecodeError:
+            data = placeholders.fill(text or "", self.names)
+        return Value(data, Shape(is_literal=True))
+
+
+class Fail(Behaviour):
+    def enter(self) -> None:
+        reason = placeholders.fill(self.place.settings(configs.Fail).reason, self.names)
+        self.fail(NodeError("Failed", reason, is_fatal=True))
+
+
+class Constant(Behaviour):
+    def enter(self) -> None:
+        self.complete(self.place.settings(configs.Constant).value.resolve(self.names))
+
+
+def _timestamp(given: object) -> float:
+    try:
+        moment = datetime.fromisoformat(given) if isinstance(given, str) else given
+    except ValueError:
+        moment = None
+    if isinstance(moment, int | float | Decimal):
+        return seconds_of(moment)
+    if not isinstance(moment, datetime) or moment.tzinfo is None:
+        raise BadValue(f"expected a time with a time zone, such as a timestamptz, not {given!r:.60}")
+    return moment.timestamp()

@@ -1,0 +1,212 @@
+"""What the engine reads and what it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+from uuid import UUID
+
+from msgspec import Struct
+
+from pgdurable_celery.engine.calls import AnyCall
+from pgdurable_celery.engine.lineage import Generation
+from pgdurable_celery.engine.loop_metrics import LoopMetrics
+from pgdurable_celery.errors import NodeError
+from pgdurable_celery.graph.plan import Plan
+from pgdurable_celery.graph.values import Value
+
+#: One index for each enclosing map.
+Item = tuple[int, ...]
+Key = tuple[int, Item]
+#: The root of a name's scope, and the name.
+NameKey = tuple[int, Item, str]
+Status = Literal["pending", "running", "completed", "failed"]
+
+
+class MapProgress(Struct, frozen=True):
+    total: int
+    started: int = 0
+    completed: int = 0
+    failed: int = 0
+
+
+class Progress(Struct, frozen=True, omit_defaults=True):
+    """What a node must remember while it runs."""
+
+    broke: bool = False  # completed by a break passing through
+    is_resumed: bool = False  # its children may have work to keep
+    unfinished: int = 0  # JOIN: branches
+    arm: int | None = None  # IF, CATCH: the child that was chosen
+    started_at: float = 0  # LOOP: this iteration
+    until: float | None = None  # when its timer is due
+    seconds: int | float | None = None  # how long that timer is
+    metrics: LoopMetrics | None = None
+    items: MapProgress | None = None
+    order: int = 0  # COMPENSATE: when it completed, or else began
+    next_undo: Key | None = None  # the root of an undo
+
+
+class Execution(Struct, frozen=True, omit_defaults=True):
+    node: int
+    item: Item
+    generation: Generation
+    stamp: str
+    status: Status
+    value: Value | None = None
+    error: NodeError | None = None
+    progress: Progress = Progress()
+
+    @property
+    def key(self) -> Key:
+        return self.node, self.item
+
+
+class Binding(Struct, frozen=True):
+    node: int
+    item: Item
+    name: str
+    generation: Generation
+    value: Value
+
+    @property
+    def key(self) -> NameKey:
+        return self.node, self.item, self.name
+
+
+class Ending(Struct, frozen=True, omit_defaults=True):
+    status: Literal["completed", "failed", "cancelled"]
+    value: Value | None = None
+    error: NodeError | None = None
+    undo_failed: bool = False
+
+
+class RunProgress(Struct, frozen=True, omit_defaults=True):
+    clock: int = 0  # orders the steps that can be undone
+    undo_begun: Ending | None = None  # how the run will end once they are
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What never changes in a run."""
+
+    id: str
+    handle: UUID
+    plan: Plan
+    input: Value
+    attempts: int
+    vars: Mapping[str, str] = field(default_factory=dict)
+    label: str | None = None
+    database: str | None = None
+
+
+class Rights(Struct, frozen=True):
+    """For a run started by a role that is not the workers' own."""
+
+    role: str | None  # None once it has been dropped
+    denied: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Situation:
+    """A run as it stands at the start of an advance."""
+
+    facts: Facts
+    now: float
+    resumes: int = 0
+    progress: RunProgress = field(default_factory=RunProgress)
+    cancel_reason: str | None = None
+    has_undo: bool = True
+    rights: Rights | None = None
+
+
+class State(Protocol):
+    """The run's stored rows, read on demand because a run can have very many."""
+
+    def executions(self, keys: Sequence[Key]) -> Sequence[Execution | None]: ...
+
+    def executions_of(self, nodes: Sequence[int], status: Status | None) -> Sequence[Execution]: ...
+
+    def bindings(self, keys: Sequence[NameKey]) -> Sequence[Binding | None]: ...
+
+    def signal_names(self, among: Sequence[str]) -> Sequence[str]:
+        """Those for which a signal is kept, the oldest first."""
+
+    def take_signal(self, name: str) -> Value: ...
+
+
+class Outcome(NamedTuple):
+    """Work, or a child run, has ended."""
+
+    key: Key
+    generation: Generation
+    value: Value | None = None
+    error: NodeError | None = None
+
+
+class TimerFired(NamedTuple):
+    key: Key
+    generation: Generation
+
+
+class Woken(NamedTuple):
+    """The run was started, signalled or cancelled. Which, is in the state."""
+
+
+class Resumed(NamedTuple):
+    """With the failed step and a result for it, if an operator gave one."""
+
+    supplied: tuple[Key, Value] | None = None
+
+
+Event = Outcome | TimerFired | Woken | Resumed
+
+
+class ChildRun(Struct, frozen=True):
+    graph: str
+    workflow: str | None
+    input: Value
+    key: str
+
+
+@dataclass(frozen=True)
+class Command:
+    """Something for an execution to wait on: a call, a child run, or else a timer."""
+
+    execution: Execution
+    call: AnyCall | None = None
+    child: ChildRun | None = None
+    due_at: float | None = None
+    deadline: float | None = None
+    is_undo: bool = False
+    #: Calls with the same one can share a chord: nothing moves until all of them have ended.
+    join: Key | None = None
+
+
+class Subtree(Struct, frozen=True):
+    first: int
+    last: int
+    item: Item
+
+    def holds(self, node: int, item: Item) -> bool:
+        return self.first <= node <= self.last and item[: len(self.item)] == self.item
+
+
+class Pruned(Subtree, frozen=True):
+    since: Generation
+    before: Generation
+
+
+@dataclass
+class Changes:
+    """To be saved in one transaction, removals first."""
+
+    abandoned: list[Subtree] = field(default_factory=list)  # void what is due there
+    cleared: list[Subtree] = field(default_factory=list)  # delete its executions and bindings
+    pruned: list[Pruned] = field(default_factory=list)  # delete its old attempts
+    executions: dict[Key, Execution] = field(default_factory=dict)
+    bindings: dict[NameKey, Binding] = field(default_factory=dict)
+    commands: list[Command] = field(default_factory=list)
+    progress: RunProgress | None = None
+    ending: Ending | None = None
+    iterations: list[tuple[str, LoopMetrics]] = field(default_factory=list)  # to log, by loop id

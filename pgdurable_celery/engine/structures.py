@@ -1,0 +1,292 @@
+"""How each kind of node with children behaves."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from pgdurable_celery.engine import retry
+from pgdurable_celery.engine.behaviour import Behaviour
+from pgdurable_celery.engine.loop_metrics import HISTORY, LoopMetrics
+from pgdurable_celery.engine.names import error_value
+from pgdurable_celery.engine.state import Binding, Execution, MapProgress, Progress, Pruned
+from pgdurable_celery.errors import BadValue, NodeError
+from pgdurable_celery.graph import configs
+from pgdurable_celery.graph.values import NULL, Value
+
+MAX_ITEMS = 1_000_000
+
+
+def _goes_on(child: Execution) -> bool:
+    return not child.error and not child.progress.broke
+
+
+class Then(Behaviour):
+    def child_ended(self, child: Execution) -> None:
+        left, right = self.place.children
+        if child.node == left.number and _goes_on(child):
+            self.enter_child(right)
+        else:
+            super().child_ended(child)
+
+
+class If(Behaviour):
+    def enter(self) -> None:
+        config = self.place.settings(configs.If)
+        if self.execution.progress.arm is not None:
+            self._choose(self.execution.progress.arm == 0)
+        elif self.place.condition:
+            self.enter_child(self.place.condition)
+        elif config.condition:
+            self._choose(bool(config.condition.evaluate(self.names).to_python()))
+        else:
+            self._choose(self._has_rows(config.result_name))
+
+    def child_ended(self, child: Execution) -> None:
+        if self.turn.plan[child.node] is self.place.condition and child.value and _goes_on(child):
+            self._choose(child.value.is_true())
+        else:
+            super().child_ended(child)
+
+    def _has_rows(self, name: str) -> bool:
+        value = self.names.lookup(name)
+        if value is None:
+            raise BadValue(f"if_rows: result '{name}' not found")
+        if value.shape.rows is None:
+            raise BadValue(f"if_rows: result '{name}' is not a SQL result")
+        return bool(value.data["rows"])
+
+    def _choose(self, holds: bool) -> None:
+        arm = 0 if holds else 1
+        self.remember(arm=arm)
+        if arm < len(self.place.children):
+            self.enter_child(self.place.children[arm])
+        else:
+            self.complete(NULL)
+
+
+class Join(Behaviour):
+    def enter(self) -> None:
+        self.remember(unfinished=len(self.place.children))
+        for branch in self.place.children:
+            self.enter_child(branch)
+
+    def child_ended(self, child: Execution) -> None:
+        self.remember(unfinished=self.execution.progress.unfinished - 1)
+        if child.error and self.place.settings(configs.Join).fail_fast:
+            self.abandon()
+            self._fail_for(child)
+        elif not self.execution.progress.unfinished:
+            self._gather()
+
+    def _gather(self) -> None:
+        found = self.turn.executions([(branch.number, self.execution.item) for branch in self.place.children])
+        branches = [branch for branch in found if branch]
+        if failed := next((branch for branch in branches if branch.error), None):
+            self._fail_for(failed)
+            return
+        self.names.adopt(self.place.children)
+        if broken := next((branch for branch in branches if branch.progress.broke), None):
+            self.turn.end_as(self.execution, broken)
+        else:
+            self.complete(Value.from_list([branch.value or NULL for branch in branches]))
+
+    def _fail_for(self, branch: Execution) -> None:
+        position = self.place.children.index(self.turn.plan[branch.node]) + 1
+        self.turn.end_as(self.execution, branch, f"JOIN branch {position} failed: ")
+
+
+class Race(Behaviour):
+    def enter(self) -> None:
+        for branch in self.place.children:
+            self.enter_child(branch)
+
+    def child_ended(self, child: Execution) -> None:
+        winner = self.turn.plan[child.node]
+        self.abandon()
+        if not child.error:
+            self.names.adopt([winner])
+        self.turn.end_as(self.execution, child, f"RACE {winner.slot} branch failed: ")
+
+
+class Loop(Behaviour):
+    def enter(self) -> None:
+        metrics = replace(self.execution.progress.metrics or LoopMetrics(), consecutive_failures=0)
+        self.remember(metrics=metrics, started_at=self.turn.run.now)
+        super().enter()
+
+    def child_ended(self, child: Execution) -> None:
+        if self.turn.plan[child.node] is not self.place.condition:
+            self._body_ended(child)
+        elif child.error:
+            self.fail(child.error)
+        elif child.value and child.progress.broke:
+            self.complete(child.value)
+        else:
+            self._repeat_if(bool(child.value and child.value.is_true()))
+
+    def _body_ended(self, body: Execution) -> None:
+        config = self.place.settings(configs.Loop)
+        metrics = (self.execution.progress.metrics or LoopMetrics()).after(
+            body.error.message if body.error else None
+        )
+        self.remember(metrics=metrics)
+        self.turn.changes.iterations.append((self.place.id, metrics))
+        if not body.error:
+            self.names.adopt(self.place.children)
+            if body.progress.broke:
+                self.complete(body.value or NULL)
+            elif self.place.condition:
+                self.enter_child(self.place.condition)
+            else:
+                self._repeat_if(
+                    not config.condition or bool(config.condition.evaluate(self.names).to_python())
+                )
+        elif body.error.is_fatal:
+            self.fail(body.error)
+        elif metrics.consecutive_failures >= config.max_failures:
+            self.fail(
+                body.error,
+                f"Loop terminated: {metrics.consecutive_failures} consecutive failures "
+                f"exceeded limit of {config.max_failures}. Last error: ",
+            )
+        else:
+            self._repeat_if(holds=True)
+
+    def _repeat_if(self, holds: bool) -> None:
+        if not holds:
+            self.complete(self.turn.execution(self.place.children[0], self.execution.item).value or NULL)
+            return
+        started_at, now = self.execution.progress.started_at, self.turn.run.now
+        due_at = started_at + self.seconds(self.place.settings(configs.Loop).min_interval)
+        # A body that needs no work ends in the turn that began it, and would never let the turn end.
+        if due_at > now or started_at == now:
+            self.set_timer(due_at)
+        else:
+            self.timer_fired()
+
+    def timer_fired(self) -> None:
+        if self.turn.is_halted:
+            return
+        place, last = self.place, self.execution
+        *outer, count = last.generation
+        begun = self.turn.new_execution(place, last.item, (*outer, count + 1), "running")
+        progress = Progress(
+            metrics=last.progress.metrics, started_at=self.turn.run.now, next_undo=last.progress.next_undo
+        )
+        self.execution = self.turn.write(replace(begun, progress=progress))
+        if count >= HISTORY:
+            before = (*outer, count + 2 - HISTORY)
+            self.turn.changes.pruned.append(Pruned(place.number, place.last, last.item, (*outer, 0), before))
+        super().enter()
+
+
+class Map(Behaviour):
+    def enter(self) -> None:
+        config, (body,) = self.place.settings(configs.Map), self.place.children
+        earlier = self.execution.progress.items
+        total = earlier.total if earlier else self._bind_items(config)
+        if earlier:
+            self._items(earlier.started)  # One read for all that a resume will pass over.
+        window = min(total, config.concurrency)
+        self.remember(items=MapProgress(total, started=window))
+        for index in range(window):
+            self.turn.enter(self.execution, body, index)
+        if not total:
+            self.complete(Value([]))
+
+    def _bind_items(self, config: configs.Map) -> int:
+        """Each item is stored apart, so that no later step has to read the whole list."""
+        here, (body,) = self.execution, self.place.children
+        items = config.items.resolve(self.names).members()
+        if len(items) > MAX_ITEMS:
+            raise BadValue(f"{len(items)} items is over a map's limit of {MAX_ITEMS}; map over batches")
+        if any(above.kind == "LOOP" for above in self.place.ancestors()):
+            self.turn.clear(body, here.item)
+        for index, item in enumerate(items):
+            self.turn.write_binding(
+                Binding(body.number, (*here.item, index), config.item_name, here.generation, item)
+            )
+        return len(items)
+
+    def child_ended(self, child: Execution) -> None:
+        collects, items = (
+            self.place.settings(configs.Map).on_error == "collect",
+            self.execution.progress.items,
+        )
+        assert items
+        items = (
+            replace(items, failed=items.failed + 1)
+            if child.error
+            else replace(items, completed=items.completed + 1)
+        )
+        stops = child.progress.broke or (child.error and not collects)
+        if not stops and items.started < items.total:
+            self.turn.enter(self.execution, self.place.children[0], items.started)
+            items = replace(items, started=items.started + 1)
+        self.remember(items=items)
+        if stops:
+            self.abandon()
+            self.turn.end_as(self.execution, child, f"MAP item {child.item[-1]} failed: ")
+        elif items.completed + items.failed == items.total:
+            ended = [each for each in self._items(items.total) if each]
+            self.complete(
+                Value.from_list([_collected(each) if collects else each.value or NULL for each in ended])
+            )
+
+    def _items(self, count: int) -> list[Execution | None]:
+        body, item = self.place.children[0].number, self.execution.item
+        return self.turn.executions([(body, (*item, index)) for index in range(count)])
+
+
+def _collected(item: Execution) -> Value:
+    error = error_value(item.error) if item.error else NULL
+    return Value.from_dict({"ok": Value(not item.error), "value": item.value or NULL, "error": error})
+
+
+class Timeout(Behaviour):
+    def enter(self) -> None:
+        seconds = self.seconds(self.place.settings(configs.Timeout).seconds)
+        self.set_timer(self.turn.run.now + seconds, seconds=seconds)
+        super().enter()
+
+    def child_ended(self, child: Execution) -> None:
+        self.abandon()  # Its timer.
+        super().child_ended(child)
+
+    def timer_fired(self) -> None:
+        self.abandon()
+        message = f"timed out after {self.execution.progress.seconds:g} s"
+        self.fail(NodeError("Timeout", message, bases=("TimeoutError",)))
+
+
+class Catch(Behaviour):
+    def enter(self) -> None:
+        # What failed a resumed run is the handler, unless that only passed the error on.
+        was_handling = self.execution.progress.arm and not self.place.settings(configs.Catch).reraise
+        self.enter_child(self.place.children[1 if was_handling else 0])
+
+    def child_ended(self, child: Execution) -> None:
+        config, (body, handler) = self.place.settings(configs.Catch), self.place.children
+        if (
+            child.node == body.number
+            and child.error
+            and (not config.on or retry.matches(child.error, config.on))
+        ):
+            self.remember(arm=1)
+            self.enter_child(handler)
+        elif child.node == handler.number and config.reraise:
+            super().child_ended(self.turn.execution(body, self.execution.item))
+        else:
+            super().child_ended(child)
+
+
+class Compensate(Behaviour):
+    """It only notes the order. `undo` enters the right child, if the run comes to that."""
+
+    def enter(self) -> None:
+        self.remember(order=self.turn.tick())
+        super().enter()
+
+    def child_ended(self, child: Execution) -> None:
+        self.remember(order=self.turn.tick())
+        super().child_ended(child)

@@ -1,0 +1,78 @@
+"""Every error that this package raises, and the one shape of a node's failure."""
+
+from __future__ import annotations
+
+import msgspec
+
+
+class NodeError(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Why a node failed."""
+
+    type: str
+    message: str
+    node: str | None = None
+    attempts: int = 0
+    sqlstate: str | None = None
+    traceback: str | None = None
+    task_id: str | None = None
+    #: One index for each map that the node is in.
+    item: tuple[int, ...] = ()
+    #: The names of the exception's base classes, for `never=` and `on=` to match.
+    bases: tuple[str, ...] = ()
+    #: Not to be retried, nor absorbed by a loop.
+    is_fatal: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}"
+
+
+class DurableError(Exception):
+    """The root of this package's errors."""
+
+
+class GraphError(DurableError, ValueError):
+    """A graph is not valid. Nothing was stored."""
+
+
+class BadValue(DurableError, ValueError):
+    """A value cannot be stored, or cannot go where a reference puts it."""
+
+
+class ConfigurationError(DurableError):
+    """A setting is missing or wrong."""
+
+
+class SchemaError(DurableError):
+    """The database's schema is missing, or is not one that this release can use."""
+
+
+class DatabaseUnavailable(DurableError):
+    """PostgreSQL could not be reached, or went away."""
+
+
+class RunNotFound(DurableError, LookupError):
+    """There is no such run, or it belongs to another role."""
+
+
+class WaitTimeout(DurableError, TimeoutError):
+    """A run had not ended when the caller stopped waiting. The run goes on."""
+
+
+class NonRetryable(DurableError):
+    """Raise this from a task to fail its node at once, and any loop around it."""
+
+
+class RunFailed(DurableError):
+    """A run failed or was cancelled."""
+
+    def __init__(self, run_id: str, status: str, error: NodeError) -> None:
+        super().__init__(run_id, status, error)
+        self.run_id = run_id
+        self.status = status
+        self.error = error
+
+    def __str__(self) -> str:
+        if self.status == "cancelled":
+            return f"run {self.run_id} was cancelled: {self.error.message}"
+        where = f" at node {self.error.node}" if self.error.node else ""
+        return f"run {self.run_id} failed{where}: {self.error}"

@@ -1,0 +1,1 @@
+"""What a workflow is: nodes, builders, values and references. No I/O."""

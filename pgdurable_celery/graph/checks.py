@@ -1,0 +1,69 @@
+"""Mistakes that can be seen in a graph before it starts."""
+
+from __future__ import annotations
+
+import difflib
+
+from pgdurable_celery.graph import configs, sql_text
+from pgdurable_celery.graph.plan import Place, Plan, invalid
+
+TRANSACTION_CONTROL = (
+    "a SQL node cannot control its transaction: it is one statement, which the engine commits"
+)
+
+
+def check(plan: Plan) -> None:
+    for place in plan.places:
+        if place.kind == "BREAK" and not _in_loop(place):
+            raise invalid(place.path, "break_() is outside of a loop")
+        if isinstance(place.config, configs.Sql) and sql_text.controls_transaction(place.config.text):
+            raise invalid(place.path, TRANSACTION_CONTROL)
+        for name in place.config.names():
+            _check_name(plan, place, name)
+
+
+def _in_loop(place: Place) -> bool:
+    return any(up.kind == "LOOP" for up in place.ancestors())
+
+
+def _check_name(plan: Plan, reader: Place, name: str) -> None:
+    provided = _provided(reader)
+    binders = plan.binders.get(name, [])
+    if name in provided or any(_can_see(reader, binder) for binder in binders):
+        return
+    if binders:
+        raise invalid(
+            reader.path,
+            f"the name {name!r} is bound at {binders[0].path}, which cannot be seen from here: "
+            "it comes later, in a parallel branch, or inside a map",
+        )
+    close = difflib.get_close_matches(name, [*provided, *plan.binders], n=1)
+    cure = f"did you mean {close[0]!r}?" if close else f"add .named({name!r}) to an earlier node"
+    raise invalid(reader.path, f"nothing binds the name {name!r}; {cure}")
+
+
+def _provided(reader: Place) -> set[str]:
+    names = {"input"}
+    if reader.kind == "LOOP":
+        names.add("loop")
+    if reader.undo_of:
+        names.add("error")
+    for up in reader.ancestors():
+        if up.kind == "LOOP":
+            names.add("loop")
+        elif isinstance(up.config, configs.Map):
+            names |= {"map", up.config.item_name}
+        elif up.kind == "CATCH" and up.children[1].contains(reader):
+            names.add("error")
+    return names
+
+
+def _can_see(reader: Place, binder: Place) -> bool:
+    if any(up.kind == "MAP" and not up.children[0].contains(reader) for up in binder.ancestors()):
+        return False
+    common = next(up for up in (reader, *reader.ancestors()) if up.contains(binder))
+    if reader.undo_of or common.kind == "LOOP" or _in_loop(common):
+        return True
+    if common.kind == "IF":
+        return common is not reader and bool(common.condition and common.condition.contains(binder))
+    return common.kind in {"THEN", "CATCH"} and binder.last < reader.number

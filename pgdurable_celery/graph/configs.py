@@ -1,0 +1,264 @@
+"""The settings of each kind of node, as they are stored in its `query`, and a node's options."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from pgdurable_celery.errors import GraphError
+from pgdurable_celery.graph import cron, sql_text
+from pgdurable_celery.graph.refs import NAME, Expression
+from pgdurable_celery.graph.templates import Template
+
+MAX_SECONDS = 1000 * 365 * 86_400
+Seconds = Annotated[int, Field(ge=0, le=MAX_SECONDS)] | Annotated[float, Field(ge=0, le=MAX_SECONDS)]
+Duration = Seconds | Expression
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    @classmethod
+    def checked(cls, fields: object) -> Self:
+        """Validate, turning pydantic's report into one line."""
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            if problem["type"] == "value_error":
+                raise GraphError(str(problem["ctx"]["error"])) from None
+            name = problem["loc"][0] if problem["loc"] else "the settings"
+            raise GraphError(f"{name} is not valid: {problem['msg']}") from None
+
+
+class RetryPolicy(Model):
+    attempts: int | None = Field(None, ge=1, le=100)
+    delay: Seconds = 0.1
+    max_delay: Seconds = 30
+    jitter: float = Field(0, ge=0, le=1)
+    never: tuple[str, ...] = ()
+    statuses: tuple[int, ...] = ()
+
+
+class Options(Model):
+    """What a node passes on to the work below it, unless that says otherwise."""
+
+    retry: RetryPolicy | None = None
+    celery: dict[str, Any] = {}
+
+    # Links are left out on purpose: they would run tasks that no grant was checked for.
+    CELERY: ClassVar = frozenset(
+        {"queue", "exchange", "routing_key", "priority", "countdown", "eta", "expires", "time_limit",
+         "soft_time_limit", "serializer", "compression", "shadow", "headers", "delivery_mode"}
+    )  # fmt: skip
+
+    @field_validator("celery")
+    @classmethod
+    def _known(cls, options: dict[str, Any]) -> dict[str, Any]:
+        for name in options.keys() - cls.CELERY:
+            raise ValueError(f"a node cannot set {name!r}; it can set {', '.join(sorted(cls.CELERY))}")
+        return options
+
+
+class Config(Model):
+    #: Fields that pg_durable writes even when they are null or have their default.
+    ALWAYS: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def from_query(cls, query: str | None) -> Self:
+        try:
+            return cls.checked(json.loads(query or "{}"))
+        except json.JSONDecodeError:
+            raise GraphError("query must be valid JSON config") from None
+
+    def to_query(self) -> str | None:
+        fields = {name: getattr(self, name) for name in self.ALWAYS}
+        fields |= self.model_dump(mode="json", exclude_defaults=True, by_alias=True)
+        return json.dumps(fields, separators=(",", ":"), ensure_ascii=False) if fields else None
+
+    def names(self) -> Iterator[str]:
+        """The names that the node cannot run without."""
+        for _, field in self:
+            if isinstance(field, Template | Expression):
+                yield from field.names()
+
+
+class Sql(Config):
+    text: str
+
+    @classmethod
+    def from_query(cls, query: str | None) -> Self:
+        return cls.checked({"text": query})
+
+    def to_query(self) -> str:
+        return self.text
+
+    def names(self) -> Iterator[str]:
+        return iter(sql_text.referenced_names(self.text))
+
+
+class Part(Model):
+    name: str
+    data_b64: str
+    filename: str | None = None
+    content_type: str | None = None
+
+
+class Http(Config):
+    ALWAYS = ("url", "method", "body", "headers", "timeout_seconds")
+
+    url: str
+    method: Literal["GET", "POST", "PUT", "DELETE", "PATCH", "HEAD", "OPTIONS"] = "POST"
+    body: str | None = None
+    headers: dict[str, Any] | None = None
+    timeout_seconds: Seconds = 30
+    json_body: Template | None = None
+    parts: tuple[Part, ...] | None = None
+    raise_for_status: bool = False
+
+    def names(self) -> Iterator[str]:
+        yield from super().names()
+        # Elsewhere a $word may be plain text, as in OData's ?$top=5 or a GraphQL variable.
+        yield from re.findall(rf"(?:^|[/=])\$({NAME})\.\w", self.url)
+
+
+class Task(Config):
+    task: str = Field(min_length=1)
+    arguments: Template = Template(value=[[], {}])
+    #: The step before's result goes first among the arguments, as for Celery's `.s()`.
+    takes_previous: bool = False
+    #: Called as Celery calls a `link_error` callback.
+    is_errback: bool = False
+    #: Used when the node has no retry policy, in place of the run's number.
+    attempts: int | None = Field(None, ge=1, le=100)
+
+    @field_validator("task")
+    @classmethod
+    def _not_reserved(cls, name: str) -> str:
+        if name.startswith(("celery.", "pgdurable.")):
+            raise ValueError(
+                f"{name} is one of Celery's or the engine's own tasks; for a canvas use from_canvas()"
+            )
+        return name
+
+
+class Sleep(Config):
+    seconds: Duration = 0
+    until: Template | None = None
+
+    @classmethod
+    def from_query(cls, query: str | None) -> Self:
+        return super().from_query(query if "{" in (query or "") else f'{{"seconds":{query}}}')
+
+    def to_query(self) -> str | None:
+        return super().to_query() if self.until or isinstance(self.seconds, Expression) else str(self.seconds)
+
+
+class Schedule(Config):
+    cron_expr: str
+    tz: str | None = None
+
+    @model_validator(mode="after")
+    def _parses(self) -> Self:
+        cron.ticks(self.cron_expr, self.tz, 0)
+        return self
+
+
+class Signal(Config):
+    ALWAYS = ("signal_name", "timeout_seconds")
+
+    signal_name: str = Field(min_length=1, max_length=250)
+    timeout_seconds: Duration | None = None
+
+
+class Break(Config):
+    ALWAYS = ("break_value",)
+
+    break_value: str | None = None  # from SQL
+    value: Template | None = None  # from Python
+
+
+class Fail(Config):
+    reason: str
+
+
+class Constant(Config):
+    value: Template
+
+
+class Conditional(Config):
+    condition: Expression | None = None
+
+
+class If(Conditional):
+    condition_type: Literal["result_has_rows"] | None = None
+    result_name: str = ""
+
+    def names(self) -> Iterator[str]:
+        yield from super().names()
+        if self.condition_type:
+            yield self.result_name
+
+
+class Loop(Conditional):
+    min_interval: Duration = 1
+    max_failures: int = Field(10, ge=1)
+
+
+class Join(Config):
+    fail_fast: bool = False
+
+
+class Map(Config):
+    items: Template
+    concurrency: int = Field(100, ge=1, le=10_000)
+    item_name: str = Field("item", pattern=f"^{NAME}$")
+    on_error: Literal["stop", "collect"] = "stop"
+
+
+class Child(Config):
+    workflow: str | None = None
+    input: Template = Template()
+    key: Template = Template()
+    graph: str
+
+
+class Timeout(Config):
+    seconds: Duration
+
+
+class Catch(Config):
+    on: tuple[str, ...] = ()
+    reraise: bool = False
+
+
+class Compensate(Config):
+    if_started: bool = False
+
+
+BY_KIND: dict[str, type[Config]] = {
+    "SQL": Sql,
+    "THEN": Config,
+    "IF": If,
+    "JOIN": Join,
+    "LOOP": Loop,
+    "BREAK": Break,
+    "RACE": Config,
+    "SLEEP": Sleep,
+    "WAIT_SCHEDULE": Schedule,
+    "HTTP": Http,
+    "HTTP_MULTIPART": Http,
+    "SIGNAL": Signal,
+    "TASK": Task,
+    "FAIL": Fail,
+    "VALUE": Constant,
+    "MAP": Map,
+    "CHILD": Child,
+    "TIMEOUT": Timeout,
+    "CATCH": Catch,
+    "COMPENSATE": Compensate,
+}

@@ -1,0 +1,96 @@
+"""From nodes to the envelope, the JSON text that SQL's builders make too and that a run stores."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, Protocol, runtime_checkable
+
+from pgdurable_celery.errors import GraphError
+from pgdurable_celery.graph import configs
+from pgdurable_celery.graph.checks import check
+from pgdurable_celery.graph.nodes import Node, NodeLike, as_node
+from pgdurable_celery.graph.plan import MAX_DEPTH, MAX_NODES, Plan, invalid
+from pgdurable_celery.graph.refs import Ref
+from pgdurable_celery.graph.templates import Template
+
+
+def to_envelope(graph: NodeLike) -> str:
+    """Check a graph and write it out. Raises `GraphError` with the path of a bad node."""
+    envelope = json.dumps(_Writer().write(as_node(graph), "root"), separators=(",", ":"), ensure_ascii=False)
+    check(Plan(envelope))
+    return envelope
+
+
+@runtime_checkable
+class Named(Protocol):
+    """A workflow."""
+
+    name: str
+    envelope: str
+
+
+def child(workflow: Named | NodeLike, input: object = None, *, key: str | Ref | None = None) -> Node:
+    """Start a run of its own and wait for its result. It is cancelled with its parent."""
+    name, graph = (
+        (workflow.name, workflow.envelope) if isinstance(workflow, Named) else (None, to_envelope(workflow))
+    )
+    if isinstance(workflow, str) and len(workflow.split()) == 1:
+        raise GraphError(
+            f"child() takes the workflow itself, not its name: pass durable.workflows[{workflow!r}]"
+        )
+    config = configs.Child(
+        workflow=name, graph=graph, input=Template.of(input, "the input"), key=Template.of(key, "the key")
+    )
+    return Node(kind="CHILD", config=config)
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.count = 0
+
+    def write(self, node: Node, path: str) -> dict[str, Any]:
+        # Counted here, since a few reused nodes can stand for an enormous tree.
+        self.count += 1
+        if self.count > MAX_NODES:
+            raise invalid("root", f"the graph exceeds the maximum node count of {MAX_NODES}; use map_()")
+        if path.count(".") > MAX_DEPTH:
+            raise invalid(path, f"the graph exceeds the maximum nesting depth of {MAX_DEPTH}")
+        node = _balanced(_unwrapped(node))
+        written: dict[str, Any] = {"node_type": node.kind}
+        for side, branch in zip(("left", "right"), node.children, strict=False):
+            written[f"{side}_node"] = self.write(branch, f"{path}.{side}")
+        if node.condition:
+            written["condition_node"] = self.write(node.condition, f"{path}.condition_node")
+        for index, extra in enumerate(node.children[2:]):
+            written.setdefault("extra_nodes", []).append(self.write(extra, f"{path}.extra_nodes[{index}]"))
+        is_lone_branch = node.kind == "JOIN" and not node.children[1:]
+        optional = {
+            "query": node.config.to_query() or ("{}" if is_lone_branch else None),
+            "result_name": node.name,
+            "options": node.options.model_dump(mode="json", exclude_defaults=True) or None,
+        }
+        return written | {key: field for key, field in optional.items() if field is not None}
+
+
+def _unwrapped(node: Node) -> Node:
+    """The node's outermost wrapper, as a node around the rest."""
+    if not node.wrappers:
+        return node
+    *inner, outer = node.wrappers
+    # A handler's result takes the name too. An undo must see it even if a handler ran later.
+    takes_name = outer.kind == "CATCH"
+    keeps_name = not takes_name or any(each.kind == "COMPENSATE" for each in inner)
+    rest = node.model_copy(update={"wrappers": tuple(inner), "name": node.name if keeps_name else None})
+    return outer.model_copy(
+        update={"children": (rest, *outer.children), "name": node.name if takes_name else None}
+    )
+
+
+def _balanced(node: Node) -> Node:
+    """Sequences and races are binary in the envelope. Halving keeps long ones shallow."""
+    if node.kind not in {"THEN", "RACE"} or len(node.children) == 2:
+        return node
+    middle = len(node.children) // 2
+    halves = (node.children[:middle], node.children[middle:])
+    children = tuple(Node(kind=node.kind, children=half) if half[1:] else half[0] for half in halves)
+    return node.model_copy(update={"children": children})

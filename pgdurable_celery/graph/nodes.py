@@ -1,0 +1,180 @@
+"""A node as Python code builds it: immutable, reusable, and combined with `>>` and `&`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+from typing import Any, NoReturn, TypeAlias
+
+import celery
+from celery.canvas import Signature
+from pydantic import BaseModel, ConfigDict
+
+from pgdurable_celery.errors import GraphError
+from pgdurable_celery.graph import configs
+from pgdurable_celery.graph.refs import NAME, Ref
+from pgdurable_celery.graph.templates import Template
+from pgdurable_celery.graph.values import Value
+
+#: A string stands for SQL, and a signature for its task.
+NodeLike: TypeAlias = "Node | str | Signature[Any]"
+DurationLike: TypeAlias = float | timedelta | Ref
+#: Exception classes or their names, and SQLSTATE codes or their two-character classes.
+Errors: TypeAlias = type[BaseException] | str | Iterable[type[BaseException] | str]
+
+
+class Node(BaseModel):
+    """A step or a whole graph. Every method returns a new node, and their order does not matter."""
+
+    model_config = ConfigDict(frozen=True)
+
+    kind: str
+    config: configs.Config = configs.Config()
+    children: tuple[Node, ...] = ()
+    condition: Node | None = None
+    name: str | None = None
+    options: configs.Options = configs.Options()
+    #: COMPENSATE, TIMEOUT and CATCH nodes, each still without the node that it goes around.
+    wrappers: tuple[Node, ...] = ()
+
+    def named(self, name: str) -> Node:
+        """Bind this node's result, for `$name` and `ref("name")` in later steps."""
+        if not isinstance(name, str) or not re.fullmatch(NAME, name):
+            raise GraphError(
+                f"the name {name!r} is not a valid identifier: use letters, digits and underscores"
+            )
+        return self.model_copy(update={"name": name})
+
+    def retry(
+        self,
+        attempts: int | None = None,
+        *,
+        delay: float | timedelta = 0.1,
+        max_delay: float | timedelta = 30,
+        jitter: float = 0,
+        never: Errors = (),
+        statuses: Iterable[int] = (),
+    ) -> Node:
+        """Set the retry policy of this node, or of all the work below it that has none.
+
+        `attempts` counts the first. The wait begins at `delay` and doubles up to `max_delay`, less
+        a random share of up to `jitter`. `statuses` are HTTP statuses to retry beside 5xx.
+        """
+        policy = {
+            "attempts": attempts,
+            "delay": duration(delay),
+            "max_delay": duration(max_delay),
+            "jitter": float(jitter),
+            "never": _error_names(never),
+            "statuses": statuses,
+        }
+        return self._with_options(retry=configs.RetryPolicy.checked(policy))
+
+    def set(self, **options: Any) -> Node:
+        """Set Celery options, such as `queue` or `priority`, for this node or the work below it."""
+        plain = {name: _plain_option(option) for name, option in options.items() if option is not None}
+        return self._with_options(celery=self.options.celery | plain)
+
+    def timeout(self, seconds: DurationLike) -> Node:
+        """Fail if this node has not ended so long after it became ready, retries included."""
+        return self._wrapped(
+            Node(kind="TIMEOUT", config=configs.Timeout.checked({"seconds": duration(seconds)}))
+        )
+
+    def catch(self, handler: NodeLike, *, on: Errors = (), reraise: bool = False) -> Node:
+        """If this node fails, run `handler`, which sees `$error`, and go on with its result."""
+        config = configs.Catch(on=_error_names(on), reraise=reraise)
+        return self._wrapped(Node(kind="CATCH", config=config, children=(as_node(handler),)))
+
+    def compensate(self, undo: NodeLike, *, if_started: bool = False) -> Node:
+        """Run `undo` if this node has completed (or merely started) and the run then fails."""
+        config = configs.Compensate(if_started=if_started)
+        return self._wrapped(Node(kind="COMPENSATE", config=config, children=(as_node(undo),)))
+
+    def __rshift__(self, other: NodeLike) -> Node:
+        return _flat("THEN", self, as_node(other))
+
+    def __rrshift__(self, other: NodeLike) -> Node:
+        return _flat("THEN", as_node(other), self)
+
+    def __and__(self, other: NodeLike) -> Node:
+        return _flat("JOIN", self, as_node(other))
+
+    def __rand__(self, other: NodeLike) -> Node:
+        return _flat("JOIN", as_node(other), self)
+
+    def __or__(self, other: object) -> NoReturn:
+        raise GraphError(
+            "| means chain in Celery and race in pg_durable, so it is not used here: "
+            "write a >> b for a sequence, or race(a, b)"
+        )
+
+    __ror__ = __or__
+
+    def _with_options(self, **changes: object) -> Node:
+        return self.model_copy(update={"options": configs.Options.checked(dict(self.options) | changes)})
+
+    def _wrapped(self, wrapper: Node) -> Node:
+        """Handlers add up, and are tried in order. A timeout or an undo replaces the one before."""
+        kept = [each for each in self.wrappers if each.kind != wrapper.kind or each.kind == "CATCH"]
+        innermost_first = ["COMPENSATE", "TIMEOUT", "CATCH"]
+        wrappers = sorted([*kept, wrapper], key=lambda each: innermost_first.index(each.kind))
+        return self.model_copy(update={"wrappers": tuple(wrappers)})
+
+
+def as_node(given: object) -> Node:
+    if isinstance(given, Node):
+        return given
+    if isinstance(given, str):
+        return Node(kind="SQL", config=configs.Sql(text=Template.of(given, "the SQL").value))
+    if isinstance(given, Signature):
+        return signature_node(given)
+    if isinstance(given, celery.Task):
+        raise GraphError(f"the task {given.name} is not a node yet: write task({given.__name__}, *args)")
+    if isinstance(given, Ref):
+        raise GraphError(f"{given!r} is an argument or a condition, not a node")
+    raise GraphError(
+        f"expected a node, a SQL string or a signature, not {given!r:.80}; "
+        "if that is a task's result, pass the task instead of calling it: task(add, 1, 2)"
+    )
+
+
+def signature_node(signature: Signature[Any], **config: object) -> Node:
+    if signature.subtask_type or {"link", "link_error"} & signature.options.keys():
+        raise GraphError("a chain, group, chord or linked signature becomes a node with from_canvas()")
+    arguments = Template.of([signature.args, signature.kwargs], f"an argument of {signature.task}")
+    fields = {"task": signature.task, "arguments": arguments, "takes_previous": not signature.immutable}
+    # The rest, such as task_id and ignore_result, are about one message and its stored result.
+    options = {name: option for name, option in signature.options.items() if name in configs.Options.CELERY}
+    return Node(kind="TASK", config=configs.Task.checked(fields | config)).set(**options)
+
+
+def duration(given: object) -> object:
+    if isinstance(given, Ref):
+        return given.expression
+    return given.total_seconds() if isinstance(given, timedelta) else given
+
+
+def _flat(kind: str, *operands: Node) -> Node:
+    children: tuple[Node, ...] = ()
+    for operand in operands:
+        is_bare = not (
+            operand.name or operand.wrappers or operand.config.to_query() or operand.options.model_fields_set
+        )
+        children += (
+            operand.children if operand.kind == kind and is_bare and operand.children[1:] else (operand,)
+        )
+    # Copied in, not validated: a chain of n operators would otherwise check n * n children.
+    return Node(kind=kind).model_copy(update={"children": children})
+
+
+def _error_names(errors: Errors) -> tuple[str, ...]:
+    listed = [errors] if isinstance(errors, type | str) else errors
+    return tuple(error.__name__ if isinstance(error, type) else str(error) for error in listed)
+
+
+def _plain_option(option: object) -> object:
+    if isinstance(option, datetime):
+        return option.isoformat()
+    return Value.from_python(getattr(option, "name", duration(option)), "the option").data

@@ -1,0 +1,121 @@
+"""`$name.column` and `{var}` in text: finding them and reading their values.
+
+How a value is then written depends on where it stands, which is for `sql_text` and `http_text`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pgdurable_celery.errors import BadValue
+from pgdurable_celery.graph import codec
+from pgdurable_celery.graph.refs import NAME, Scope, describe_missing
+from pgdurable_celery.graph.values import NULL, Value
+
+MAX_EXPANDED_ROWS = 10_000
+
+PLACEHOLDER = re.compile(rf"\$(?P<name>{NAME})(?!\w)|\{{(?P<variable>(?:secret\.)?{NAME})\}}")
+_KEY = re.compile(r"\.(\w+)")
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    written: str
+    value: Value
+    start: int
+    is_variable: bool = False
+    is_row_set: bool = False  # $name.*
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.written)
+
+    @property
+    def is_raw(self) -> bool:
+        """A variable is the workflow author's own text. A label, though, can come from anyone."""
+        return self.is_variable and self.written != "{sys_label}"
+
+    @property
+    def text(self) -> str:
+        if self.is_row_set:
+            return codec.dumps([row.data for row in self.value.members()])
+        if self.value.shape.is_literal:
+            return codec.dumps(self.value.data)
+        return "NULL" if self.value.data is None else as_text(self.value.data)
+
+
+def as_text(data: object) -> str:
+    return data if isinstance(data, str) else codec.dumps(data)
+
+
+def read(match: re.Match[str], scope: Scope) -> Placeholder | None:
+    """The placeholder that begins at a match of `PLACEHOLDER`, or None if its name is unknown."""
+    if match["variable"]:
+        variable = scope.variable(match["variable"])
+        return (
+            None
+            if variable is None
+            else Placeholder(match[0], Value(variable), match.start(), is_variable=True)
+        )
+    value = scope.lookup(match["name"])
+    if value is None:
+        return None
+    text, start, position = match.string, match.start(), match.end()
+    problem = None
+    while key := _KEY.match(text, position):
+        # Past the first key, a dot after a scalar is ordinary text, as in $file.name.txt.
+        if position > match.end() and not problem and not isinstance(value.data, dict | list):
+            break
+        member = value.member(key[1])
+        if member is None and not problem:
+            problem = _describe(text[start:position], value, key[1])
+        value, position = member or NULL, key.end()
+    if text.startswith(".*", position):
+        return _row_set(Placeholder(text[start : position + 2], value, start, is_row_set=True), problem)
+    if value.shape.rows is not None:
+        cell = value.first_cell()
+        value, problem = cell or NULL, None if cell else f"{text[start:position]} has no rows"
+    if text.startswith("?", position):
+        return Placeholder(text[start : position + 1], value, start)
+    written = text[start:position]
+    if value.data is None and not value.shape.is_literal:
+        raise BadValue(f"{problem or f'{written} is NULL'}; write {written}? to get NULL instead")
+    return Placeholder(written, value, start)
+
+
+def _describe(written: str, parent: Value, key: str) -> str:
+    if parent.shape.rows is not None and not parent.data["rows"]:
+        return f"{written} has no rows"
+    return f"{written}: {describe_missing(parent, key)}"
+
+
+def _row_set(placeholder: Placeholder, problem: str | None) -> Placeholder:
+    value = placeholder.value
+    rows = value.data["rows"] if value.shape.rows is not None else value.data
+    if problem or not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
+        raise BadValue(problem or f"{placeholder.written}: invalid result format; .* needs rows")
+    if len(rows) > MAX_EXPANDED_ROWS:
+        raise BadValue(
+            f"{placeholder.written} has {len(rows)} rows, which exceeds the limit of "
+            f"{MAX_EXPANDED_ROWS}; put them in a table instead"
+        )
+    return placeholder
+
+
+def read_whole(text: str, scope: Scope) -> Placeholder | None:
+    """The placeholder that is all of `text`, if it is one."""
+    match = PLACEHOLDER.match(text)
+    placeholder = read(match, scope) if match else None
+    return placeholder if placeholder and placeholder.end == len(text) else None
+
+
+def fill(text: str, scope: Scope, write: Callable[[Placeholder], str] = lambda found: found.text) -> str:
+    """Replace each placeholder by `write(placeholder)`. What is written is never scanned again."""
+    parts, position = [], 0
+    for match in PLACEHOLDER.finditer(text):
+        if placeholder := read(match, scope):
+            parts += [text[position : match.start()], write(placeholder)]
+            position = placeholder.end
+    return "".join(parts) + text[position:]

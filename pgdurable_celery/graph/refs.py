@@ -1,0 +1,176 @@
+"""`ref("a.b")` and the expressions made from it."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NoReturn, Protocol
+
+import msgspec
+from pydantic import BaseModel, ConfigDict
+
+from pgdurable_celery.errors import BadValue, GraphError
+from pgdurable_celery.graph.values import Value
+
+NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+
+_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+Operator = Literal["ref", "constant", "==", "!=", "<", "<=", ">", ">=", "and", "or", "not"]
+
+
+class Scope(Protocol):
+    """What a node can see."""
+
+    def lookup(self, name: str) -> Value | None:
+        """A named result, or one of the names that are provided."""
+
+    def variable(self, name: str) -> str | None:
+        """A variable captured at start, or a system variable."""
+
+
+class Expression(BaseModel):
+    """A ref, as it is stored."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    op: Operator
+    path: str = ""
+    value: dict[str, Any] | None = None  # a stored `Value`: the constant, or the ref's default
+    operands: tuple[Expression, ...] = ()
+
+    def names(self) -> Iterator[str]:
+        if self.op == "ref":
+            yield self.path.partition(".")[0]
+        for operand in self.operands:
+            yield from operand.names()
+
+    def evaluate(self, scope: Scope) -> Value:
+        if self.op == "constant":
+            return msgspec.convert(self.value, Value)
+        if self.op == "ref":
+            return self._read(scope)
+        operands = (operand.evaluate(scope).to_python() for operand in self.operands)
+        if self.op in _COMPARISONS:
+            try:
+                return Value(bool(_COMPARISONS[self.op](*operands)))
+            except (TypeError, ArithmeticError) as error:
+                raise BadValue(f"cannot compare {self.operands[0].path}: {error}") from None
+        return Value(all(operands) if self.op == "and" else any(operands) != (self.op == "not"))
+
+    def _read(self, scope: Scope) -> Value:
+        name, *keys = self.path.split(".")
+        value = scope.lookup(name)
+        problem = f"result '{name}' not found; the node that binds it has not completed"
+        for key in keys:
+            if value is None:
+                break
+            parent, value = value, value.member(key)
+            if value is None:
+                problem = describe_missing(parent, key)
+        if value is None and self.value is None:
+            raise BadValue(f"ref({self.path!r}): {problem}")
+        return value or msgspec.convert(self.value, Value)
+
+
+def describe_missing(parent: Value, key: str) -> str:
+    if parent.shape.rows is not None and not parent.data["rows"]:
+        return "the result has no rows"
+    if parent.shape.rows is not None:
+        available = [name for name, _ in parent.shape.rows]
+    elif isinstance(parent.data, dict):
+        available = list(parent.data)
+    elif isinstance(parent.data, list):
+        return f"the list has {len(parent.data)} members and no '{key}'"
+    else:
+        return f"cannot read '{key}' from what is neither a row set nor a JSON object"
+    return f"result has no field '{key}' (available: {', '.join(available[:20])})"
+
+
+class Ref:
+    """A value that is read when the workflow runs. Combine conditions with `&`, `|` and `~`."""
+
+    __slots__ = ("expression",)
+
+    def __init__(self, expression: Expression) -> None:
+        self.expression = expression
+
+    def _apply(self, op: Operator, *others: object) -> Ref:
+        operands = [
+            other.expression if isinstance(other, Ref) else Expression(op="constant", value=_stored(other))
+            for other in (self, *others)
+        ]
+        return Ref(Expression(op=op, operands=tuple(operands)))
+
+    def __eq__(self, other: object) -> Ref:  # type: ignore[override]
+        return self._apply("==", other)
+
+    def __ne__(self, other: object) -> Ref:  # type: ignore[override]
+        return self._apply("!=", other)
+
+    def __lt__(self, other: object) -> Ref:
+        return self._apply("<", other)
+
+    def __le__(self, other: object) -> Ref:
+        return self._apply("<=", other)
+
+    def __gt__(self, other: object) -> Ref:
+        return self._apply(">", other)
+
+    def __ge__(self, other: object) -> Ref:
+        return self._apply(">=", other)
+
+    def __and__(self, other: object) -> Ref:
+        return self._apply("and", other)
+
+    def __or__(self, other: object) -> Ref:
+        return self._apply("or", other)
+
+    def __invert__(self) -> Ref:
+        return self._apply("not")
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            f"{self!r} has no value until the workflow runs: branch on it with if_(), "
+            "and write &, | and ~ for and, or and not"
+        )
+
+    def __format__(self, _: str) -> NoReturn:
+        raise TypeError(
+            f"{self!r} has no value until the workflow runs: in text, write ${self.expression.path}"
+        )
+
+    def __repr__(self) -> str:
+        return f"ref({self.expression.path!r})" if self.expression.op == "ref" else "a condition on refs"
+
+
+_REQUIRED: Any = object()
+
+
+def ref(path: str, *, default: object = _REQUIRED) -> Ref:
+    """Read a named result at any depth, as in `ref("order.lines.0.sku")`.
+
+    `default` stands in when the name is not bound yet, or the path leads nowhere.
+    """
+    if not isinstance(path, str) or not re.fullmatch(rf"\$?{NAME}(\.[^.]+)*", path):
+        raise GraphError(f"ref({path!r}) must be a name and then keys, joined by dots: 'order.id'")
+    value = None if default is _REQUIRED else _stored(default)
+    return Ref(Expression(op="ref", path=path.removeprefix("$"), value=value))
+
+
+def _stored(constant: object) -> dict[str, Any]:
+    try:
+        stored: dict[str, Any] = msgspec.to_builtins(Value.from_python(constant, "a ref's constant"))
+    except BadValue as error:
+        raise GraphError(str(error)) from None
+    return stored

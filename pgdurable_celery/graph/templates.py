@@ -1,0 +1,88 @@
+"""Data with refs in it, such as a task's arguments."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from pydantic import BaseModel, ConfigDict
+
+from pgdurable_celery.errors import BadValue, GraphError
+from pgdurable_celery.graph import placeholders
+from pgdurable_celery.graph.refs import NAME, Expression, Ref, Scope
+from pgdurable_celery.graph.values import Shape, Value
+
+Path = tuple[int | str, ...]
+
+_WHOLE_REFERENCE = re.compile(rf"\$(?P<path>(?P<name>{NAME})(\.\w+)*)(?P<optional>\?)?")
+
+
+class Template(BaseModel):
+    """The refs are listed beside the data, so that no data can be mistaken for one."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    value: Any = None
+    shape: dict[str, Any] = {}
+    refs: tuple[tuple[Path, Expression], ...] = ()
+    #: Written in SQL, where references are `$name` in the strings.
+    is_text: bool = False
+
+    @classmethod
+    def of(cls, given: object, what: str) -> Template:
+        refs: list[tuple[Path, Expression]] = []
+        try:
+            stored = Value.from_python(_lift_refs(given, (), refs), what)
+        except BadValue as error:
+            raise GraphError(str(error)) from None
+        return cls(value=stored.data, shape=msgspec.to_builtins(stored.shape), refs=tuple(refs))
+
+    def names(self) -> Iterator[str]:
+        for _, expression in self.refs:
+            yield from expression.names()
+
+    def resolve(self, scope: Scope) -> Value:
+        if self.is_text:
+            return _resolve_text(self.value, scope)
+        if self.refs and not self.refs[0][0]:
+            return self.refs[0][1].evaluate(scope)
+        stored = Value(self.value, msgspec.convert(self.shape, Shape))
+        if not self.refs:
+            return stored
+        filled = stored.to_python()
+        for (*parents, last), expression in self.refs:
+            holder = filled
+            for key in parents:
+                holder = holder[key]
+            holder[last] = expression.evaluate(scope).to_python()
+        return Value.from_python(filled)
+
+
+def _lift_refs(given: object, path: Path, refs: list[tuple[Path, Expression]]) -> object:
+    """`given` with None for each ref, which is added to `refs`."""
+    if isinstance(given, Ref):
+        refs.append((path, given.expression))
+        return None
+    if len(path) > 100:
+        return given  # Refused as too deep when it is stored.
+    if isinstance(given, list | tuple):
+        return [_lift_refs(each, (*path, index), refs) for index, each in enumerate(given)]
+    if isinstance(given, dict):
+        return {key: _lift_refs(each, (*path, str(key)), refs) for key, each in given.items()}
+    return given
+
+
+def _resolve_text(data: object, scope: Scope) -> Value:
+    if isinstance(data, list):
+        return Value.from_list([_resolve_text(each, scope) for each in data])
+    if isinstance(data, dict):
+        return Value.from_dict({key: _resolve_text(each, scope) for key, each in data.items()})
+    if not isinstance(data, str):
+        return Value(data)
+    whole = _WHOLE_REFERENCE.fullmatch(data)
+    if whole and scope.lookup(whole["name"]):
+        default = {"data": None} if whole["optional"] else None
+        return Expression(op="ref", path=whole["path"], value=default).evaluate(scope)
+    return Value(placeholders.fill(data, scope))

@@ -1,0 +1,1 @@
+"""Private servers and workers on loopback, for the demo, `pgdurable dev` and tests."""

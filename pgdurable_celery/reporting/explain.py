@@ -1,0 +1,101 @@
+"""A run drawn as text. `df.explain` draws the same."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from pgdurable_celery.reporting.inference import CONDITION, LEFT, RIGHT, NodeReport, children, config_of
+
+MARKERS = {"completed": "✓", "failed": "✗", "running": "⏳", "pending": "○", "skipped": "⊘", "cancelled": "⊘"}
+
+_HEADINGS = {
+    ("IF", CONDITION): "? condition:",
+    ("IF", LEFT): "✓ then:",
+    ("IF", RIGHT): "✗ else:",
+    ("LOOP", CONDITION): "? while:",
+    ("LOOP", LEFT): "↻ body:",
+    ("MAP", LEFT): "↻ each:",
+    ("TIMEOUT", LEFT): "▸ do:",
+    ("CATCH", LEFT): "▸ do:",
+    ("CATCH", RIGHT): "✗ on error:",
+    ("COMPENSATE", LEFT): "▸ do:",
+    ("COMPENSATE", RIGHT): "↩ undo:",
+}
+
+
+def explain(
+    run_id: str, label: str | None, status: str, output: str | None, nodes: Sequence[NodeReport], root: str
+) -> str:
+    header = [
+        f"Instance: {run_id}" + ("" if label is None else f" ({_one_line(label)})"),
+        f"Status:   {MARKERS[status]} {status.capitalize()}",
+    ]
+    if output is not None:
+        header.append(f"Output:   {_shorten(_one_line(output), 60)}")
+    lines = list(_draw({node.node_id: node for node in nodes}, root, "", "", "    "))
+    width = max(map(len, lines)) + 4
+    return "\n".join([*header, "", *(line.ljust(width) for line in lines)])
+
+
+def _draw(
+    by_id: Mapping[str, NodeReport], node_id: str, indent: str, connector: str, below: str
+) -> Iterator[str]:
+    node = by_id[node_id]
+    slots = list(children(node))
+    if node.node_type == "THEN":
+        for slot, child in slots:
+            yield from _draw(by_id, child, indent, connector if slot == LEFT else "→ ", "    ")
+        return
+    yield f"{indent}{connector}{describe(node)} {MARKERS[node.inferred_status]}"
+    for slot, child in reversed(slots) if node.node_type == "LOOP" else slots:
+        yield indent + below + _HEADINGS.get((node.node_type, slot), f"║ branch {slot - 1}:")
+        is_last = node.node_type not in {"JOIN", "RACE"} or slot == slots[-1][0]
+        yield from _draw(
+            by_id, child, f"{indent}{below}  ", "└─" if is_last else "├─", "    " if is_last else "│   "
+        )
+
+
+def describe(node: NodeReport) -> str:
+    name = f" |=> '{node.result_name}'" if node.result_name and node.node_type != "RACE" else ""
+    return _one_line(_text(node)) + name
+
+
+def _text(node: NodeReport) -> str:
+    kind = node.node_type
+    match kind, config_of(node):
+        case "SQL", _:
+            text = f"SQL: {_shorten(_one_line(node.query or ''), 50)}"
+        case "SLEEP", config if not config:
+            text = f"SLEEP {node.query}s"
+        case "WAIT_SCHEDULE", {"cron_expr": cron}:
+            text = f"WAIT '{cron}'"
+        case "SIGNAL", {"signal_name": name, "timeout_seconds": int(seconds) | float(seconds)}:
+            text = f"SIGNAL '{name}' ({seconds}s)"
+        case "SIGNAL", {"signal_name": name}:
+            text = f"SIGNAL '{name}'"
+        case "HTTP" | "HTTP_MULTIPART", {"method": method, "url": url}:
+            text = f"{kind} {method} {_shorten(re.sub('//[^/?#]*@', '//***@', url, count=1), 40)}"
+        case "BREAK", {"break_value": str(value)}:
+            text = f"BREAK '{_shorten(value, 20)}'"
+        case "LOOP", config:
+            text = "LOOP (while)" if config.keys() & {"condition", "condition_node"} else "LOOP (infinite)"
+        case "JOIN", _:
+            text = f"JOIN ({len(list(children(node)))})"
+        case ("TASK", {"task": name}) | ("CHILD", {"workflow": str(name)}):
+            text = f"{kind} {name}"
+        case "FAIL", {"reason": reason}:
+            text = f"FAIL '{_shorten(reason, 40)}'"
+        case "TIMEOUT", {"seconds": int(seconds) | float(seconds)}:
+            text = f"TIMEOUT {seconds}s"
+        case _:
+            text = kind
+    return text
+
+
+def _shorten(text: str, most: int) -> str:
+    return f"{text[: most - 3]}..." if len(text) > most else text
+
+
+def _one_line(text: str) -> str:
+    return re.sub(r"[ \t]*[\r\n][ \t\r\n]*", " ", text).strip(" ")

@@ -1,0 +1,1 @@
+"""PostgreSQL: connections, migrations, and typed calls of the functions in sql/."""

@@ -1,0 +1,294 @@
+"""A coordinator's side of the store: lock a run, read its state on demand, and save an advance."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Sequence
+from typing import Any, Literal
+from uuid import UUID
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from pgdurable_celery.engine.advance import advance
+from pgdurable_celery.engine.calls import AnyCall
+from pgdurable_celery.engine.lineage import Generation
+from pgdurable_celery.engine.state import (
+    Binding,
+    Changes,
+    Command,
+    Ending,
+    Event,
+    Execution,
+    Facts,
+    Item,
+    Key,
+    NameKey,
+    Outcome,
+    Resumed,
+    Rights,
+    RunProgress,
+    Situation,
+    Status,
+    Subtree,
+    TimerFired,
+    Woken,
+)
+from pgdurable_celery.errors import NodeError
+from pgdurable_celery.graph import codec
+from pgdurable_celery.graph.plan import MAX_NODES, Plan
+from pgdurable_celery.graph.values import NULL, Value, storable_text
+from pgdurable_celery.store.connections import Caller
+
+logger = logging.getLogger(__name__)
+
+_CACHED_RUNS = 32
+
+
+class Recorded(Struct, omit_defaults=True):
+    """The payload of an outcome, or of a resume."""
+
+    value: Value | None = None
+    error: NodeError | None = None
+    child: str | None = None
+    link: UUID | None = None  # the row by which the node waited for that child
+
+
+class Due(Struct):
+    """A due row, as a coordinator takes it."""
+
+    id: UUID
+    kind: str
+    node: int | None
+    item: Item | None
+    generation: Generation | None
+    payload: str | None
+    attempt: int
+    retries: int
+    is_opaque: bool
+
+    @property
+    def call(self) -> AnyCall:
+        call: AnyCall = codec.load_as(AnyCall, self.payload or "")  # type: ignore[arg-type]
+        return call
+
+
+class DueRow(Struct, omit_defaults=True):
+    """A due row to write. The columns are explained at `df._due`."""
+
+    id: UUID
+    kind: Literal["work", "timer", "child"]
+    node: int | None = None
+    item: Item | None = None
+    generation: Generation | None = None
+    stamp: str | None = None
+    payload: Any = None
+    due_at: float | None = None
+    deadline: float | None = None
+    is_undo: bool = False
+    queue: str | None = None
+    is_opaque: bool = False
+    token: UUID | None = None
+    worker: UUID | None = None
+    pid: int | None = None
+
+    @classmethod
+    def of(cls, command: Command, row_id: UUID) -> DueRow:
+        at = command.execution
+        kind: Any = "work" if command.call else "child" if command.child else "timer"
+        payload = command.call or command.child
+        return cls(
+            row_id,
+            kind,
+            *at.key,
+            at.generation,
+            at.stamp,
+            payload,
+            command.due_at,
+            command.deadline,
+            command.is_undo,
+        )
+
+
+class _StoredFacts(Struct):
+    handle: UUID
+    graph: str
+    input: str | None
+    vars: dict[str, str] | None
+    label: str | None
+    attempts: int
+    database: str | None
+
+
+class Locked(Struct):
+    now: float
+    version: int
+    resumes: int
+    progress: RunProgress | None
+    cancel_reason: str | None
+    has_undo: bool
+    rights: Rights | None
+    facts: _StoredFacts | None
+    due: list[Due]
+
+
+class Overtaken(Exception):
+    """An outcome was recorded during the advance, which must be rolled back and done again."""
+
+
+_plan = functools.lru_cache(_CACHED_RUNS)(Plan)
+_facts: dict[str, Facts] = {}
+
+
+class StoredRun:
+    """The engine's `State`. What it has read or saved is kept for as long as nobody else advances."""
+
+    def __init__(self, run_id: str) -> None:
+        self.id = run_id
+        self._caller: Caller
+        self._known: Facts | None = None
+        self._version = -1
+        self._is_whole = False  # The cache holds every row there is.
+        self._executions: dict[Key, Execution | None] = {}
+        self._bindings: dict[NameKey, Binding | None] = {}
+
+    def lock(self, caller: Caller, **how: str) -> Locked | None:
+        """None if the run has ended, or is locked by a cancel that has not committed."""
+        self._caller = caller
+        self._known = self._known or _facts.get(self.id)
+        locked: Locked | None = caller.call(
+            "_lock_run", self.id, self._known and self._known.handle, into=Locked | None, **how
+        )
+        if locked and locked.version != self._version:
+            self._executions, self._bindings, self._is_whole = {}, {}, locked.version == 0
+        self._version = -1  # Until the advance is known to have committed.
+        return locked
+
+    def advance(self, locked: Locked) -> tuple[Changes, list[UUID]]:
+        """What follows from the due rows, and which of them that uses up."""
+        run = Situation(
+            self._read_facts(locked.facts),
+            locked.now,
+            locked.resumes,
+            locked.progress or RunProgress(),
+            locked.cancel_reason,
+            locked.has_undo,
+            locked.rights,
+        )
+        events: list[Event] = []
+        consumed: list[UUID] = []
+        for due in locked.due:
+            if due.kind != "work":
+                recorded = codec.load_as(Recorded, due.payload or "{}")
+                events.append(_event(due, recorded))
+                consumed += filter(None, (due.id, recorded.link))
+        return advance(run, self, events), consumed
+
+    def give_up(self, locked: Locked, error: Exception) -> tuple[Changes, list[UUID]]:
+        """Fail a run that cannot be advanced, such as one with a hand-written graph that is wrong."""
+        message = storable_text(str(error).partition("\n")[0])[:1000]
+        status: Any = "failed" if locked.cancel_reason is None else "cancelled"
+        ending = Ending(status, error=NodeError(type(error).__name__, message, is_fatal=True))
+        return Changes(abandoned=[Subtree(1, MAX_NODES, ())], ending=ending), [due.id for due in locked.due]
+
+    def save(self, changes: Changes, consumed: Sequence[UUID], rows: Sequence[DueRow]) -> bool:
+        """Returns whether some other run has become due."""
+        answer = self._caller.call(
+            "_save",
+            self.id,
+            "{" + ",".join(map(str, consumed)) + "}",
+            changes.abandoned or None,
+            changes.cleared or None,
+            changes.pruned or None,
+            list(changes.executions.values()) or None,
+            list(changes.bindings.values()) or None,
+            rows or None,
+            changes.progress,
+            changes.ending,
+        )
+        if answer == "overtaken":
+            raise Overtaken
+        return bool(answer == "woke")
+
+    def committed(self, locked: Locked, changes: Changes) -> None:
+        self._version = locked.version + 1
+        self._executions |= changes.executions
+        self._bindings |= changes.bindings
+        if changes.ending:
+            _facts.pop(self.id, None)
+        for loop, metrics in changes.iterations:
+            level = logging.WARNING if metrics.consecutive_failures else logging.INFO
+            error = metrics.recent_outcomes[-1].error
+            logger.log(
+                level,
+                "Run %s loop %s: %s%s",
+                self.id,
+                loop,
+                metrics,
+                f" Last error: {error!r}" if error else "",
+            )
+
+    def _read_facts(self, stored: _StoredFacts | None) -> Facts:
+        if stored:
+            given = codec.load_as(Value, stored.input) if stored.input else NULL
+            self._known = _facts[self.id] = Facts(
+                self.id,
+                stored.handle,
+                _plan(stored.graph),
+                given,
+                stored.attempts,
+                stored.vars or {},
+                stored.label,
+                stored.database,
+            )
+            for oldest in list(_facts)[:-_CACHED_RUNS]:
+                _facts.pop(oldest, None)
+        assert self._known
+        return self._known
+
+    def executions(self, keys: Sequence[Key]) -> list[Execution | None]:
+        self._fetch("_read_executions", keys, self._executions, Execution)
+        return [self._executions.get(key) for key in keys]
+
+    def bindings(self, keys: Sequence[NameKey]) -> list[Binding | None]:
+        self._fetch("_read_bindings", keys, self._bindings, Binding)
+        return [self._bindings.get(key) for key in keys]
+
+    def _fetch(self, function: str, keys: Sequence[Any], cache: dict[Any, Any], kind: Any) -> None:
+        if not self._is_whole and (missing := [key for key in keys if key not in cache]):
+            wanted = [dict(zip(("node", "item", "name"), key, strict=False)) for key in missing]
+            found = self._caller.call(function, self.id, wanted, into=list[kind])
+            cache |= dict.fromkeys(missing) | {each.key: each for each in found}
+
+    def executions_of(self, nodes: Sequence[int], status: Status | None) -> list[Execution]:
+        found: list[Execution] = self._caller.call(
+            "_read_nodes", self.id, nodes, status, into=list[Execution]
+        )
+        self._executions |= {each.key: each for each in found}
+        return found
+
+    def signal_names(self, among: Sequence[str]) -> list[str]:
+        names: list[str] = self._caller.call("_read_signal_names", self.id, among)
+        return names
+
+    def take_signal(self, name: str) -> Value:
+        value: Value = self._caller.call("_take_signal", self.id, name, into=Value)
+        return value
+
+
+def _event(due: Due, recorded: Recorded) -> Event:
+    error = recorded.error
+    if due.kind == "resume":
+        if recorded.value and error and error.node:
+            return Resumed(((int(error.node, 16), error.item), recorded.value))
+        return Resumed()
+    if due.node is None or due.item is None or due.generation is None:
+        return Woken()
+    if due.kind == "timer":
+        return TimerFired((due.node, due.item), due.generation)
+    if error and recorded.child:
+        error = replace(
+            error, node=None, item=(), message=f"child run {recorded.child} did not complete: {error.message}"
+        )
+    return Outcome((due.node, due.item), due.generation, recorded.value, error)

@@ -1,0 +1,136 @@
+"""Running the client's queries, on a connection of ours or inside the caller's transaction."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg.rows import tuple_row
+
+from pgdurable_celery.errors import BadValue, ConfigurationError, DurableError, GraphError, SchemaError
+from pgdurable_celery.graph.values import Value
+from pgdurable_celery.store import migrations, queries
+from pgdurable_celery.store.connections import Database, as_argument
+from pgdurable_celery.store.queries import Query
+
+T = TypeVar("T")
+
+_NO_SCHEMA = {"3F000", "42883", "42P01"}
+_OURS: dict[str, type[DurableError]] = {
+    "DF001": GraphError,
+    "P0001": DurableError,
+    "22023": ConfigurationError,
+    "22": BadValue,
+}
+
+
+class Gateway:
+    def __init__(self, database: Callable[[], Database], default: object = None) -> None:
+        self._database = database
+        self._default = default
+        self._has_checked = False
+
+    def ask(self, query: Query[T], connection: object = None) -> T:
+        connection = self._choose(connection)
+        if connection is None:
+            with self._database().session() as session:
+                return self.ask(query, session.connection)
+        if _is_async(connection):
+            raise TypeError("this connection is asynchronous: pass it to `await durable.aio...` instead")
+        with _translated():
+            if not self._has_checked:
+                self._accept(_fetch(connection, queries.schema_version()))
+            return query.read(_fetch(connection, query))
+
+    async def ask_async(self, query: Query[T], connection: object = None) -> T:
+        if connection is None or not _is_async(connection):
+            return await asyncio.to_thread(self.ask, query, connection)
+        with _translated():
+            if not self._has_checked:
+                self._accept(await _fetch_async(connection, queries.schema_version()))
+            return query.read(await _fetch_async(connection, query))
+
+    def _choose(self, connection: object) -> object:
+        chosen = self._default if connection is None else connection
+        return chosen() if inspect.isroutine(chosen) else chosen
+
+    def _accept(self, version: str) -> None:
+        migrations.check_version(int(version))
+        self._has_checked = True
+
+
+def _is_sqlalchemy(connection: object) -> bool:
+    return any(kind.__module__.startswith("sqlalchemy.") for kind in type(connection).__mro__)
+
+
+def _is_async(connection: object) -> bool:
+    return inspect.iscoroutinefunction(getattr(connection, "commit", None))
+
+
+def _render(query: Query[Any], slot: str) -> tuple[str, dict[str, str | None]]:
+    arguments = {name: as_argument(argument) for name, argument in query.arguments.items()}
+    for name, text in arguments.items():
+        Value.from_python(text, f"the {name}")
+    slots = {name: f"CAST({slot.format(name)} AS text)" for name in arguments}
+    return f"SELECT CAST(to_json(({query.sql.format_map(slots)})) AS text)", arguments
+
+
+def _for_sqlalchemy(query: Query[Any]) -> tuple[Any, dict[str, str | None]]:
+    import sqlalchemy  # noqa: PLC0415 - optional, and installed if we have one of its connections
+
+    sql, arguments = _render(query, ":{}")
+    return sqlalchemy.text(sql), arguments
+
+
+def cursor_of(connection: Any) -> Any:
+    """A cursor that returns tuples, whatever rows the connection is set to return."""
+    if isinstance(connection, psycopg.Connection):
+        return psycopg.Cursor(connection, row_factory=tuple_row)
+    if not hasattr(connection, "cursor"):
+        raise TypeError(
+            "connection must be a connection of psycopg, psycopg2 or Django, or a SQLAlchemy "
+            f"Session or Connection, not {type(connection).__name__}"
+        )
+    return connection.cursor()
+
+
+def _fetch(connection: Any, query: Query[Any]) -> Any:
+    if _is_sqlalchemy(connection):
+        return connection.execute(*_for_sqlalchemy(query)).scalar()
+    with cursor_of(connection) as cursor:
+        cursor.execute(*_render(query, "%({})s"))
+        row = cursor.fetchone()
+    return next(iter(row.values() if isinstance(row, dict) else row))
+
+
+async def _fetch_async(connection: Any, query: Query[Any]) -> Any:
+    if _is_sqlalchemy(connection):
+        return (await connection.execute(*_for_sqlalchemy(query))).scalar()
+    async with psycopg.AsyncCursor(connection, row_factory=tuple_row) as cursor:
+        await cursor.execute(*_render(query, "%({})s"))
+        return (await cursor.fetchall())[0][0]
+
+
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    """Turn what our SQL raises into our errors, through any framework's wrapping of it."""
+    try:
+        yield
+    except Exception as error:
+        cause: Any = next((each for each in (error, error.__cause__) if hasattr(each, "diag")), None)
+        state = cause.diag.sqlstate or "" if cause else ""
+        if state in _NO_SCHEMA:
+            raise SchemaError(migrations.MISSING) from error
+        if state == "42501":
+            raise DurableError(
+                f"{cause.diag.message_primary}: have the schema's owner run df.grant_usage() for this role"
+            ) from error
+        if kind := _OURS.get(state) or _OURS.get(state[:2]):
+            raise kind(
+                ". ".join(filter(None, (cause.diag.message_primary, cause.diag.message_hint)))
+            ) from error
+        raise

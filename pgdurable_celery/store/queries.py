@@ -1,0 +1,178 @@
+"""What the client asks of PostgreSQL.
+
+Each query takes text and returns one JSON text, so it runs alike on any driver's connection.
+Queries about a run return no row for an unknown one, since an error would abort the caller's
+transaction.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, Generic, TypeVar, cast
+
+from msgspec import Struct
+
+from pgdurable_celery.errors import NodeError
+from pgdurable_celery.graph import codec
+from pgdurable_celery.graph.values import Value
+
+T = TypeVar("T")
+
+
+class Query(Struct, Generic[T], frozen=True):
+    """`sql` is a scalar subquery, with `{name}` for each argument."""
+
+    sql: str
+    arguments: dict[str, object]
+    into: Any
+
+    def read(self, answer: str | None) -> T:
+        return cast(T, codec.load_as(self.into, answer or "null"))
+
+
+class Start(Struct, frozen=True):
+    input: Value
+    label: str | None
+    key: str | None
+
+
+class RunState(Struct, frozen=True):
+    id: str
+    status: str
+    workflow: str | None
+    key: str | None
+    label: str | None
+    parent_id: str | None
+    created_at: datetime
+    ended_at: datetime | None
+    undo_failed: bool
+
+
+class RunEnd(Struct, frozen=True):
+    status: str
+    result: Value | None
+    error: NodeError | None
+    cancel_reason: str | None
+    is_uncommitted: bool | None
+
+
+def schema_version() -> Query[int]:
+    return Query("SELECT df._schema_version()", {}, int)
+
+
+def start(
+    envelope: str, starts: Sequence[Start], workflow: str | None, attempts: int | None, reuse_key: bool
+) -> Query[list[tuple[str, bool]]]:
+    return Query(
+        "SELECT df._start_many({graph}::jsonb, {starts}::json, {reuse_key}::boolean, {attempts}::integer, {workflow})",
+        {
+            "graph": envelope,
+            "starts": starts,
+            "reuse_key": reuse_key,
+            "attempts": attempts,
+            "workflow": workflow,
+        },
+        list[tuple[str, bool]],
+    )
+
+
+def find(run_id: str | None, key: str | None) -> Query[str | None]:
+    sql = "SELECT id FROM df.instances WHERE id = coalesce({id}, df.find({key}))"
+    return Query(sql, {"id": run_id, "key": key}, str | None)
+
+
+def _about(run_id: str, expression: str, into: Any, **arguments: object) -> Query[Any]:
+    sql = f"SELECT {expression} FROM df.instances i LEFT JOIN df._runs r ON r.id = i.id WHERE i.id = {{id}}"
+    return Query(sql, {"id": run_id, **arguments}, into | None)
+
+
+def status(run_id: str) -> Query[str | None]:
+    return _about(run_id, "i.status", str)
+
+
+def end(run_id: str) -> Query[RunEnd | None]:
+    fields = """json_build_object(
+        'status', i.status, 'result', r.result, 'error', r.error, 'cancel_reason', r.cancel_reason,
+        'is_uncommitted', r.started_by = pg_current_xact_id_if_assigned())"""
+    return _about(run_id, fields, RunEnd)
+
+
+def signal(run_id: str, name: str, data: Value) -> Query[bool | None]:
+    return _about(run_id, "df._signal(i.id, r.handle, {name}, {data}::json)", bool, name=name, data=data)
+
+
+def cancel(run_id: str, reason: str, undo: bool) -> Query[bool | None]:
+    return _about(run_id, "df._cancel(i.id, {reason}, {undo}::boolean)", bool, reason=reason, undo=undo)
+
+
+def resume(run_id: str, result: Value | None) -> Query[str | None]:
+    return _about(run_id, "i.id || df._resume(i.id, r.handle, {result}::json)::text", str, result=result)
+
+
+def rows_of(function: str, run_id: str, row: Any) -> Query[list[Any] | None]:
+    """The rows of one of the `df` functions that report on a run."""
+    return _about(run_id, f"to_json(ARRAY(SELECT df.{function}(i.id)))", list[row])
+
+
+def snapshot(run_id: str, node: Any) -> Query[tuple[str, str, str | None, str | None, list[Any]] | None]:
+    """Root, status, label, output and nodes, all as of one moment.
+
+    Whole rows are read, so `status_details` is there exactly when the table has the column. That is
+    the probe for the schema's version, and it sees an upgrade at once.
+    """
+    fields = """json_build_array(
+        i.root_node, i.status, i.label, (SELECT output FROM df.runs WHERE id = i.id),
+        ARRAY(SELECT n FROM (SELECT id AS node_id, * FROM df.nodes) n WHERE n.instance_id = i.id ORDER BY n.id))"""
+    return _about(run_id, fields, tuple[str, str, str | None, str | None, list[node]])
+
+
+class Filter(Struct, frozen=True):
+    status: str | None = None
+    workflow: str | None = None
+    label: str | None = None
+    parent_id: str | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+    undo_failed: bool | None = None
+    after: str | None = None
+
+
+_CONDITIONS = {
+    "status": "r.status = {status}",
+    "workflow": "r.workflow = {workflow}",
+    "label": "r.label = {label}",
+    "parent_id": "r.parent_id = {parent_id}",
+    "since": "r.created_at >= {since}::timestamptz",
+    "until": "r.created_at < {until}::timestamptz",
+    "undo_failed": "r.undo_failed = {undo_failed}::boolean",
+    "after": """r.created_at <= (SELECT created_at FROM df.instances WHERE id = {after})
+        AND (r.created_at < (SELECT created_at FROM df.instances WHERE id = {after}) OR r.id > {after})""",
+}
+
+
+def _where(only: Filter) -> tuple[str, dict[str, object]]:
+    given = {name: getattr(only, name) for name in _CONDITIONS if getattr(only, name) is not None}
+    arguments = {
+        name: each.isoformat() if isinstance(each, datetime) else each for name, each in given.items()
+    }
+    return " AND ".join(["true", *(_CONDITIONS[name] for name in given)]), arguments
+
+
+def list_runs(only: Filter, limit: int) -> Query[list[RunState]]:
+    where, arguments = _where(only)
+    sql = f"""SELECT coalesce(json_agg(page), '[]') FROM (
+        SELECT id, status, workflow, key, label, parent_id, created_at, ended_at, coalesce(undo_failed, false) AS undo_failed
+        FROM df.runs r WHERE {where} ORDER BY created_at DESC, id LIMIT {{limit}}::integer) page"""
+    return Query(sql, arguments | {"limit": limit}, list[RunState])
+
+
+def resume_all(only: Filter) -> Query[list[str]]:
+    """A child is left to its parent, whose resume takes it along."""
+    where, arguments = _where(only)
+    sql = f"""SELECT coalesce(json_agg(id || df._resume(id, handle, NULL)::text), '[]') FROM (
+        SELECT r.id, stored.handle FROM df.runs r JOIN df._runs stored ON stored.id = r.id
+        JOIN df.instances i ON i.id = r.id
+        WHERE {where} AND i.status = 'failed' AND stored.progress ->> 'undo_begun' IS NULL AND r.parent_id IS NULL
+        ORDER BY r.created_at, r.id FOR UPDATE OF i) failed"""
+    return Query(sql, arguments, list[str])

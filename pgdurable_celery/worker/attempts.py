@@ -1,0 +1,259 @@
+"""One claimed attempt at a node's work, and every way that it can end."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import logging
+import os
+import random
+import uuid
+from dataclasses import dataclass
+from typing import Any, Literal
+from uuid import UUID
+
+import msgspec
+import psycopg
+from msgspec import Struct
+from msgspec.structs import replace
+
+from pgdurable_celery.activities.failures import Abandoned
+from pgdurable_celery.engine.calls import AnyCall, TaskCall
+from pgdurable_celery.errors import BadValue, NodeError
+from pgdurable_celery.graph import codec
+from pgdurable_celery.graph.values import Value
+from pgdurable_celery.store.connections import Session
+from pgdurable_celery.store.coordination import Recorded
+from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
+
+logger = logging.getLogger(__name__)
+
+HEADER = "pgdurable"
+#: A longer wait is left to the relay, so that no worker holds a message through it.
+MAX_COUNTDOWN = 2.0
+
+
+class Ticket(Struct, frozen=True):
+    """The header that makes a message a node's. It gives no right: a claim must still be won."""
+
+    id: UUID
+    run: str
+    attempt: int
+    queue: str
+    idempotency_key: str
+    shares_chord: bool = False
+
+    def to_header(self) -> dict[str, Any]:
+        header: dict[str, Any] = msgspec.to_builtins(self)
+        return header
+
+    @classmethod
+    def of(cls, task_id: str | None, headers: dict[str, Any] | None) -> Ticket | None:
+        header = headers.get(HEADER) if headers else None
+        # A task may pass its headers on to tasks of its own, which are no nodes.
+        return msgspec.convert(header, cls) if header and header["id"] == task_id else None
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a task can know of the node that it is running as."""
+
+    run_id: str
+    node_id: str
+    #: One index for each map that the node is in.
+    item: tuple[int, ...]
+    attempt: int
+    #: The same across attempts and resumes, and different for each run, iteration and item.
+    idempotency_key: str
+
+
+CURRENT_STEP: contextvars.ContextVar[Step | None] = contextvars.ContextVar("pgdurable_step", default=None)
+
+
+def current_step() -> Step | None:
+    """The node that the calling task is running as, or None if it was not sent by a workflow."""
+    return CURRENT_STEP.get()
+
+
+class _Seized(Struct):
+    call: AnyCall
+    attempt: int
+    retries: int
+
+
+class Attempt:
+    """Each method that records raises `Abandoned` if the record was refused or could not be made."""
+
+    def __init__(self, runtime: Runtime, ticket: Ticket, token: UUID, call: AnyCall, retries: int) -> None:
+        self.runtime = runtime
+        self.database = runtime.database
+        self.settings = runtime.settings
+        self.ticket = ticket
+        self.token = token
+        self.call = call
+        self.retries = retries
+        self.is_settled = False
+
+    @classmethod
+    def claim(cls, runtime: Runtime, ticket: Ticket, retries: int) -> Attempt | Literal["early"] | None:
+        token, call = _take(
+            runtime, ticket.id, "_claim", ticket.attempt, retries, into=AnyCall | Literal["early"] | None
+        )
+        return call if call is None or call == "early" else cls(runtime, ticket, token, call, retries)
+
+    @classmethod
+    def seize(cls, runtime: Runtime, work: UUID, attempt: int | None) -> Attempt | None:
+        """Take over an attempt that has ended out of its guard's sight."""
+        token, seized = _take(runtime, work, "_seize", attempt, into=_Seized | None)
+        if seized is None:
+            return None
+        ticket = Ticket(work, seized.call.run, seized.attempt, runtime.queue, seized.call.idempotency_key)
+        return cls(runtime, ticket, token, seized.call, seized.retries)
+
+    @property
+    def step(self) -> Step:
+        call = self.call
+        return Step(call.run, call.node, call.item, self.ticket.attempt, call.idempotency_key)
+
+    def watching(self, session: Session) -> contextlib.AbstractContextManager[None]:
+        return self.runtime.watchdog.watching(self.ticket.id, self.token, session)
+
+    def record_within(self, session: Session, value: Value) -> None:
+        try:
+            accepted = session.call_privately(
+                "_record", *self._record_arguments(Recorded(value), is_atomic=True)
+            )
+        except psycopg.OperationalError as error:
+            raise Abandoned(
+                f"the outcome could not be recorded: {error}", died=session.connection.broken
+            ) from error
+        if not accepted:
+            raise Abandoned("the statement was rolled back, since its node is no longer wanted")
+
+    def succeed(self, result: object) -> None:
+        """Raises `BadValue`, with nothing recorded, if the result cannot be stored."""
+        value = result if isinstance(result, Value) else Value.from_python(result, "the result")
+        if isinstance(self.call, TaskCall) and len(codec.dumps(value)) > self.settings.max_result_bytes:
+            raise BadValue(
+                f"the result is over max_result_bytes ({self.settings.max_result_bytes}); store it, and return its id"
+            )
+        try:
+            self._write("_record", *self._record_arguments(Recorded(value), is_atomic=False))
+        except psycopg.DataError as error:
+            raise BadValue(f"the result cannot be stored: {error.diag.message_primary}") from None
+
+    def fail(
+        self, error: NodeError, *, may_retry: bool = True, at_least: float = 0, can_send: bool = False
+    ) -> float | None:
+        """Record a failure, and return the wait before the next attempt if there is one.
+
+        With `can_send`, the caller sends that attempt's message if the wait is a short one.
+        """
+        call, attempt = self.call, self.ticket.attempt
+        error = replace(error, attempts=attempt, task_id=str(self.ticket.id))
+        may_retry &= call.retry.is_explicit or not self._retries_itself
+        wait = call.retry.wait_after(attempt, error, random.random()) if may_retry else None
+        if wait is None:
+            self._write("_record", *self._record_arguments(Recorded(error=error), is_atomic=False))
+            return None
+        wait = max(wait, at_least)
+        queue = self.ticket.queue if can_send and wait <= MAX_COUNTDOWN else None
+        self._write(
+            "_record_retry",
+            self.ticket.id,
+            self.token,
+            error,
+            attempt + 1,
+            self.next_retries,
+            wait,
+            queue,
+            None,
+            notify=not queue,
+        )
+        return wait
+
+    @property
+    def next_retries(self) -> int:
+        """Celery's count for our next attempt. A task with retries of its own gets them afresh."""
+        return 0 if self._retries_itself else self.retries + 1
+
+    @property
+    def _retries_itself(self) -> bool:
+        call = self.call
+        if not isinstance(call, TaskCall):
+            return False
+        return call.retries_itself or hasattr(
+            self.runtime.app.tasks.get(call.name), "_orig_run"
+        )  # autoretry_for
+
+    def record_own_retry(self, error: NodeError, wait: float, queue: str | None, arguments: object) -> None:
+        """The task has sent itself again. Keep what it sent, in case that message is lost."""
+        assert isinstance(self.call, TaskCall)
+        call = replace(self.call, retries_itself=True)
+        with contextlib.suppress(BadValue):
+            call = (
+                replace(call, arguments=Value.from_python(arguments))
+                if arguments and not call.failure
+                else call
+            )
+        error = replace(error, attempts=self.ticket.attempt)
+        self._write(
+            "_record_retry",
+            self.ticket.id,
+            self.token,
+            error,
+            self.ticket.attempt,
+            self.retries + 1,
+            wait,
+            queue,
+            call,
+        )
+
+    def hand_over(self) -> None:
+        self._write("_hand_over", self.ticket.id, self.token, self.settings.opaque_deadline)
+
+    def release(self, *, died: bool) -> None:
+        """Give the claim back, so that the work is done again without spending an attempt."""
+        self.is_settled = True
+        try:
+            self.database.call(
+                "_release", self.ticket.id, self.token, self.settings.max_deaths if died else None
+            )
+        except TRANSIENT:
+            self.runtime.watchdog.disown(self.ticket.id, self.token, died=died)
+
+    def _record_arguments(self, outcome: Recorded, *, is_atomic: bool) -> tuple[object, ...]:
+        return (
+            self.ticket.id,
+            self.token,
+            outcome,
+            outcome.error,
+            is_atomic,
+            self.runtime.queue,
+            self.ticket.shares_chord,
+        )
+
+    def _write(self, function: str, *args: object, notify: bool = False) -> None:
+        try:
+            accepted = write_status(lambda: self.database.call(function, *args, notify=notify))
+        except TRANSIENT as error:
+            raise Abandoned(
+                f"the outcome could not be recorded, so recovery will redo the node: {error}"
+            ) from error
+        if not accepted:
+            raise Abandoned("the outcome was dropped, since the node is no longer this attempt's")
+        self.is_settled = True
+
+
+def _take(runtime: Runtime, work: UUID, function: str, *which: object, into: Any) -> tuple[UUID, Any]:
+    def take() -> tuple[UUID, Any]:
+        token = uuid.uuid4()
+        try:
+            return token, runtime.database.call(
+                function, work, *which, token, runtime.worker_id, os.getpid(), into=into
+            )
+        except BaseException:
+            runtime.watchdog.disown(work, token)  # It may have committed with its answer lost.
+            raise
+
+    return write_status(take)

@@ -1,0 +1,150 @@
+"""Joining a Celery worker: the guard goes around its tasks, and the services into its main process."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from celery import bootsteps, signals
+from celery.exceptions import TimeLimitExceeded, WorkerLostError
+
+from pgdurable_celery.errors import NodeError
+from pgdurable_celery.worker import guard, messages, reports, tasks
+from pgdurable_celery.worker.attempts import Ticket
+from pgdurable_celery.worker.leases import Keeper
+from pgdurable_celery.worker.relay import Relay
+from pgdurable_celery.worker.retention import Retention
+from pgdurable_celery.worker.runtime import WORKER_ID, Profile, Runtime
+from pgdurable_celery.worker.schedules import Schedule, Scheduler
+
+logger = logging.getLogger(__name__)
+
+#: Celery has no way to say "no limit" for one task when the app or the worker has one.
+_NO_TIME_LIMIT = 7 * 86_400
+
+
+def install(runtime: Runtime, scheduled: Mapping[str, tuple[Schedule, str]]) -> None:
+    """Nothing here connects or starts until a worker does."""
+    tasks.register(runtime)
+    step = type("PgDurable", (_Step,), {"runtime": runtime, "scheduled": scheduled})
+    app: Any = runtime.app
+    app.steps["worker"].add(step)
+
+
+def _prepare_process(runtime: Runtime) -> None:
+    for task in runtime.app.tasks.values():
+        guard.install(runtime, task)
+
+    def failed_before_guard(sender: Any, exception: BaseException, **_: object) -> None:
+        """Such as in the task's `before_start`."""
+        request = sender.request
+        ticket = Ticket.of(request.id, request.headers)
+        if (
+            ticket
+            and sender.app is runtime.app
+            and not guard.attempt_of(request)
+            and not isinstance(exception, WorkerLostError)
+        ):
+            _fail(runtime, ticket.id, ticket.attempt, exception)
+
+    signals.task_failure.connect(failed_before_guard, weak=False)
+
+
+def _fail(
+    runtime: Runtime,
+    work: uuid.UUID,
+    attempt: int | None,
+    error: NodeError | BaseException,
+    *,
+    may_retry: bool = True,
+) -> None:
+    if run_id := reports.record_failure(runtime, work, attempt, error, may_retry=may_retry):
+        messages.wake_coordinator(runtime, run_id)
+
+
+class _Step(bootsteps.StartStopStep):
+    requires = ("celery.worker.components:Pool",)
+    runtime: Runtime
+    scheduled: Mapping[str, tuple[Schedule, str]]
+
+    def __init__(self, worker: Any, **options: Any) -> None:
+        """This runs before the pool forks."""
+        super().__init__(worker, **options)
+        runtime, self.worker = self.runtime, worker
+        os.environ[WORKER_ID] = str(uuid.uuid4())
+        _prepare_process(runtime)
+        for task in runtime.app.tasks.values():
+            if task.name.startswith("pgdurable.") and (worker.time_limit or worker.soft_time_limit):
+                task.time_limit = task.soft_time_limit = _NO_TIME_LIMIT
+        self.keeper = Keeper(runtime, worker.hostname, self.profile)
+        self.services = [Relay(runtime, self.profile), Scheduler(runtime, self.scheduled), Retention(runtime)]
+
+    def start(self, worker: Any) -> None:
+        if not self.runtime.has_chords:
+            logger.warning(
+                "pgdurable sends nodes as chords, which this app's result backend does not support, so it will send "
+                "a coordinator after every node instead. Set result_backend, for example to redis://localhost"
+            )
+        signals.task_failure.connect(self.timed_out)
+        signals.task_revoked.connect(self.revoked)
+        signals.task_unknown.connect(self.unknown)
+        # Not with the other steps: the lease must last until the pool has finished its tasks.
+        signals.worker_shutdown.connect(self.shut_down)
+        for service in (self.keeper, *self.services):
+            service.start()
+
+    def stop(self, worker: Any) -> None:
+        for service in self.services:
+            service.stop()
+
+    def terminate(self, worker: Any) -> None:
+        self.stop(worker)
+
+    def shut_down(self, **_: object) -> None:
+        self.keeper.stop()
+
+    def profile(self) -> Profile:
+        worker = self.worker
+        consumer = getattr(worker, "consumer", None)
+        task_consumer, events = (
+            getattr(consumer, "task_consumer", None),
+            getattr(consumer, "event_dispatcher", None),
+        )
+        return Profile(
+            queues=frozenset(
+                [queue.name for queue in task_consumer.queues]
+                if task_consumer
+                else worker.app.amqp.queues.consume_from
+            ),
+            rate_limited=frozenset(name for name, task in list(worker.app.tasks.items()) if task.rate_limit),
+            has_time_limit=bool(worker.time_limit or worker.soft_time_limit),
+            sends_events=not events.groups or "task" in events.groups if events else bool(worker.task_events),
+            slots=worker.concurrency,
+        )
+
+    def timed_out(self, task_id: str, exception: BaseException, **_: object) -> None:
+        if isinstance(exception, TimeLimitExceeded):
+            with contextlib.suppress(ValueError):  # A node's task id is always a UUID.
+                work = uuid.UUID(task_id)
+                self.keeper.reports.append(lambda: _fail(self.runtime, work, None, exception))
+
+    def revoked(self, request: Any, expired: bool, **_: object) -> None:
+        if ticket := Ticket.of(request.id, request.headers):
+            # Not retried: the task's id stays revoked.
+            error = NodeError(
+                "TaskRevokedError", "the task expired before it began" if expired else "the task was revoked"
+            )
+            self.keeper.reports.append(
+                lambda: _fail(self.runtime, ticket.id, ticket.attempt, error, may_retry=False)
+            )
+
+    def unknown(self, message: Any, id: str, **_: object) -> None:
+        if ticket := Ticket.of(id, message.headers):
+            patience = self.runtime.settings.unknown_task_timeout
+            self.keeper.reports.append(
+                lambda: self.runtime.database.call("_record_unknown", ticket.id, ticket.attempt, patience)
+            )

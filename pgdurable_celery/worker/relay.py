@@ -1,0 +1,79 @@
+"""The relay: it turns due rows into coordinator messages, and finds messages that were lost."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psycopg
+from msgspec import Struct
+
+from pgdurable_celery.worker import messages
+from pgdurable_celery.worker.runtime import COORDINATOR, MARKER, Profile, Runtime
+from pgdurable_celery.worker.service import Service
+
+#: The longest that a due row waits when no notification comes, as behind PgBouncer.
+POLL = 0.5
+BATCH = 200
+_MARKER_INTERVAL = 1.0
+
+
+class _Taken(Struct):
+    runs: list[str]
+    next_in: float | None
+
+
+class Relay(Service):
+    def __init__(self, runtime: Runtime, profile: Callable[[], Profile]) -> None:
+        super().__init__(runtime)
+        self._profile = profile
+        self._listener: psycopg.Connection[Any] | None = None
+        self._producer: Any = None
+        self._next_markers = 0.0
+
+    def step(self) -> float:
+        runtime = self.runtime
+        if self._producer is None:
+            # Its own connection: a pooled one's lock could be held at the moment a child is forked.
+            app: Any = runtime.app
+            self._producer = app.amqp.Producer(
+                app.connection_for_write().ensure_connection(max_retries=0), auto_declare=False
+            )
+        if self._listener is None:
+            self._listener = runtime.database.open()
+            self._listener.execute("LISTEN pgdurable")
+        taken: _Taken = runtime.database.call("_relay", runtime.queue, BATCH, into=_Taken)
+        for run_id in taken.runs:
+            messages.send(runtime, COORDINATOR, {"run": run_id}, producer=self._producer)
+        self._send_markers()
+        # A row that is due and yet was not taken is locked by someone, who is not worth spinning for.
+        wait = POLL if taken.next_in is None else min(max(taken.next_in, 0 if taken.runs else 0.01), POLL)
+        for _ in self._listener.notifies(timeout=wait, stop_after=1):
+            pass
+        return 0
+
+    def _send_markers(self) -> None:
+        """Only down queues that this worker consumes, so that they never pile up unread."""
+        if time.monotonic() >= self._next_markers:
+            self._next_markers = time.monotonic() + _MARKER_INTERVAL
+            markers = self.runtime.database.call(
+                "_take_markers", self._profile().queues, into=dict[str, float]
+            )
+            for queue, sent_at in markers.items():
+                messages.send(
+                    self.runtime,
+                    MARKER,
+                    {"queue": queue, "sent_at": sent_at},
+                    queue=queue,
+                    producer=self._producer,
+                )
+
+    def reset(self) -> None:
+        listener, producer, self._listener, self._producer = self._listener, self._producer, None, None
+        if listener:
+            listener.close()
+        if producer:
+            with contextlib.suppress(*messages.BROKER_ERRORS):
+                producer.connection.release()

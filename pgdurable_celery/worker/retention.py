@@ -1,0 +1,15 @@
+"""Deleting runs that ended long ago."""
+
+from __future__ import annotations
+
+from pgdurable_celery.worker.service import Service
+
+BATCH = 200
+_INTERVAL = 60
+
+
+class Retention(Service):
+    def step(self) -> float:
+        retention = self.runtime.settings.retention
+        purged = self.runtime.database.call("_purge", retention or None, BATCH)
+        return 0.1 if purged == BATCH else min(retention or _INTERVAL, _INTERVAL)

@@ -1,0 +1,73 @@
+"""A chore that a worker's main process does again and again, in a thread of its own."""
+
+from __future__ import annotations
+
+import logging
+import threading
+
+import psycopg
+
+from pgdurable_celery.errors import DurableError, SchemaError
+from pgdurable_celery.store import migrations
+from pgdurable_celery.worker import messages
+from pgdurable_celery.worker.runtime import Runtime
+
+logger = logging.getLogger(__name__)
+
+
+class Service:
+    """It outlives any failure, and says so once for each."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.stopping = threading.Event()
+        self.name = type(self).__name__.lower()
+        self._thread = threading.Thread(target=self._run, name=f"pgdurable-{self.name}", daemon=True)
+        self._complaint: str | None = ""
+
+    def step(self) -> float:
+        """Do the chore once, and return how long to wait before the next time."""
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Let go of whatever a failure may have broken."""
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self.stopping.set()
+
+    def _run(self) -> None:
+        wait = 0.0
+        while not self.stopping.wait(wait):
+            try:
+                if self._complaint is not None:
+                    self._check_schema()
+                wait = self.step()
+                if self._complaint:
+                    logger.warning("The pgdurable %s is working again", self.name)
+                self._complaint = None
+            except Exception as error:
+                if str(error) != self._complaint:
+                    is_expected = isinstance(error, (DurableError, psycopg.Error, *messages.BROKER_ERRORS))
+                    logger.error(
+                        "The pgdurable %s is waiting: %s", self.name, error, exc_info=not is_expected
+                    )
+                self._complaint, wait = str(error), 1
+                self.reset()
+        self.reset()
+
+    def _check_schema(self) -> None:
+        with self.runtime.database.session() as session:
+            owner, is_owner = session.connection.execute(
+                "SELECT min(tableowner::text), bool_and(pg_has_role(tableowner, 'USAGE')) "
+                "FROM pg_catalog.pg_tables WHERE schemaname = 'df' AND tablename = '_migrations'"
+            ).fetchall()[0]
+            if owner is None:
+                raise SchemaError(migrations.MISSING)
+            if not is_owner:
+                raise SchemaError(
+                    f"workers must connect as {owner}, which owns the df schema, or as a member of that role"
+                )
+            migrations.check_version(session.call("_schema_version"))

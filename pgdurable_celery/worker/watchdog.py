@@ -1,0 +1,94 @@
+"""A thread in each process that runs nodes, for what cannot wait until a node returns."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from uuid import UUID
+
+import psycopg
+
+from pgdurable_celery.activities.failures import Abandoned
+from pgdurable_celery.errors import DatabaseUnavailable
+from pgdurable_celery.settings import Settings
+from pgdurable_celery.store.connections import Database, Session
+
+logger = logging.getLogger(__name__)
+
+INTERVAL = 0.25
+
+
+@dataclass
+class _Statement:
+    work: UUID
+    session: Session
+    began: float = field(default_factory=time.monotonic)
+    was_interrupted: bool = False
+
+
+class Watchdog:
+    """Interrupts unwanted statements, gives back claims, and closes idle guest connections."""
+
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self._database = database
+        self._settings = settings
+        self._lock = threading.Lock()
+        self._statements: dict[UUID, _Statement] = {}
+        self._disowned: dict[UUID, tuple[UUID, bool]] = {}
+        self._thread = threading.Thread(target=self._run, name="pgdurable-watchdog", daemon=True)
+
+    @contextlib.contextmanager
+    def watching(self, work: UUID, token: UUID, session: Session) -> Iterator[None]:
+        statement = _Statement(work, session)
+        with self._lock:
+            self._start()
+            self._statements[token] = statement
+        try:
+            yield
+        finally:
+            with self._lock:  # Not while an interrupt is on its way.
+                del self._statements[token]
+            if statement.was_interrupted:
+                session.is_reusable = False  # It could still land on the next statement.
+                raise Abandoned("the statement was interrupted, since its node is no longer wanted")
+
+    def disown(self, work: UUID, token: UUID, *, died: bool = False) -> None:
+        """Give back a claim, if it is held, as soon as the database can be reached.
+
+        Its lease would never run out, since the worker is alive.
+        """
+        with self._lock:
+            self._start()
+            self._disowned[token] = (work, died)
+
+    def _start(self) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def _run(self) -> None:
+        while True:
+            time.sleep(INTERVAL)
+            try:
+                self._database.close(only_idle_guests=True)
+                self._interrupt_unwanted()
+                for token, (work, died) in list(self._disowned.items()):
+                    self._database.call("_release", work, token, self._settings.max_deaths if died else None)
+                    del self._disowned[token]
+            except (DatabaseUnavailable, psycopg.Error) as error:
+                logger.debug("The watchdog will try again: %s", error)
+
+    def _interrupt_unwanted(self) -> None:
+        slow = {
+            str(each.work): token
+            for token, each in list(self._statements.items())
+            if each.began < time.monotonic() - INTERVAL
+        }
+        for token in self._database.call("_unwanted", slow, into=list[UUID]) if slow else ():
+            with self._lock:
+                if statement := self._statements.get(token):
+                    statement.was_interrupted = True
+                    statement.session.connection.cancel_safe(timeout=5)

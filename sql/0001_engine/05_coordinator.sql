@@ -1,0 +1,335 @@
+-- What a coordinator calls: lock the run and take its due rows, read state, save an advance.
+--
+-- The engine's queries are functions so that their plans are cached without prepared statements,
+-- which neither a node's session reset nor PgBouncer would keep. Sequential scans are off because
+-- a plan made while a table is empty stays in use after it has grown.
+
+CREATE FUNCTION df._epoch(p_time timestamptz) RETURNS double precision LANGUAGE sql STABLE
+RETURN date_part('epoch', p_time);
+
+-- When a message sent now counts as lost. A marker can overtake a live message, so resends back off.
+CREATE FUNCTION df._lost_at(p_sends integer, p_delay double precision DEFAULT 0) RETURNS timestamptz
+LANGUAGE sql
+RETURN clock_timestamp() + make_interval(secs => p_delay + 2 * 2 ^ least(p_sends, 8));
+
+-- NULL if the run is locked by a transaction that is not ours to wait for. The run's fixed facts
+-- are left out if the caller shows that it has them.
+CREATE FUNCTION df._lock_run(p_id text, p_known uuid) RETURNS json LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    v_run df._runs;
+    v_now timestamptz;
+    v_role text;
+BEGIN
+    PERFORM FROM df.instances WHERE id = p_id FOR NO KEY UPDATE SKIP LOCKED;
+    IF NOT FOUND THEN
+        -- Only a cancel, a resume or a delete turns this away. Otherwise another coordinator is
+        -- at work, and worth waiting for.
+        PERFORM FROM df.instances WHERE id = p_id FOR KEY SHARE SKIP LOCKED;
+        IF NOT FOUND THEN
+            DELETE FROM df._due WHERE instance_id = p_id AND NOT EXISTS (SELECT FROM df.instances WHERE id = p_id);
+            RETURN NULL;
+        END IF;
+        PERFORM FROM df.instances WHERE id = p_id FOR NO KEY UPDATE;
+    END IF;
+    SELECT * INTO v_run FROM df._runs WHERE id = p_id;
+    IF NOT FOUND OR v_run.ended_at IS NOT NULL THEN
+        DELETE FROM df._due WHERE instance_id = p_id;
+        RETURN NULL;
+    END IF;
+    v_now := clock_timestamp();
+    v_role := pg_get_userbyid(v_run.submitted_by);
+    RETURN json_build_object(
+        'now', df._epoch(v_now), 'version', v_run.version, 'resumes', v_run.resumes,
+        'progress', v_run.progress, 'cancel_reason', v_run.cancel_reason, 'has_undo', v_run.has_undo,
+        'rights', CASE WHEN v_role <> session_user THEN df._rights(v_run.submitted_by) END,
+        'facts', CASE WHEN v_run.handle IS DISTINCT FROM p_known THEN json_build_object(
+            'handle', v_run.handle, 'graph', v_run.graph::text, 'input', v_run.input::text, 'vars', v_run.vars,
+            'label', v_run.label, 'attempts', v_run.attempts,
+            'database', nullif(v_run.database, current_database())
+        ) END,
+        'due', (
+            SELECT coalesce(json_agg(d), '[]') FROM (
+                SELECT id, kind, node, item, generation, payload::text, attempt, retries, is_opaque
+                FROM df._due WHERE instance_id = p_id AND due_at <= v_now ORDER BY due_at FOR UPDATE
+            ) d
+        )
+    );
+END $$;
+
+-- Who a run's nodes log in as, and which kinds of node that role may not use.
+CREATE FUNCTION df._rights(p_role oid) RETURNS json LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN json_build_object(
+        'role', (SELECT rolname FROM pg_roles WHERE oid = p_role),
+        'denied', ARRAY(
+            SELECT node_type FROM (VALUES
+                ('HTTP', 'df.http(text, text, text, jsonb, integer)'),
+                ('HTTP_MULTIPART', 'df.http_multipart(text, text, jsonb, jsonb, integer)'),
+                ('TASK', 'df.task(text, jsonb, jsonb, jsonb)')
+            ) g(node_type, builder)
+            WHERE NOT has_function_privilege(p_role, builder, 'EXECUTE')
+        )
+    );
+END $$;
+
+CREATE FUNCTION df._read_executions(p_id text, p_keys json) RETURNS json LANGUAGE plpgsql STABLE
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(json_agg(e), '[]')
+        FROM json_to_recordset(p_keys) k(node integer, item integer[]),
+             LATERAL (SELECT * FROM df._executions WHERE (instance_id, node, item) = (p_id, k.node, k.item) LIMIT 1) e
+    );
+END $$;
+
+CREATE FUNCTION df._read_nodes(p_id text, p_nodes json, p_status text) RETURNS json LANGUAGE plpgsql STABLE
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(json_agg(e), '[]') FROM df._executions e
+        WHERE instance_id = p_id AND node = ANY (ARRAY(SELECT n::integer FROM json_array_elements_text(p_nodes) n))
+          AND status = coalesce(p_status, status)
+    );
+END $$;
+
+CREATE FUNCTION df._read_bindings(p_id text, p_keys json) RETURNS json LANGUAGE plpgsql STABLE
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(json_agg(b), '[]')
+        FROM json_to_recordset(p_keys) k(node integer, item integer[], name text),
+             LATERAL (
+                 SELECT * FROM df._bindings WHERE (instance_id, node, item, name) = (p_id, k.node, k.item, k.name) LIMIT 1
+             ) b
+    );
+END $$;
+
+-- Those of some names for which a signal is kept, the oldest first.
+CREATE FUNCTION df._read_signal_names(p_id text, p_names json) RETURNS json LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN to_json(ARRAY(
+        SELECT wanted FROM json_array_elements_text(p_names) wanted,
+            LATERAL (SELECT id FROM df._signals WHERE instance_id = p_id AND name = wanted ORDER BY id LIMIT 1) oldest
+        ORDER BY oldest.id
+    ));
+END $$;
+
+CREATE FUNCTION df._take_signal(p_id text, p_name text) RETURNS json LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+DECLARE
+    v_data json;
+BEGIN
+    DELETE FROM df._signals WHERE instance_id = p_id AND name = p_name
+       AND id = (SELECT min(id) FROM df._signals WHERE instance_id = p_id AND name = p_name)
+    RETURNING data INTO v_data;
+    RETURN v_data;
+END $$;
+
+-- Copy executions to df.nodes. A node inside a map shows its highest item.
+CREATE FUNCTION df._show(p_id text, p_executions df._executions[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE df.nodes n
+    SET status = e.status, result = df._shown_result(e), updated_at = clock_timestamp(),
+        error = CASE WHEN e.status = 'failed' THEN e.error ->> 'message' END
+    FROM unnest(p_executions) e
+    WHERE n.instance_id = p_id AND n.id = df._node_id(e.node)
+      AND n.id = ANY (ARRAY(SELECT df._node_id(node) FROM unnest(p_executions)))
+      AND (e.item = '{}' OR df._is_last_item(p_id, e.node, e.item));
+END $$;
+
+CREATE FUNCTION df._shown_result(p_execution df._executions) RETURNS jsonb LANGUAGE sql IMMUTABLE
+RETURN CASE p_execution.status
+    WHEN 'completed' THEN (p_execution.value -> 'data')::jsonb
+    WHEN 'failed' THEN (p_execution.error -> 'message')::jsonb
+END;
+
+CREATE FUNCTION df._is_last_item(p_id text, p_node integer, p_item integer[]) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN NOT EXISTS (SELECT FROM df._executions WHERE instance_id = p_id AND node = p_node AND item > p_item);
+END $$;
+
+-- The fence: a write from an older generation is dropped, and within a generation a terminal
+-- status stays. Returns how many writes passed.
+CREATE FUNCTION df._write_executions(p_id text, p_executions json) RETURNS integer LANGUAGE plpgsql AS $$
+DECLARE
+    v_written df._executions[];
+BEGIN
+    WITH written AS (
+        INSERT INTO df._executions AS stored
+        SELECT p_id, node, item, generation, stamp, status, value, error, coalesce(progress, '{}')
+        FROM json_populate_recordset(NULL::df._executions, p_executions)
+        ON CONFLICT (instance_id, node, item) DO UPDATE
+        SET (generation, stamp, status, value, error, progress) =
+            (excluded.generation, excluded.stamp, excluded.status, excluded.value, excluded.error, excluded.progress)
+        WHERE excluded.generation > stored.generation
+           OR excluded.generation = stored.generation AND stored.status IN ('pending', 'running')
+        RETURNING stored AS execution
+    )
+    SELECT array_agg(execution) INTO v_written FROM written;
+    PERFORM df._show(p_id, v_written);
+    RETURN coalesce(cardinality(v_written), 0);
+END $$;
+
+-- Void whatever is due in some subtrees. False if an outcome was recorded there since the run was
+-- locked: it has taken effect, so the advance must be redone with it.
+CREATE FUNCTION df._abandon(p_id text, p_subtrees json) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    v_overtaken boolean;
+    v_children text[];
+BEGIN
+    WITH voided AS (
+        DELETE FROM df._due d USING json_to_recordset(p_subtrees) s(first integer, last integer, item integer[])
+        WHERE d.instance_id = p_id AND d.node BETWEEN s.first AND s.last AND d.item[:cardinality(s.item)] = s.item
+        RETURNING d.kind, d.child_id
+    )
+    SELECT bool_or(kind = 'outcome'), array_agg(child_id) FILTER (WHERE child_id IS NOT NULL)
+    INTO v_overtaken, v_children FROM voided;
+    PERFORM df._cancel(id, format('its parent %s no longer waits for it', p_id), true)
+    FROM df._runs WHERE id = ANY (v_children) AND parent_id = p_id;
+    RETURN v_overtaken IS NOT TRUE;
+END $$;
+
+-- Tell the nodes that wait for a run how it ended. This only inserts: a parent locks its children,
+-- so a child must not lock its parent's rows.
+CREATE FUNCTION df._report_to_parents(p_id text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO df._due (instance_id, kind, node, item, generation, payload, due_at)
+    SELECT d.instance_id, 'outcome', d.node, d.item, d.generation,
+           json_build_object('value', r.result, 'error', r.error, 'child', p_id, 'link', d.id), clock_timestamp()
+    FROM df._due d JOIN df._runs r ON r.id = d.child_id
+    WHERE d.child_id = p_id AND r.ended_at IS NOT NULL;
+    IF FOUND THEN
+        PERFORM set_config('df.woke', 'true', true);
+    END IF;
+END $$;
+
+CREATE FUNCTION df._start_child(p_parent text, p_due uuid, p_child json) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    v_parent df._runs;
+    v_child record;
+BEGIN
+    SELECT * INTO v_parent FROM df._runs WHERE id = p_parent;
+    IF v_parent.resumes > 0 THEN
+        -- A resumed parent resumes its failed child, or replaces one that cannot go on.
+        UPDATE df._runs SET key = NULL
+        WHERE key = p_child ->> 'key' AND parent_id = p_parent
+          AND (cancel_reason IS NOT NULL OR progress ->> 'undo_begun' IS NOT NULL);
+        PERFORM df._resume(r.id, r.handle, NULL) FROM df._runs r JOIN df.instances i ON i.id = r.id
+        WHERE r.key = p_child ->> 'key' AND r.parent_id = p_parent AND i.status = 'failed';
+    END IF;
+    SELECT * INTO v_child FROM df._start(
+        (p_child ->> 'graph')::jsonb, v_parent.label, v_parent.database, p_child -> 'input', p_child ->> 'key',
+        false, v_parent.attempts, p_child ->> 'workflow', v_parent.submitted_by
+    );
+    IF v_child.created THEN
+        UPDATE df._runs SET parent_id = p_parent, vars = v_parent.vars WHERE id = v_child.id;
+    ELSE
+        -- Either the run ends after this commit and sees the link, or it has ended and is seen here.
+        PERFORM FROM df.instances WHERE id = v_child.id FOR SHARE;
+    END IF;
+    UPDATE df._due SET child_id = v_child.id WHERE id = p_due;
+    PERFORM df._report_to_parents(v_child.id);
+EXCEPTION WHEN raise_exception OR data_exception OR insufficient_privilege OR SQLSTATE 'DF001' THEN
+    UPDATE df._due SET kind = 'outcome', due_at = clock_timestamp(), payload = json_build_object(
+        'error', json_build_object('type', 'GraphError', 'message', SQLERRM, 'sqlstate', SQLSTATE)
+    ) WHERE id = p_due;
+END $$;
+
+CREATE FUNCTION df._end_run(p_id text, p_end json) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE df._runs
+    SET (result, error, undo_failed, ended_at) = (SELECT value, error, coalesce(undo_failed, false), clock_timestamp()
+                                                  FROM json_to_record(p_end) e(value json, error json, undo_failed boolean))
+    WHERE id = p_id;
+    UPDATE df.instances
+    SET status = p_end ->> 'status', updated_at = clock_timestamp(),
+        completed_at = CASE WHEN p_end ->> 'status' = 'completed' THEN clock_timestamp() END
+    WHERE id = p_id AND status IN ('pending', 'running');
+    DELETE FROM df._signals WHERE instance_id = p_id;
+    PERFORM df._report_to_parents(p_id);
+END $$;
+
+-- Save one advance of a locked run; arguments with nothing to say are NULL. Returns 'overtaken'
+-- (see df._abandon), 'woke' if some run has become due and the relays should hear of it, or 'saved'.
+CREATE FUNCTION df._save(
+    p_id text, p_consumed uuid[], p_abandoned json, p_cleared json, p_pruned json, p_executions json,
+    p_bindings json, p_due json, p_progress json, p_end json
+) RETURNS text LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    v_version bigint;
+    v_children json;
+BEGIN
+    PERFORM set_config('df.in_workflow', 'true', true);
+    UPDATE df._runs SET version = version + 1, progress = coalesce(p_progress, progress)
+    WHERE id = p_id RETURNING version INTO v_version;
+    IF v_version = 1 THEN
+        UPDATE df.instances SET status = 'running', updated_at = clock_timestamp() WHERE id = p_id AND status = 'pending';
+    END IF;
+    DELETE FROM df._due WHERE id = ANY (p_consumed);
+    IF p_abandoned IS NOT NULL THEN
+        IF NOT df._abandon(p_id, p_abandoned) THEN
+            RETURN 'overtaken';
+        END IF;
+    END IF;
+    IF p_due IS NOT NULL THEN
+        -- A row that exists is work being sent again, and keeps its counts.
+        WITH written AS (
+            INSERT INTO df._due AS d (
+                id, instance_id, kind, node, item, generation, stamp, payload, due_at, queue, lost_at,
+                deadline, is_undo, is_opaque, token, worker, pid, claimed_at
+            )
+            SELECT id, p_id, kind, node, item, generation, stamp, payload, to_timestamp(due_at), queue,
+                   CASE WHEN queue IS NOT NULL THEN df._lost_at(0) END,
+                   to_timestamp(deadline), coalesce(is_undo, false), coalesce(is_opaque, false), token, worker, pid,
+                   CASE WHEN token IS NOT NULL THEN clock_timestamp() END
+            FROM json_to_recordset(p_due) r(
+                id uuid, kind text, node integer, item integer[], generation bigint[], stamp text, payload json,
+                due_at float8, queue text, deadline float8, is_undo boolean, is_opaque boolean,
+                token uuid, worker uuid, pid integer
+            )
+            ON CONFLICT (id) DO UPDATE
+            SET (due_at, queue, is_opaque, token, worker, pid, claimed_at) = (
+                    excluded.due_at, excluded.queue, excluded.is_opaque, excluded.token, excluded.worker,
+                    excluded.pid, excluded.claimed_at),
+                lost_at = CASE WHEN excluded.queue IS NOT NULL THEN df._lost_at(d.sends) END
+            RETURNING id, kind, payload
+        )
+        SELECT json_object_agg(id, payload) INTO v_children FROM written WHERE kind = 'child';
+        IF v_children IS NOT NULL THEN
+            PERFORM df._start_child(p_id, key::uuid, value) FROM json_each(v_children);
+        END IF;
+    END IF;
+    IF p_cleared IS NOT NULL THEN
+        WITH subtrees AS (
+            SELECT * FROM json_to_recordset(p_cleared) s(first integer, last integer, item integer[])
+        ), bindings AS (
+            DELETE FROM df._bindings b USING subtrees s
+            WHERE b.instance_id = p_id AND b.node BETWEEN s.first AND s.last AND b.item[:cardinality(s.item)] = s.item
+        )
+        DELETE FROM df._executions e USING subtrees s
+        WHERE e.instance_id = p_id AND e.node BETWEEN s.first AND s.last AND e.item[:cardinality(s.item)] = s.item;
+    END IF;
+    IF p_pruned IS NOT NULL THEN
+        DELETE FROM df._attempts a
+        USING json_to_recordset(p_pruned) s(first integer, last integer, item integer[], since bigint[], before bigint[])
+        WHERE a.instance_id = p_id AND a.node BETWEEN s.first AND s.last AND a.item[:cardinality(s.item)] = s.item
+          AND a.generation >= s.since AND a.generation < s.before;
+    END IF;
+    IF p_executions IS NOT NULL THEN
+        PERFORM df._write_executions(p_id, p_executions);
+    END IF;
+    IF p_bindings IS NOT NULL THEN
+        INSERT INTO df._bindings
+        SELECT p_id, node, item, name, generation, value FROM json_populate_recordset(NULL::df._bindings, p_bindings)
+        ON CONFLICT (instance_id, node, item, name) DO UPDATE SET generation = excluded.generation, value = excluded.value;
+    END IF;
+    IF p_end IS NOT NULL THEN
+        PERFORM df._end_run(p_id, p_end);
+    END IF;
+    RETURN CASE WHEN current_setting('df.woke', true) = 'true' THEN 'woke' ELSE 'saved' END;
+END $$;

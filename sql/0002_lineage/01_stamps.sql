@@ -1,0 +1,25 @@
+-- Version 2 shows each node's lineage in df.nodes.status_details.
+
+-- In the engine's lock order. A coordinator that comes now waits here, before it has called the old
+-- df._show, so no write can slip in unstamped behind the backfill.
+LOCK TABLE df._executions, df.nodes;
+
+ALTER TABLE df.nodes ADD COLUMN status_details jsonb;
+
+-- Runs that have ended are left unstamped: there may be millions, and the tables are locked.
+UPDATE df.nodes n SET status_details = jsonb_build_object('execution_id', e.stamp)
+FROM df.instances i JOIN df._executions e ON e.instance_id = i.id
+WHERE i.status = 'running' AND (n.instance_id, n.id) = (i.id, df._node_id(e.node))
+  AND df._is_last_item(i.id, e.node, e.item);
+
+CREATE OR REPLACE FUNCTION df._show(p_id text, p_executions df._executions[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE df.nodes n
+    SET status = e.status, result = df._shown_result(e), updated_at = clock_timestamp(),
+        error = CASE WHEN e.status = 'failed' THEN e.error ->> 'message' END,
+        status_details = jsonb_build_object('execution_id', e.stamp)
+    FROM unnest(p_executions) e
+    WHERE n.instance_id = p_id AND n.id = df._node_id(e.node)
+      AND n.id = ANY (ARRAY(SELECT df._node_id(node) FROM unnest(p_executions)))
+      AND (e.item = '{}' OR df._is_last_item(p_id, e.node, e.item));
+END $$;

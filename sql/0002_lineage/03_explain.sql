@@ -1,0 +1,123 @@
+-- Drawing a run or a graph as text: the twin of pgdurable_celery/reporting/explain.py.
+
+CREATE FUNCTION df._shorten(p_text text, p_most integer) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN length(p_text) > p_most THEN left(p_text, p_most - 3) || '...' ELSE p_text END;
+
+CREATE FUNCTION df._one_line(p_text text) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN btrim(regexp_replace(p_text, '[ \t]*[\r\n][ \t\r\n]*', ' ', 'g'), ' ');
+
+CREATE FUNCTION df._marker(p_status text) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN CASE p_status WHEN 'completed' THEN '✓' WHEN 'failed' THEN '✗' WHEN 'running' THEN '⏳'
+                     WHEN 'pending' THEN '○' WHEN 'skipped' THEN '⊘' WHEN 'cancelled' THEN '⊘' END;
+
+CREATE FUNCTION df._describe(p_node df.nodes) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    v_type text := p_node.node_type;
+    v_config json := CASE WHEN v_type <> 'SQL' THEN df._parse_object(p_node.query) END;
+BEGIN
+    RETURN df._one_line(coalesce(CASE
+        WHEN v_type = 'SQL' THEN 'SQL: ' || df._shorten(df._one_line(p_node.query), 50)
+        WHEN v_type = 'SLEEP' AND v_config IS NULL THEN format('SLEEP %ss', p_node.query)
+        WHEN v_type = 'WAIT_SCHEDULE' THEN format('WAIT ''%s''', v_config ->> 'cron_expr')
+        WHEN v_type = 'SIGNAL' THEN format('SIGNAL ''%s''%s', v_config ->> 'signal_name',
+            ' (' || substring(v_config ->> 'timeout_seconds' FROM '^[0-9.]+$') || 's)')
+        WHEN v_type IN ('HTTP', 'HTTP_MULTIPART') THEN format('%s %s %s', v_type, v_config ->> 'method',
+            df._shorten(regexp_replace(v_config ->> 'url', '//[^/?#]*@', '//***@'), 40))
+        WHEN v_type = 'BREAK' THEN 'BREAK ''' || df._shorten(v_config ->> 'break_value', 20) || ''''
+        WHEN v_type = 'LOOP' AND coalesce(v_config ->> 'condition_node', v_config ->> 'condition') IS NULL THEN 'LOOP (infinite)'
+        WHEN v_type = 'LOOP' THEN 'LOOP (while)'
+        WHEN v_type = 'JOIN' THEN format('JOIN (%s)', (SELECT count(*) FROM df._children(v_type, p_node.query, p_node.left_node, p_node.right_node)))
+        WHEN v_type = 'TASK' THEN 'TASK ' || (v_config ->> 'task')
+        WHEN v_type = 'FAIL' THEN 'FAIL ''' || df._shorten(v_config ->> 'reason', 40) || ''''
+        WHEN v_type = 'CHILD' THEN 'CHILD ' || (v_config ->> 'workflow')
+        WHEN v_type = 'TIMEOUT' THEN 'TIMEOUT ' || substring(v_config ->> 'seconds' FROM '^[0-9.]+$') || 's'
+    END, v_type)) || CASE WHEN v_type <> 'RACE' AND p_node.result_name IS NOT NULL THEN format(' |=> ''%s''', p_node.result_name) ELSE '' END;
+END $$;
+
+CREATE FUNCTION df._heading(p_type text, p_slot integer) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN CASE
+    WHEN p_type IN ('JOIN', 'RACE') THEN '║ branch ' || (p_slot - 1)::text || ':'
+    WHEN p_type = 'IF' THEN (ARRAY['? condition:', '✓ then:', '✗ else:'])[p_slot]
+    WHEN p_type = 'LOOP' THEN (ARRAY['? while:', '↻ body:'])[p_slot]
+    WHEN p_type = 'MAP' THEN '↻ each:'
+    WHEN p_slot = 2 THEN '▸ do:'
+    WHEN p_type = 'CATCH' THEN '✗ on error:'
+    ELSE '↩ undo:'
+END;
+
+-- p_nodes carry in their status what should be marked, or NULL for no marker.
+CREATE FUNCTION df._draw(p_nodes df.nodes[], p_root text) RETURNS text
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off SET enable_nestloop = off AS $$
+    WITH RECURSIVE edges AS MATERIALIZED (
+        SELECT n.id::text AS parent, n.node_type AS parent_type, c.id, c.slot,
+               CASE WHEN n.node_type = 'LOOP' THEN -c.slot ELSE c.slot END AS position,
+               n.node_type NOT IN ('JOIN', 'RACE') OR c.slot = max(c.slot) OVER (PARTITION BY n.id) AS is_last
+        FROM unnest(p_nodes) n, df._children(n.node_type, n.query, n.left_node, n.right_node) c
+    ),
+    -- A line is indent + connector + text. A sequence hands its connector to its first step.
+    walk(id, place, heading, indent, connector, below) AS (
+        SELECT p_root, '{}'::integer[], NULL::text, '', '', '    '
+        UNION ALL
+        SELECT e.id, w.place || e.position,
+               CASE WHEN e.parent_type <> 'THEN' THEN w.indent || w.below || df._heading(e.parent_type, e.slot) END,
+               CASE WHEN e.parent_type = 'THEN' THEN w.indent ELSE w.indent || w.below || '  ' END,
+               CASE WHEN e.parent_type = 'THEN' THEN CASE WHEN e.slot = 2 THEN w.connector ELSE '→ ' END
+                    WHEN e.is_last THEN '└─' ELSE '├─' END,
+               CASE WHEN e.is_last THEN '    ' ELSE '│   ' END
+        FROM walk w JOIN edges e ON e.parent = w.id WHERE cardinality(w.place) < 256
+    ),
+    lines AS (
+        SELECT place, 1 AS part, heading AS line FROM walk WHERE heading IS NOT NULL
+        UNION ALL
+        SELECT place, 2, indent || connector || df._describe(n) || coalesce(' ' || df._marker(n.status), '')
+        FROM walk w JOIN unnest(p_nodes) n ON n.id = w.id WHERE n.node_type <> 'THEN'
+    )
+    SELECT string_agg(rpad(line, (SELECT max(length(line)) + 4 FROM lines)), E'\n' ORDER BY place, part) FROM lines;
+$$;
+
+CREATE FUNCTION df._explain_run(p_id text) RETURNS text LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT format(E'Instance: %s%s\nStatus:   %s %s\n%s\n%s',
+        r.id, ' (' || df._one_line(r.label) || ')', df._marker(r.status), initcap(r.status),
+        'Output:   ' || df._shorten(df._one_line(r.output), 60) || E'\n',
+        df._draw(ARRAY(
+            SELECT ROW(n.node_id, p_id, n.node_type, n.query, n.result_name, n.left_node, n.right_node, n.inferred_status,
+                       NULL, NULL, NULL, NULL, NULL, NULL, NULL)::df.nodes
+            FROM df.instance_nodes(p_id) n
+        ), i.root_node))
+    FROM df.runs r JOIN df.instances i ON i.id = r.id WHERE r.id = p_id;
+$$;
+
+-- The value of an expression, worked out read-only in a subtransaction that is then rolled back.
+-- It keeps the caller's search_path, which is where the operators are found.
+CREATE FUNCTION df._evaluate(p_expression text) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    v_value text;
+BEGIN
+    SET LOCAL transaction_read_only = on;
+    EXECUTE pg_catalog.format(E'SELECT (%s\n)::pg_catalog.text', p_expression) INTO v_value;
+    RAISE SQLSTATE 'DF000';
+EXCEPTION WHEN SQLSTATE 'DF000' THEN
+    RETURN v_value;
+END $$;
+
+CREATE FUNCTION df.explain(input text) RETURNS text LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    v_input text := btrim(input, E' \t\r\n');
+BEGIN
+    IF v_input ~ '^[0-9a-fA-F]{8}$' THEN
+        RETURN coalesce(df._explain_run(lower(v_input)), format('Instance ''%s'' not found', v_input));
+    ELSIF df._parse_object(v_input) ->> 'node_type' IS NULL
+      AND v_input !~* '^(select|insert|update|delete|merge|with|create|alter|drop|call|do|truncate|grant|revoke|explain|vacuum|analyze)\s' THEN
+        IF v_input !~ '~>|\|=>|\?>|!>|@>|df\.' THEN
+            RETURN 'Cannot explain input: it is not an instance id, a graph, a graph expression or a SQL statement';
+        END IF;
+        v_input := df._evaluate(rtrim(v_input, ';'));
+    END IF;
+    BEGIN
+        RETURN df._draw(ARRAY(
+            SELECT n FROM df._flatten(coalesce(df._parse_object(v_input), df._operand(v_input))::jsonb) n
+        ), df._node_id(1));
+    EXCEPTION WHEN SQLSTATE 'DF001' THEN
+        RETURN SQLERRM;
+    END;
+END $$;
