@@ -1,0 +1,122 @@
+"""What the demo does, and the counts that it checks."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+import click
+import psycopg
+
+from pgdurable_celery import Durable
+from pgdurable_celery.demo import shop
+from pgdurable_celery.demo.payments import Payments, payments
+from pgdurable_celery.errors import DurableError
+from pgdurable_celery.local import processes, servers
+from pgdurable_celery.local.stack import stack
+
+ORDERS = 40
+UNAPPROVED = range(0, ORDERS, 8)
+_PATIENCE = 90
+
+
+def run() -> bool:
+    """Returns whether every count came out right."""
+    click.echo("Starting PostgreSQL, Redis and a Celery worker ...")
+    with contextlib.ExitStack() as held:
+        local, api, prefix = (
+            held.enter_context(stack()),
+            held.enter_context(payments()),
+            f"pgdurable-demo-{secrets.token_hex(4)}:",
+        )
+        url = held.enter_context(servers.scratch_database(local.postgres.url))
+        held.callback(servers.flush_redis, local.redis.url, prefix)
+        durable = Durable(database_url=url)
+        durable.migrate()
+        database = held.enter_context(psycopg.connect(url, autocommit=True))
+        database.execute(shop.SCHEMA)
+        environment = {
+            "PGDURABLE_DATABASE_URL": url,
+            "PGDURABLE_BROKER_URL": local.redis.url,
+            "PGDURABLE_HTTP_ALLOW": "127.0.0.1",
+            "PGDURABLE_LEASE": "3",
+            "SHOP_KEY_PREFIX": prefix,
+        }
+        worker = held.enter_context(
+            processes.worker(shop.__name__, local.folder / "worker.log", environment, "--concurrency=4")
+        )
+
+        fulfil = durable.workflow("fulfil", shop.fulfilment(api.url))
+        runs = fulfil.start_many(
+            {"id": number, "total": Decimal("19.90") + number} for number in range(ORDERS)
+        )
+        for number, order in enumerate(runs):
+            if number not in UNAPPROVED:
+                order.signal("approval", {"ok": True})
+        click.echo(
+            f"Started {ORDERS} orders. {len(UNAPPROVED)} will get no approval, and be refunded when their timers win.\n"
+        )
+
+        _show_progress(database, until=lambda paid, _: paid >= ORDERS // 2)
+        worker.kill()
+        servers.flush_redis(local.redis.url, prefix)
+        click.secho(
+            "  Killed the worker with SIGKILL and flushed Redis. Starting a new worker.", fg="red", bold=True
+        )
+        worker.start()
+        _show_progress(database, until=lambda _, ended: ended == ORDERS)
+
+        click.echo("\n" + "\n".join(line.rstrip() for line in runs[1].explain().splitlines()))
+        click.echo("\n✓ completed  ⊘ skipped\n")
+        return _check(database, api)
+
+
+def _show_progress(database: psycopg.Connection[Any], until: Callable[[int, int], bool]) -> None:
+    began = time.monotonic()
+    shown, shown_at = None, 0.0
+    while time.monotonic() < began + _PATIENCE:
+        paid = _count(database, "ledger WHERE entry = 'charge'")
+        ended = _count(database, "df.instances WHERE status NOT IN ('pending', 'running')")
+        if (paid, ended) != shown and (until(paid, ended) or time.monotonic() > shown_at + 0.5):
+            shown, shown_at = (paid, ended), time.monotonic()
+            click.echo(
+                f"  {'█' * ended}{'▒' * (paid - ended)}{'·' * (ORDERS - paid)}  {paid:2} paid, {ended:2} finished"
+            )
+        if until(paid, ended):
+            return
+        time.sleep(0.02)
+    raise DurableError(f"the demo's orders did not finish within {_PATIENCE} s")
+
+
+def _count(database: psycopg.Connection[Any], rows: str) -> int:
+    return int(database.execute(f"SELECT count(*) FROM {rows}").fetchall()[0][0])
+
+
+def _check(database: psycopg.Connection[Any], api: Payments) -> bool:
+    refunds = len(UNAPPROVED)
+    counts = [
+        ("runs completed", _count(database, "df.instances WHERE status = 'completed'"), ORDERS),
+        ("orders shipped", _count(database, "orders WHERE state = 'shipped'"), ORDERS - refunds),
+        ("orders refunded", _count(database, "orders WHERE state = 'refunded'"), refunds),
+        ("parcels packed", _count(database, "parcels"), (ORDERS - refunds) * shop.PARCELS),
+        ("ledger rows", _count(database, "ledger"), ORDERS + refunds),
+        (
+            "ledger rows written twice",
+            _count(database, "(SELECT FROM ledger GROUP BY order_id, entry HAVING count(*) > 1) twice"),
+            0,
+        ),
+        ("orders charged once by the flaky API", Counter(Counter(api.charges.values()).values())[1], ORDERS),
+    ]
+    for what, found, expected in counts:
+        verdict = (
+            click.style("ok", fg="green")
+            if found == expected
+            else click.style(f"WRONG, expected {expected}", fg="red")
+        )
+        click.echo(f"  {what:38}{found:4}  {verdict}")
+    return all(found == expected for _, found, expected in counts)
