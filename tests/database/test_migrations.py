@@ -1,0 +1,154 @@
+"""Creating and upgrading the schema."""
+
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+from click.testing import CliRunner
+
+from pgdurable_celery import SchemaError, loop, sql, wait_for_signal
+from pgdurable_celery.cli import main
+from pgdurable_celery.local import servers
+from tests.support.programs import program
+from tests.support.site import MARKS, Site, by_name, statuses, wait_until_running
+from tests.support.waiting import PATIENCE, until
+
+
+def cli(url, *arguments):
+    return CliRunner().invoke(main, arguments, env={"PGDURABLE_DATABASE_URL": url})
+
+
+def dump(site):
+    printed = subprocess.run(
+        [program(site, "pg_dump"), "--schema-only", "--exclude-table=marks*", site.url],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    return re.sub(r"\\(un)?restrict .*", "", printed.stdout)
+
+
+def columns(site, query):
+    with site.connect() as connection:
+        return [column.name for column in connection.execute(query).description]
+
+
+def test_migrate_is_safe_to_repeat_and_to_run_at_once(empty_site):
+    with ThreadPoolExecutor() as pool:
+        done = list(pool.map(lambda _: empty_site.durable.migrate(), range(4)))
+    assert sorted((each.before, each.after) for each in done) == [(0, 2), (2, 2), (2, 2), (2, 2)]
+    assert cli(empty_site.url, "migrate").output == "The schema is at version 2 already.\n"
+
+
+def test_version_two_adds_the_stamps_and_an_upgraded_schema_equals_a_fresh_one(empty_site, site):
+    assert cli(empty_site.url, "migrate", "--to", "1").output == "Migrated the schema from version 0 to 1.\n"
+    assert "status_details" not in columns(empty_site, "TABLE df.nodes")
+    assert "inferred_status" not in columns(empty_site, "SELECT * FROM df.instance_nodes('')")
+    empty_site.durable.migrate()
+    assert "status_details" in columns(empty_site, "TABLE df.nodes")
+    assert "inferred_status" in columns(empty_site, "SELECT * FROM df.instance_nodes('')")
+    assert dump(empty_site) == dump(site)
+
+
+def test_the_printed_sql_makes_the_same_schema(empty_site, site):
+    empty_site.rows(cli("", "migrate", "--sql", "--to", "1").output)
+    empty_site.rows(cli("", "migrate", "--sql", "--from", "1").output)
+    assert dump(empty_site) == dump(site)
+
+
+def test_an_upgrade_is_picked_up_with_runs_in_flight_and_no_restart(empty_site, own_fleet, run_ahead):
+    empty_site.durable.migrate(1)
+    fleet = own_fleet(empty_site.url, run_ahead=run_ahead)
+    fleet.rows(MARKS)
+    fleet.worker(concurrency=2)
+    waiting = fleet.durable.start(
+        sql("SELECT 1").named("before")
+        >> wait_for_signal("go").named("wait")
+        >> sql("SELECT 2").named("after")
+    )
+    busy = fleet.durable.start(
+        loop(
+            "INSERT INTO marks (tag, note) VALUES ('n', $loop.index)",
+            "SELECT df._schema_version() = 1",
+            min_interval=0,
+        )
+    )
+    wait_until_running(waiting, "wait")
+    until(lambda: len(fleet.marks("n")) > 3)
+    assert statuses(waiting) == {"before": "completed", "wait": "running", "after": "pending"}
+    assert {node.status_details for node in waiting.nodes()} == {None}
+
+    fleet.durable.migrate()
+
+    waiting.signal("go")
+    assert (waiting.wait(PATIENCE), busy.wait(PATIENCE)) == ("completed", "completed")
+    assert [node.status_details for node in by_name(waiting).values()] == [
+        {"execution_id": f"{waiting.id}::1"}
+    ] * 3
+    assert fleet.marks("n") == [str(index) for index in range(busy.loop_metrics()[0].total_iterations)]
+
+
+def test_a_migration_waits_for_an_open_transaction_without_blocking_others(empty_site, caplog):
+    empty_site.durable.migrate(1)
+    with ThreadPoolExecutor() as pool, empty_site.connect() as slow:
+        slow.execute("SELECT FROM df.nodes")
+        migrating = pool.submit(empty_site.durable.migrate)
+        until(lambda: "in the migration's way" in caplog.text)
+        assert empty_site.durable.start("SELECT 1").status() == "pending"
+        slow.commit()
+        assert migrating.result().after == 2
+
+
+def test_an_ordinary_role_can_migrate_and_work_and_is_told_the_grants_it_lacks(postgres, own_fleet, tag):
+    admin, role = Site(postgres.url), f"app_{tag}"
+    admin.rows(f"CREATE ROLE {role} LOGIN")
+    with servers.scratch_database(postgres.url) as url:
+        own = psycopg.conninfo.make_conninfo(url, user=role)
+        refused = cli(own, "migrate")
+        assert refused.exit_code == 1
+        admin.rows(re.search("GRANT CREATE ON DATABASE .*;", refused.output)[0])
+        without_operators = cli(own, "migrate")
+        assert without_operators.exit_code == 0
+        Site(url).rows(re.search("GRANT CREATE ON SCHEMA .*;", without_operators.output)[0])
+        assert "GRANT" not in cli(own, "migrate").output
+        fleet = own_fleet(own)
+        fleet.worker(concurrency=1)
+        assert fleet.start_sql("'SELECT 1' ~> 'SELECT current_user AS me'").result(PATIENCE) == [{"me": role}]
+    admin.rows(f"DROP ROLE {role}")
+
+
+def test_a_missing_schema_says_what_to_do_and_the_worker_waits_for_it(empty_site, own_fleet):
+    fleet = own_fleet(empty_site.url)
+    with pytest.raises(SchemaError, match="run `pgdurable migrate`"):
+        fleet.durable.start("SELECT 1")
+    fleet.worker(concurrency=1)
+    until(lambda: "run `pgdurable migrate`" in fleet.log())
+    fleet.durable.migrate()
+    assert fleet.result("SELECT 1 AS n") == [{"n": 1}]
+
+
+def test_a_schema_that_is_too_new_says_what_to_do(own_fleet):
+    fleet = own_fleet()
+    fleet.rows("INSERT INTO df._migrations VALUES (3)")
+    for call in (fleet.durable.list, fleet.durable.migrate):
+        with pytest.raises(SchemaError, match=r"version 3.*upgrade pgdurable-celery"):
+            call()
+    fleet.worker(concurrency=1)
+    until(lambda: "upgrade pgdurable-celery" in fleet.log())
+
+
+@pytest.mark.parametrize(
+    ("url", "cure"),
+    [
+        ("", "PGDURABLE_DATABASE_URL"),
+        ("mysql://me:hunter2@db", "postgresql://user"),
+        ("postgresql://me:hunter2@/x?host=/nowhere", "cannot connect"),
+    ],
+)
+def test_a_wrong_url_is_one_line_without_its_password(url, cure):
+    refused = cli(url, "migrate")
+    assert (refused.exit_code, refused.output.count("\n")) == (1, 1)
+    assert cure in refused.output
+    assert "hunter2" not in refused.output

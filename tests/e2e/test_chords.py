@@ -1,0 +1,55 @@
+"""How work reaches a slot: through a chord, or by run-ahead."""
+
+import pytest
+
+from pgdurable_celery import join, map_, seq, task
+from tests.support.tasks import echo, footprint, inspect
+from tests.support.waiting import PATIENCE
+
+
+@pytest.mark.parametrize("run_ahead", [0])
+def test_real_chords_carry_the_work(fleet, celery_setup):
+    run = fleet.durable.start(join(task(inspect), task(inspect), task(echo) >> task(inspect)))
+    first, second, later = run.result(PATIENCE)
+    assert {each["chord"] for each in (first, second, later)} == {"pgdurable.coordinator"}
+    assert first["group"] == second["group"] != later["group"]
+    celery_setup.worker.assert_log_exists(f"Task inspect[{first['id']}] received")
+
+
+@pytest.mark.parametrize("run_ahead", [0.25])
+def test_run_ahead_gives_a_task_an_ordinary_request_and_publishes_the_others(fleet):
+    seen = fleet.result(join(*[task(inspect).set(queue="other", priority=3)] * 3))
+    assert [each["is_ahead"] for each in seen] == [True, False, False]
+    assert {(each["queue"], each["priority"], each["is_eager"], each["worker"]) for each in seen} == {
+        ("other", 3, False, "w0@test")
+    }
+
+
+@pytest.mark.parametrize("run_ahead", [0.25])
+@pytest.mark.parametrize("options", [{"time_limit": 60}, {"soft_time_limit": 60}, {"expires": 60}])
+def test_a_task_with_a_limit_is_not_run_ahead(fleet, options):
+    assert not fleet.result(task(inspect).set(**options))["is_ahead"]
+
+
+def test_run_ahead_keeps_to_its_queues_and_to_a_workers_time_limit(own_fleet):
+    fleet = own_fleet()
+    fleet.worker("--time-limit=1", concurrency=1)
+    fleet.worker("--queues=other", concurrency=1)
+    here, there, slow = fleet.result(
+        join(task(inspect), task(inspect).set(queue="other"), "SELECT 1 AS n FROM pg_sleep(1.5)")
+    )
+    assert (here["is_ahead"], there["worker"], slow) == (False, "w1@test", [{"n": 1}])
+
+
+def test_thousands_of_chords_leave_no_subscriptions_or_objects_behind(own_fleet):
+    fleet = own_fleet(run_ahead=0)
+    fleet.worker("--loglevel=INFO", concurrency=1)
+
+    def after(chords):
+        return fleet.durable.start(
+            seq(map_(range(chords), task(echo), concurrency=200), task(footprint))
+        ).result(120)
+
+    before, later = after(100), after(2000)
+    assert (later["subscriptions"], later["results"]) == (0, before["results"])
+    assert later["objects"] < before["objects"] + 1000

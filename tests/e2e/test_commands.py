@@ -1,0 +1,65 @@
+"""`pgdurable demo` and `pgdurable dev`, as a newcomer runs them."""
+
+import contextlib
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from pgdurable_celery.local.processes import Process
+from tests.support.documents import blocks
+from tests.support.waiting import until
+
+PGDURABLE = Path(sys.executable).with_name("pgdurable")
+
+
+def started(tmp_path, prompt, *arguments):
+    process = Process(
+        [PGDURABLE, *arguments], tmp_path / "log", is_ready=lambda: prompt in process.output(), cwd=tmp_path
+    )
+    return process
+
+
+def descendants(process):
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+def are_gone(processes):
+    def is_alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return not any(map(is_alive, processes))
+
+
+def test_the_demo_survives_its_faults_and_leaves_no_process(tmp_path):
+    with started(tmp_path, "Started 40 orders", "demo") as demo:
+        seen = descendants(demo)
+        assert demo.wait() == 0, demo.output()
+        assert "Killed the worker" in demo.output()
+        assert "⊘" in demo.output().partition("✗ else:")[2]
+        assert demo.output().count("  ok") == 7
+        until(lambda: are_gone(seen))
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_dev_runs_the_readme_example_and_leaves_no_process(tmp_path, how):
+    (tmp_path / "shop.py").write_text(blocks("README.md", "python")[0])
+    with started(tmp_path, "psql", "-A", "shop", "dev", "-c", "1") as dev:
+        exported = dict(
+            shlex.split(line)[0].split("=", 1) for line in re.findall("export (.*)", dev.output())
+        )
+        printed = subprocess.check_output(
+            [sys.executable, "shop.py"], cwd=tmp_path, env=os.environ | exported, text=True
+        )
+        assert printed.startswith("charged 120\nInstance: ")
+        seen = descendants(dev)
+        assert len(seen) > 5
+        dev.send(how)
+        until(lambda: are_gone(seen))

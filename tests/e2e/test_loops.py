@@ -1,0 +1,86 @@
+"""Loops that outlive their failures."""
+
+from pgdurable_celery import break_, fail, if_, loop, ref, sql, task, wait_for_signal
+from tests.support.site import wait_until_running
+from tests.support.tasks import add, boom, give_up, mark
+from tests.support.waiting import PATIENCE, until
+
+
+def counts(run):
+    (metrics,) = run.loop_metrics()
+    return (
+        metrics.total_iterations,
+        metrics.total_successes,
+        metrics.total_failures,
+        metrics.consecutive_failures,
+    )
+
+
+def test_a_failed_iteration_is_absorbed_its_names_discarded_and_its_condition_not_tested(fleet, tag):
+    body = (
+        task(add, ref("page", default=0), 1).named("page")
+        >> task(mark, tag, ref("page"))
+        >> task(boom, when=ref("loop.index") == 1)
+    )
+    run = fleet.durable.start(
+        loop(body, task(mark, f"test {tag}", ref("page") < 3), min_interval=0), attempts=1
+    )
+    run.result(PATIENCE)
+    assert fleet.marks(tag) == ["1", "2", "2", "3"]
+    assert len(fleet.marks(f"test {tag}")) == 3
+    assert counts(run) == (4, 3, 1, 0)
+
+
+def test_ten_failures_in_a_row_stop_it_and_a_success_resets_the_count(fleet, celery_setup):
+    run, error = fleet.failure(loop("SELECT 1 / ($loop.index = 9)::int", min_interval=0), attempts=1)
+    assert error.message.startswith(
+        "Loop terminated: 10 consecutive failures exceeded limit of 10. Last error: SQL execution failed"
+    )
+    assert (error.sqlstate, counts(run)) == ("22012", (20, 1, 19, 10))
+    celery_setup.worker.assert_log_exists(f"Run {run.id} loop 00000001: 20 iterations")
+    lines = [line for line in fleet.log().splitlines() if f"Run {run.id} loop" in line]
+    assert len(lines) == 20
+    assert any(
+        line.endswith(
+            "10 iterations, 1 successes, 9 failures (consecutive: 0). Recent: [FAIL, FAIL, FAIL, FAIL, ok]"
+        )
+        for line in lines
+    )
+
+
+def test_a_failed_condition_fail_and_non_retryable_stop_it_at_once(fleet):
+    for graph in (loop("SELECT 1", "SELECT 1 / 0"), loop(fail("stop")), loop(task(give_up))):
+        run, _ = fleet.failure(graph, attempts=1)
+        assert counts(run)[0] == 1
+
+
+def test_iterations_start_a_second_apart_by_default(fleet, tag):
+    run = fleet.durable.start(loop(sql("SELECT 1"), ref("loop.index") < 1))
+    run.result(PATIENCE)
+    assert (
+        run.attempts()[1].started_at - fleet.durable.list(limit=1)[0].info.created_at
+    ).total_seconds() >= 1
+
+
+def test_history_is_kept_for_the_last_five_iterations(fleet):
+    run = fleet.durable.start(loop("SELECT 1", ref("loop.index") < 29, min_interval=0))
+    run.result(PATIENCE)
+    assert [each.execution_id for each in run.attempts()] == [f"{run.id}::{count}" for count in range(26, 31)]
+    assert [each.iteration for each in run.loop_metrics()[0].recent_outcomes] == [26, 27, 28, 29, 30]
+
+
+def test_metrics_outlive_the_worker(own_fleet):
+    fleet = own_fleet(lease=1)
+    worker = fleet.worker(concurrency=1)
+    body = wait_for_signal("go").named("go") >> if_(ref("go.data") == "stop", break_(), "SELECT 1 / $go.data")
+    run = fleet.durable.start(loop(body, min_interval=0), attempts=1)
+    wait_until_running(run, "go")
+    for number in (1, 0, 0):
+        run.signal("go", number)
+    until(lambda: counts(run) == (3, 1, 2, 2))
+    worker.kill()
+    run.signal("go", 0)
+    worker.start()
+    until(lambda: counts(run) == (4, 1, 3, 3))
+    run.signal("go", "stop")
+    assert (run.wait(PATIENCE), counts(run)) == ("completed", (5, 2, 3, 0))

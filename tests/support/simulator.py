@@ -1,0 +1,153 @@
+"""The engine with its store in memory, and events delivered in any order that a test likes."""
+
+import json
+import uuid
+from collections import defaultdict
+from dataclasses import replace
+
+from msgspec.structs import replace as amend
+
+from pgdurable_celery.engine.advance import advance
+from pgdurable_celery.engine.state import Facts, Outcome, Resumed, Situation, TimerFired, Woken
+from pgdurable_celery.graph.envelope import to_envelope
+from pgdurable_celery.graph.plan import Plan
+from pgdurable_celery.graph.values import Value
+from pgdurable_celery.reporting.inference import NodeReport, infer
+
+
+class Simulator:
+    def __init__(self, graph, given=None, run_id="0a1b2c3d"):
+        self.envelope = to_envelope(graph)
+        self.plan = Plan(self.envelope)
+        facts = Facts(run_id, uuid.uuid4(), self.plan, Value.from_python(given), attempts=3)
+        self.run = Situation(facts, now=1000.0)
+        self.stored, self.names, self.shown, self.inbox = {}, {}, {}, []
+        self.waiting, self.voided, self.issued = [], [], []
+        self.ending = None
+        self.reads = 0
+        self.apply([Woken()])
+
+    # The engine's State
+
+    def executions(self, keys):
+        self.reads += len(keys)
+        return [self.stored.get(key) for key in keys]
+
+    def executions_of(self, nodes, status):
+        return [each for each in self.stored.values() if each.node in nodes and status in {None, each.status}]
+
+    def bindings(self, keys):
+        self.reads += len(keys)
+        return [self.names.get(key) for key in keys]
+
+    def signal_names(self, among):
+        return list(dict.fromkeys(name for name, _ in self.inbox if name in among))
+
+    def take_signal(self, name):
+        return self.inbox.pop([kept for kept, _ in self.inbox].index(name))[1]
+
+    # Driving it
+
+    def apply(self, events):
+        if self.ending:
+            return
+        changes = advance(self.run, self, events)
+        for subtree in changes.abandoned:
+            self.voided += [each for each in self.waiting if subtree.holds(*each.execution.key)]
+            self.waiting = [each for each in self.waiting if not subtree.holds(*each.execution.key)]
+        for subtree in changes.cleared:
+            self.stored = {key: each for key, each in self.stored.items() if not subtree.holds(*key)}
+            self.names = {key: each for key, each in self.names.items() if not subtree.holds(*key[:2])}
+        for key, execution in changes.executions.items():
+            before = self.stored.get(key)
+            is_open = (
+                before
+                and before.generation == execution.generation
+                and before.status in {"pending", "running"}
+            )
+            assert not before or before.generation < execution.generation or is_open, (
+                "the fence would drop this"
+            )
+            self.stored[key] = execution
+        for execution in sorted(changes.executions.values(), key=lambda each: each.item):
+            shown = self.stored.get(self.shown[execution.node].key) if execution.node in self.shown else None
+            if not shown or shown.item <= execution.item:
+                self.shown[execution.node] = execution
+        self.names |= changes.bindings
+        self.waiting += changes.commands
+        self.issued += changes.commands
+        self.ending = changes.ending
+        self.run = replace(self.run, now=self.run.now + 0.001, progress=changes.progress or self.run.progress)
+
+    def event_for(self, command, value=None, error=None):
+        """The event that ends a command, which then no longer waits."""
+        self.waiting = [each for each in self.waiting if each is not command]
+        at = command.execution
+        if command.call or command.child:
+            return Outcome(at.key, at.generation, None if error else Value.from_python(value), error)
+        self.run = replace(self.run, now=max(self.run.now, command.due_at))
+        return TimerFired(at.key, at.generation)
+
+    def finish(self, name, value=None, error=None):
+        """End the one waiting task of this name."""
+        (command,) = [each for each in self.waiting if each.call and each.call.name == name]
+        self.apply([self.event_for(command, value, error)])
+
+    def fire_timer(self):
+        timers = [each for each in self.waiting if not (each.call or each.child)]
+        self.apply([self.event_for(min(timers, key=lambda each: each.due_at))])
+
+    def signal(self, name, data=None):
+        self.inbox.append((name, Value.from_python(data)))
+        self.apply([Woken()])
+
+    def cancel(self, *events):
+        self.run = replace(self.run, cancel_reason="stop")
+        self.apply([*events, Woken()])
+
+    def resume(self):
+        """What df._resume does."""
+
+        def bumped(each):
+            return (
+                amend(each, generation=(each.generation[0] + 1, *each.generation[1:]))
+                if each.generation
+                else each
+            )
+
+        self.names = {key: bumped(each) for key, each in self.names.items()}
+        self.stored = {
+            key: amend(bumped(each), status="completed" if each.status == "completed" else "pending")
+            for key, each in self.stored.items()
+        }
+        self.run, self.ending = replace(self.run, resumes=self.run.resumes + 1), None
+        self.apply([Resumed()])
+
+    @property
+    def running(self):
+        return sorted(each.call.name for each in self.waiting if each.call)
+
+    def rows(self):
+        """What df.nodes would hold."""
+        rows = []
+        for place in self.plan.places:
+            left, right, *extras = [child.id for child in place.children] + [None] * (2 - len(place.children))
+            query = place.config.to_query()
+            if place.condition or extras:
+                links = {"condition_node": place.condition.id} if place.condition else {"extra_nodes": extras}
+                query = json.dumps(links | json.loads(query or "{}"))
+            row = NodeReport(place.id, place.kind, query, place.name, left, right)
+            if shown := self.shown.get(place.number):
+                row = amend(row, status=shown.status, status_details={"execution_id": shown.stamp})
+            rows.append(row)
+        return rows
+
+    def inferred(self):
+        return infer(self.rows(), self.plan.root.id, has_ended=self.ending is not None)
+
+    def statuses(self):
+        """The inferred status of each named node."""
+        found = defaultdict(list)
+        for node in self.inferred():
+            found[node.result_name].append(node.inferred_status)
+        return {name: statuses[0] for name, statuses in found.items() if name}

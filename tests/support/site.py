@@ -1,0 +1,123 @@
+"""A database with a client on it, and a fleet of real workers around one."""
+
+import contextlib
+import json
+import secrets
+from pathlib import Path
+
+import psycopg
+import pytest
+from celery import Celery
+
+from pgdurable_celery import Durable, RunFailed
+from pgdurable_celery.local import processes, servers
+from tests.support.waiting import PATIENCE, until
+
+ROOT = Path(__file__).parents[2]
+MARKS = """
+CREATE TABLE marks (id bigserial, tag text, note text, at timestamptz DEFAULT clock_timestamp());
+CREATE INDEX ON marks (tag);
+GRANT ALL ON marks, marks_id_seq TO PUBLIC;
+"""
+
+
+class Site:
+    def __init__(self, url):
+        self.url = url
+        self.durable = Durable(database_url=url)
+
+    def connect(self, **options):
+        return psycopg.connect(self.url, **options)
+
+    def rows(self, sql, *params, **options):
+        with self.connect(autocommit=True, **options) as connection:
+            cursor = connection.execute(sql, params or None)
+            return cursor.fetchall() if cursor.description is not None else None
+
+    def value(self, sql, *params, **options):
+        return self.rows(sql, *params, **options)[0][0]
+
+    def marks(self, tag):
+        return [note for (note,) in self.rows("SELECT note FROM marks WHERE tag = %s ORDER BY id", tag)]
+
+    def open_gate(self, gate):
+        self.rows("INSERT INTO marks (tag) VALUES (%s)", f"open {gate}")
+
+    def result(self, graph, *args, **options):
+        return self.durable.start(graph, *args, **options).result(PATIENCE)
+
+    def failure(self, graph, *args, **options):
+        """A run that fails, and its error."""
+        run = self.durable.start(graph, *args, **options)
+        return run, error_of(run)
+
+    def start_sql(self, expression, **options):
+        return self.durable.get(self.value(f"SELECT df.start({expression})", **options))
+
+    def is_executing(self, text):
+        active = """SELECT count(*) FROM pg_stat_activity
+            WHERE state = 'active' AND pid <> pg_backend_pid() AND strpos(query, %s) > 0"""
+        return self.value(active, text) > 0
+
+
+def error_of(run):
+    with pytest.raises(RunFailed) as raised:
+        run.result(PATIENCE)
+    return raised.value.error
+
+
+def by_name(run):
+    return {node.result_name: node for node in run.nodes() if node.result_name}
+
+
+def statuses(run):
+    return {name: node.inferred_status for name, node in by_name(run).items()}
+
+
+def wait_until_running(run, name):
+    until(lambda: statuses(run)[name] == "running")
+
+
+class Fleet(Site):
+    def __init__(self, url, redis_url, held: contextlib.ExitStack, celery=None, **settings):
+        super().__init__(url)
+        self.held, self.redis_url = held, redis_url
+        self.folder = held.enter_context(servers.scratch_folder())
+        self.prefix = f"pgdurable-test-{secrets.token_hex(4)}:"
+        self.celery = {
+            "broker_url": redis_url,
+            "result_backend": redis_url,
+            "task_routes": {"foreign.*": {"queue": "foreign"}},
+            **servers.key_prefix_settings(self.prefix),
+            **(celery or {}),
+        }
+        self.settings = {
+            "database_url": url,
+            "http_allow": "127.0.0.1",
+            "max_result_bytes": 2**20,
+            **settings,
+        }
+        self.app = Celery("client", set_as_current=False)
+        self.app.conf.update(self.celery)
+        self.workers = []
+        held.callback(self.flush_broker)
+
+    def worker(self, *arguments, app="tests.support.worker_app", setup="", concurrency=4, **settings):
+        """Start one more."""
+        name = f"w{len(self.workers)}"
+        environment = {
+            f"PGDURABLE_{key.upper()}": str(given) for key, given in (self.settings | settings).items()
+        }
+        environment |= {"TEST_CELERY": json.dumps(self.celery), "TEST_SETUP": setup}
+        options = (f"--hostname={name}@test", f"--concurrency={concurrency}", *arguments)
+        process = processes.worker(app, self.folder / f"{name}.log", environment, *options, cwd=ROOT)
+        self.workers.append(process)
+        self.held.callback(process.kill)
+        process.start()
+        return process
+
+    def log(self):
+        return "".join(worker.log.read_text(errors="replace") for worker in self.workers)
+
+    def flush_broker(self):
+        servers.flush_redis(self.redis_url, self.prefix)

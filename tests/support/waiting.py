@@ -1,0 +1,16 @@
+"""Waiting on a condition."""
+
+import time
+
+PATIENCE = 45
+
+
+def until(condition, timeout=PATIENCE):
+    """Poll until `condition()` is true, and return it."""
+    give_up_at = time.monotonic() + timeout
+    while not (found := condition()):
+        assert time.monotonic() < give_up_at, (
+            f"still waiting for the condition at line {condition.__code__.co_firstlineno}"
+        )
+        time.sleep(0.02)
+    return found

@@ -1,0 +1,13 @@
+"""The app that the tests' workers run. `TEST_SETUP` is Python that a test adds to it."""
+
+import json
+import os
+
+from pgdurable_celery import Durable
+from tests.support.tasks import app
+
+app.conf.update(json.loads(os.environ["TEST_CELERY"]))
+app.set_current()
+app.set_default()
+durable = Durable(app)
+exec(os.environ.get("TEST_SETUP", ""))

@@ -1,0 +1,92 @@
+"""Random nested graphs, with events reordered and repeated, against the reference interpreter."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from tests.support.random_graphs import drive, random_case, to_graph
+from tests.support.simulator import Simulator
+
+BLOCKS = range(8)
+
+
+def cases(block, count=60, **options):
+    for seed in range(block * count, (block + 1) * count):
+        rng = random.Random(seed)
+        tree, ends = random_case(rng, depth=rng.randint(1, 4), **options)
+        yield seed, rng, Simulator(to_graph(tree)), ends
+
+
+def end_of(simulator):
+    ending = simulator.ending
+    return ending.status, ending.value.to_python() if ending.status == "completed" else None
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_a_run_ends_as_the_reference_says_and_does_nothing_twice(block):
+    for seed, rng, simulator, ends in cases(block):
+        drive(simulator, rng)
+
+        assert end_of(simulator) in ends, seed
+        assert not simulator.waiting, seed
+        keys = Counter(each.call.idempotency_key for each in simulator.issued if each.call)
+        assert set(keys.values()) <= {1}, seed
+        assert not {node.inferred_status for node in simulator.inferred()} & {"running", "pending"}, seed
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_the_work_in_flight_is_what_reads_as_running(block):
+    for seed, rng, simulator, _ in cases(block, 30):
+        while not simulator.ending:
+            waiting = {each.execution.node for each in simulator.waiting if each.call}
+            for place, node in zip(simulator.plan.places, simulator.inferred(), strict=True):
+                if place.kind == "TASK" and not place.maps:  # A map shows only its highest item.
+                    assert (node.inferred_status == "running") == (place.number in waiting), (seed, node)
+            drive(simulator, rng, steps=1)
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_after_a_cancel_only_undo_steps_start_latest_first(block):
+    for seed, rng, simulator, _ in cases(block):
+        drive(simulator, rng, steps=rng.randint(0, 6))
+        if simulator.ending or simulator.run.progress.undo_begun:
+            continue
+        steps = [each for each in simulator.stored.values() if simulator.plan[each.node].kind == "COMPENSATE"]
+        done = [step for step in steps if simulator.stored[step.node + 1, step.item].status == "completed"]
+        expected = [
+            (simulator.plan[step.node].children[1].number, step.item)
+            for step in sorted(done, key=lambda step: -step.progress.order)
+        ]
+        before = len(simulator.issued)
+
+        simulator.cancel()
+        drive(simulator, rng)
+
+        assert simulator.ending.status == "cancelled", seed
+        assert [each.execution.key for each in simulator.issued[before:]] == expected, seed
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_a_resume_never_repeats_completed_work(block):
+    for seed, rng, simulator, _ in cases(block):
+        drive(simulator, rng)
+        if simulator.ending.status != "failed" or simulator.run.progress.undo_begun:
+            continue
+        completed = {
+            (each.key, each.generation) for each in simulator.stored.values() if each.status == "completed"
+        }
+        keys = {
+            each.call.idempotency_key
+            for each in simulator.issued
+            if each.call and (each.execution.key, each.execution.generation) in completed
+        }
+        before, simulator.voided = len(simulator.issued), []
+
+        simulator.resume()
+        drive(simulator, rng)
+
+        assert simulator.ending, seed
+        assert keys.isdisjoint(
+            each.call.idempotency_key for each in simulator.issued[before:] if each.call
+        ), seed
