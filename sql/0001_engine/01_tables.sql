@@ -67,7 +67,7 @@ END;
 -- Behind a PL/pgSQL function the rules are parsed once for each connection.
 CREATE FUNCTION df._is_valid_node(
     p_id text, p_instance text, p_type text, p_left text, p_right text, p_query text, p_name text
-) RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS $$
+) RETURNS boolean LANGUAGE plpgsql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN p_id ~ '^[0-9a-f]{8}$' AND p_instance ~ '^[0-9a-f]{8}$'
        AND coalesce(p_left ~ '^[0-9a-f]{8}$', true) AND coalesce(p_right ~ '^[0-9a-f]{8}$', true)

@@ -12,7 +12,7 @@ CREATE FUNCTION df._parse_object(p_text text) RETURNS json LANGUAGE sql IMMUTABL
 RETURN CASE WHEN p_text ~ '^\s*\{' THEN df._parse_json(p_text) END;
 
 CREATE FUNCTION df._require(p_holds boolean, p_message text) RETURNS void
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF p_holds IS NOT TRUE THEN
         RAISE EXCEPTION '%', p_message;
@@ -38,7 +38,8 @@ RETURN CASE
 END;
 
 -- What is wrong with one node, its children aside, or NULL.
-CREATE FUNCTION df._node_problem(p_node jsonb) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+CREATE FUNCTION df._node_problem(p_node jsonb) RETURNS text LANGUAGE plpgsql IMMUTABLE
+SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_type text := p_node ->> 'node_type';
     v_query text := p_node ->> 'query';

@@ -7,7 +7,7 @@ RETURN current_setting('df.in_workflow', true) IS NOT DISTINCT FROM 'true';
 -- Make an advance of the run due. Notifying commits go one at a time across the whole server, so a
 -- step's never does: its worker notifies afterwards.
 CREATE FUNCTION df._wake(p_id text, p_kind text DEFAULT 'wake', p_payload json DEFAULT NULL) RETURNS void
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     INSERT INTO df._due (instance_id, kind, payload, due_at) VALUES (p_id, p_kind, p_payload, clock_timestamp());
     IF df._in_workflow() THEN
@@ -17,7 +17,8 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION df._default_attempts() RETURNS integer LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION df._default_attempts() RETURNS integer LANGUAGE plpgsql STABLE
+SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_setting text := nullif(trim(current_setting('pg_durable.max_retries', true)), '');
 BEGIN

@@ -58,7 +58,8 @@ BEGIN
 END $$;
 
 -- Who a run's nodes log in as, and which kinds of node that role may not use.
-CREATE FUNCTION df._rights(p_role oid) RETURNS json LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION df._rights(p_role oid) RETURNS json LANGUAGE plpgsql STABLE
+SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN json_build_object(
         'role', (SELECT rolname FROM pg_roles WHERE oid = p_role),
@@ -128,7 +129,8 @@ BEGIN
 END $$;
 
 -- Copy executions to df.nodes. A node inside a map shows its highest item.
-CREATE FUNCTION df._show(p_id text, p_executions df._executions[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION df._show(p_id text, p_executions df._executions[]) RETURNS void LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     UPDATE df.nodes n
     SET status = e.status, result = df._shown_result(e), updated_at = clock_timestamp(),
@@ -146,14 +148,15 @@ RETURN CASE p_execution.status
 END;
 
 CREATE FUNCTION df._is_last_item(p_id text, p_node integer, p_item integer[]) RETURNS boolean
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN NOT EXISTS (SELECT FROM df._executions WHERE instance_id = p_id AND node = p_node AND item > p_item);
 END $$;
 
 -- The fence: a write from an older generation is dropped, and within a generation a terminal
 -- status stays. Returns how many writes passed.
-CREATE FUNCTION df._write_executions(p_id text, p_executions json) RETURNS integer LANGUAGE plpgsql AS $$
+CREATE FUNCTION df._write_executions(p_id text, p_executions json) RETURNS integer LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_written df._executions[];
 BEGIN
@@ -175,7 +178,8 @@ END $$;
 
 -- Void whatever is due in some subtrees. False if an outcome was recorded there since the run was
 -- locked: it has taken effect, so the advance must be redone with it.
-CREATE FUNCTION df._abandon(p_id text, p_subtrees json) RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE FUNCTION df._abandon(p_id text, p_subtrees json) RETURNS boolean LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_overtaken boolean;
     v_children text[];
@@ -194,7 +198,8 @@ END $$;
 
 -- Tell the nodes that wait for a run how it ended. This only inserts: a parent locks its children,
 -- so a child must not lock its parent's rows.
-CREATE FUNCTION df._report_to_parents(p_id text) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION df._report_to_parents(p_id text) RETURNS void LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     INSERT INTO df._due (instance_id, kind, node, item, generation, payload, due_at)
     SELECT d.instance_id, 'outcome', d.node, d.item, d.generation,
@@ -206,7 +211,8 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION df._start_child(p_parent text, p_due uuid, p_child json) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION df._start_child(p_parent text, p_due uuid, p_child json) RETURNS void LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_parent df._runs;
     v_child record;
@@ -238,7 +244,8 @@ EXCEPTION WHEN raise_exception OR data_exception OR insufficient_privilege OR SQ
     ) WHERE id = p_due;
 END $$;
 
-CREATE FUNCTION df._end_run(p_id text, p_end json) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION df._end_run(p_id text, p_end json) RETURNS void LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     UPDATE df._runs
     SET (result, error, undo_failed, ended_at) = (SELECT value, error, coalesce(undo_failed, false), clock_timestamp()

@@ -3,7 +3,8 @@
 
 -- Whether a run still wants some work. A statement that cancels its own run is let through, since
 -- refusing it would roll the cancel back too.
-CREATE FUNCTION df._is_wanted(p_due df._due) RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE FUNCTION df._is_wanted(p_due df._due) RETURNS boolean LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN coalesce(p_due.deadline > clock_timestamp(), true) AND EXISTS (
         SELECT FROM df._runs WHERE id = p_due.instance_id
@@ -12,7 +13,8 @@ BEGIN
 END $$;
 
 -- Hold off a cancel until this transaction ends. False if one has committed, or is about to.
-CREATE FUNCTION df._pin_run(p_due df._due) RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE FUNCTION df._pin_run(p_due df._due) RETURNS boolean LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM FROM df.instances WHERE id = p_due.instance_id FOR KEY SHARE SKIP LOCKED;
     RETURN FOUND AND df._is_wanted(p_due);
@@ -51,7 +53,7 @@ RETURNS json LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 CREATE FUNCTION df._log_attempt(p_due df._due, p_error json, p_at_least_once boolean) RETURNS void
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     INSERT INTO df._attempts VALUES (
         p_due.instance_id, p_due.node, p_due.item, p_due.generation, p_due.stamp, p_due.attempt, p_due.id,
@@ -132,7 +134,8 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 -- Work that is given up on is failed in place, for its coordinator to find.
-CREATE FUNCTION df._fail_work(p_due df._due, p_type text, p_message text) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION df._fail_work(p_due df._due, p_type text, p_message text) RETURNS void LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_error json := json_build_object('type', p_type, 'message', p_message, 'attempts', p_due.attempt);
 BEGIN

@@ -1,5 +1,8 @@
 -- Who may do what. USAGE on the schema is the gate; behind it, row-level security shows each role
 -- its own rows only. The schema's owner, as which the workers connect, is exempt.
+--
+-- Every function whose body is a string sets its search_path. It is compiled once for a session, so
+-- a role could otherwise have it bind to temporary objects before a definer function calls it.
 
 ALTER TABLE df.instances ENABLE ROW LEVEL SECURITY;
 ALTER TABLE df.nodes ENABLE ROW LEVEL SECURITY;

@@ -12,7 +12,8 @@ FROM df.instances i JOIN df._executions e ON e.instance_id = i.id
 WHERE i.status = 'running' AND (n.instance_id, n.id) = (i.id, df._node_id(e.node))
   AND df._is_last_item(i.id, e.node, e.item);
 
-CREATE OR REPLACE FUNCTION df._show(p_id text, p_executions df._executions[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION df._show(p_id text, p_executions df._executions[]) RETURNS void LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     UPDATE df.nodes n
     SET status = e.status, result = df._shown_result(e), updated_at = clock_timestamp(),

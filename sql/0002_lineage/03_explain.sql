@@ -10,7 +10,8 @@ CREATE FUNCTION df._marker(p_status text) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN CASE p_status WHEN 'completed' THEN '✓' WHEN 'failed' THEN '✗' WHEN 'running' THEN '⏳'
                      WHEN 'pending' THEN '○' WHEN 'skipped' THEN '⊘' WHEN 'cancelled' THEN '⊘' END;
 
-CREATE FUNCTION df._describe(p_node df.nodes) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+CREATE FUNCTION df._describe(p_node df.nodes) RETURNS text LANGUAGE plpgsql IMMUTABLE
+SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_type text := p_node.node_type;
     v_config json := CASE WHEN v_type <> 'SQL' THEN df._parse_object(p_node.query) END;

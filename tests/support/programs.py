@@ -1,8 +1,18 @@
 """PostgreSQL's client programs."""
 
+import subprocess
+
+from psycopg.conninfo import make_conninfo
+
 from pgdurable_celery.local import binaries
 
 
 def program(site, name):
     """Of the server's own version, as pg_dump insists."""
     return binaries.postgres(int(site.value("SHOW server_version_num")) // 10_000) / name
+
+
+def psql(site, *scripts, user=None):
+    url = make_conninfo(site.url, user=user)
+    options = ["--no-psqlrc", "--quiet", "--set=ON_ERROR_STOP=1", *(f"--file={script}" for script in scripts)]
+    return subprocess.run([program(site, "psql"), *options, url], capture_output=True, text=True, check=False)
