@@ -18,6 +18,7 @@ MAX_EXPANDED_ROWS = 10_000
 
 PLACEHOLDER = re.compile(rf"\$(?P<name>{NAME})(?!\w)|\{{(?P<variable>(?:secret\.)?{NAME})\}}")
 _KEY = re.compile(r"\.(\w+)")
+_SUFFIX = re.compile(r"\.[\w*]|\?")
 
 
 @dataclass(frozen=True)
@@ -111,10 +112,38 @@ def read_whole(text: str, scope: Scope) -> Placeholder | None:
     return placeholder if placeholder and placeholder.end == len(text) else None
 
 
-def fill(text: str, scope: Scope, write: Callable[[Placeholder], str] = lambda found: found.text) -> str:
-    """Replace each placeholder by `write(placeholder)`. What is written is never scanned again."""
+def _is_absent_input(match: re.Match[str], scope: Scope) -> bool:
+    """In a run with no input, a bare $input is text, such as a GraphQL variable."""
+    if match["name"] != "input" or _SUFFIX.match(match.string, match.end()):
+        return False
+    value = scope.lookup("input")
+    return value is None or (value.data is None and not value.shape.is_literal)
+
+
+def _is_missing_field(match: re.Match[str], scope: Scope) -> bool:
+    key = _KEY.match(match.string, match.end())
+    value = scope.lookup(match["name"]) if key and match["name"] else None
+    if not key or not value or not isinstance(value.data, dict) or match.string.startswith("?", key.end()):
+        return False
+    has_no_rows = value.shape.rows is not None and not value.data["rows"]
+    return not has_no_rows and value.member(key[1]) is None
+
+
+def fill(
+    text: str,
+    scope: Scope,
+    write: Callable[[Placeholder], str] = lambda found: found.text,
+    *,
+    keeps_missing: bool = False,
+) -> str:
+    """Replace each placeholder by `write(placeholder)`. What is written is never scanned again.
+
+    With `keeps_missing`, `$name.field` stays as it is if the result has no such field.
+    """
     parts, position = [], 0
     for match in PLACEHOLDER.finditer(text):
+        if _is_absent_input(match, scope) or (keeps_missing and _is_missing_field(match, scope)):
+            continue
         if placeholder := read(match, scope):
             parts += [text[position : match.start()], write(placeholder)]
             position = placeholder.end

@@ -91,10 +91,13 @@ class _Statement:
             inside = sql_lexer.PLAIN_SEAM.sub(lambda seam: "'" if seam[0] == "''" else "", inside)
             return text[:opening] + self._body(inside).replace("'", "''") + "'"
         seam = sql_lexer.ESCAPE_SEAM if kind == "escape_string" else sql_lexer.PLAIN_SEAM
-        write = functools.partial(self._inside_string, kind)
         pieces = seam.split(inside)
-        pieces[::2] = [placeholders.fill(piece, self.scope, write) for piece in pieces[::2]]
+        pieces[::2] = [self._fill(kind, piece) for piece in pieces[::2]]
         return text[:opening] + "".join(pieces) + "'"
+
+    def _fill(self, kind: str, text: str) -> str:
+        write = functools.partial(self._inside_string, kind)
+        return placeholders.fill(text, self.scope, write, keeps_missing=True)
 
     def _inside_string(self, kind: str, placeholder: Placeholder) -> str:
         self._admit(placeholder)
@@ -119,9 +122,7 @@ class _Statement:
         tag = text[: text.index("$", 1) + 1]
         inside = text[len(tag) : -len(tag)]
         if not self._is_body():
-            filled = placeholders.fill(
-                inside, self.scope, functools.partial(self._inside_string, "dollar_string")
-            )
+            filled = self._fill("dollar_string", inside)
             return text if filled == inside else _dollar_quoted(filled)
         filled = self._body(inside) + tag
         if filled.index(tag) < len(filled) - len(tag):

@@ -25,6 +25,8 @@ CREATE TEMP TABLE cases AS SELECT df.start_with(graph, label => $$it's$$, attemp
     (df.sleep(0) |=> 'r' ~> df.if_rows('r', 'a', 'b'), $$"if_rows: result 'r' is not a SQL result"$$),
     ('SELECT 1 WHERE false' |=> 'r' ~> 'SELECT $r', '"$r has no rows; write $r? to get NULL instead"'),
     ('SELECT NULL AS c' |=> 'r' ~> 'SELECT $r.c', '"$r.c is NULL; write $r.c? to get NULL instead"'),
+    ('SELECT 1 AS c' |=> 'r' ~> 'SELECT $r.d', $$"$r: result has no field 'd' (available: c); write $r.d? to get NULL instead"$$),
+    ('SELECT 1 AS c WHERE false' |=> 'r' ~> $$SELECT '$r.c'$$, '"$r has no rows; write $r.c? to get NULL instead"'),
     ('COMMIT', '"a SQL node cannot control its transaction: it is one statement, which the engine commits"'),
     ($$SELECT df.setvar('a', 'b')$$, '"SQL execution failed: error returned from database: df.setvar() cannot be called inside a workflow"'),
     ('{"node_type":"SIGNAL","query":"{}"}', '"Invalid durable function graph: root: signal_name is not valid: Field required"')
@@ -36,6 +38,8 @@ INSERT INTO cases SELECT df.start(graph, $$it's$$), jsonb_build_object('rows', j
      $${"raw": true, "text": "O'Neil {nope}", "label": "it's", "id": 8}$$),
     ($$SELECT '{"a":"{table}","b":"{table}"}'::jsonb AS j$$, '{"j": {"a": "pg_class", "b": "pg_class"}}'),
     ('SELECT -2 AS n' |=> 'r' ~> $$SELECT 9-$r AS a, $r.n::text AS b, $r.nope? AS c, '$rx' AS "$r" -- $r.nope$$, '{"a": 11, "b": "-2", "c": null, "$r": "$rx"}'),
+    ('SELECT 1 AS n' |=> 'r' ~> $$SELECT '$r.csv $r.n $r.csv?' AS a, $q$ $r.csv$q$ AS b, 'mutation($input: X)' AS c$$,
+     '{"a": "$r.csv 1 NULL", "b": " $r.csv", "c": "mutation($input: X)"}'),
     (df.sleep(0) |=> 's' ~> $$SELECT $s::jsonb ->> 'slept' AS whole, $s.seconds AS field$$, '{"whole": "true", "field": 0}'),
     ($$SELECT gen_random_uuid() AS u, ARRAY[1, 2] AS a, 'ab'::char(2) AS c, '"x"'::jsonb AS j$$ |=> 'r'
         ~> $$SELECT pg_typeof(u)::text AS u, 2 = ANY ($r.a) AND a[2] = 2 AS a, c, j FROM $r.*$$, '{"u": "uuid", "a": true, "c": "ab", "j": "x"}'),
