@@ -69,8 +69,13 @@ RETURN df._envelope('FAIL', p_query => format('{"reason":%s}', to_json(reason)))
 CREATE FUNCTION df.sleep(seconds bigint) RETURNS text
 LANGUAGE sql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
     SELECT df._require(seconds >= 0, 'Sleep duration must be non-negative');
+    SELECT df._require(seconds <= 31536000000, 'Sleep duration is over the limit of 1000 years');
     SELECT df._envelope('SLEEP', p_query => seconds::text)::text;
 $$;
+
+-- One end of a range: a number, or one of the field's names, which count from p_low.
+CREATE FUNCTION df._cron_number(p_end text, p_words text, p_low integer) RETURNS integer LANGUAGE sql IMMUTABLE
+RETURN coalesce(substring(p_end FROM '\d+')::integer, array_position(string_to_array(p_words, '|'), p_end) - 1 + p_low);
 
 -- What is wrong with a five-field cron expression, or NULL.
 CREATE FUNCTION df._cron_problem(p_cron text) RETURNS text
@@ -89,7 +94,7 @@ LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
             FROM fields, unnest(string_to_array(field, ',')) term,
                  regexp_match(term, format('^(?:\*|(\d{1,2}|%1$s)(?:-(\d{1,2}|%1$s))?)(?:/0*[1-9]\d*%2$s)?$',
                      coalesce(nullif(words, ''), '\d'), CASE WHEN name = 'weekday' THEN '|L|#[1-5]' END)) ends,
-                 LATERAL (SELECT substring(ends[1] FROM '\d+')::integer, substring(ends[2] FROM '\d+')::integer) n(first, last)
+                 df._cron_number(ends[1], words, low) first, df._cron_number(ends[2], words, low) last
             WHERE ends IS NULL OR first NOT BETWEEN low AND high OR last NOT BETWEEN first AND high
             LIMIT 1
         )
@@ -110,6 +115,7 @@ RETURN df.wait_for_schedule_in(cron_expr, NULL);
 CREATE FUNCTION df.wait_for_signal(name text, timeout_seconds integer DEFAULT NULL) RETURNS text
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT df._require(name <> '', 'Signal name cannot be empty');
+    SELECT df._require(length(name) <= 250, 'Signal name is over the limit of 250 characters');
     SELECT df._require(coalesce(timeout_seconds > 0, true), 'Timeout must be positive');
     SELECT df._envelope('SIGNAL', p_query => to_json(config)::text)::text FROM (SELECT name AS signal_name, timeout_seconds) config;
 $$;
@@ -171,7 +177,8 @@ CREATE FUNCTION df.map(
     items text, body text, concurrency integer DEFAULT 100, item_name text DEFAULT 'item', on_error text DEFAULT 'stop'
 ) RETURNS text LANGUAGE sql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
     SELECT df._require(items ~ '^\$?[A-Za-z_]\w*(\.\w+)*$', 'items must name a result or a part of one, such as ''$rows'' or ''$input.ids''');
-    SELECT df._require(concurrency > 0, 'concurrency must be positive');
+    SELECT df._require(concurrency BETWEEN 1 AND 10000, 'concurrency must be from 1 to 10000');
+    SELECT df._require(item_name ~ '^[A-Za-z_][A-Za-z0-9_]*$', format('item_name ''%s'' is not a valid identifier', item_name));
     SELECT df._require(on_error IN ('stop', 'collect'), 'on_error must be ''stop'' or ''collect''');
     SELECT df._envelope('MAP', df._operand(body), p_query => to_json(config)::text)::text
     FROM (SELECT jsonb_build_object('value', '$' || ltrim(items, '$'), 'is_text', true) AS items, concurrency, item_name, on_error) config;

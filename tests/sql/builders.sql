@@ -7,6 +7,7 @@ SELECT pg_temp.same(df.join3('a', 'b', 'c')::jsonb -> 'extra_nodes', '[{"node_ty
 SELECT pg_temp.same(df.break()::json ->> 'query', '{"break_value":null}');
 SELECT pg_temp.same(df.wait_for_signal('go')::json ->> 'query', '{"signal_name":"go","timeout_seconds":null}');
 SELECT pg_temp.same(df.wait_for_schedule('0 9 * * 1-5')::json ->> 'query', '{"cron_expr":"0 9 * * 1-5"}');
+SELECT df.wait_for_schedule(cron) FROM unnest(ARRAY['0 0 L jan-dec SUN-SAT', '0 0 LW 2-MAR 1-FRI', '*/5 * * * MON#2']) cron;
 SELECT pg_temp.same(df.if_rows('r', 'a', 'b')::json ->> 'query', '{"condition_type":"result_has_rows","result_name":"r"}');
 SELECT pg_temp.same(df.http('https://example.com', 'get')::json ->> 'query',
     '{"url":"https://example.com","method":"GET","body":null,"headers":null,"timeout_seconds":30}');
@@ -33,6 +34,12 @@ SELECT pg_temp.raises(expression, phrase) FROM (VALUES
     ($$df.wait_for_schedule('every day')$$, 'Invalid cron expression ''every day'': '),
     ($$df.wait_for_schedule('* 24 * * *')$$, '''24'' is not a valid hour'),
     ($$df.wait_for_schedule('*/0 * * * *')$$, 'not a valid minute'),
+    ($$df.wait_for_schedule('0 0 * * FRI-MON')$$, 'not a valid weekday'),
+    ($$df.wait_for_schedule('0 0 * DEC-2 *')$$, 'not a valid month'),
+    ($$df.sleep(99999999999)$$, 'over the limit'),
+    ($$df.wait_for_signal(repeat('x', 251))$$, 'over the limit'),
+    ($$df.map('$r', 'a', 10001)$$, 'from 1 to 10000'),
+    ($$df.map('$r', 'a', item_name => '1x')$$, 'not a valid identifier'),
     ($$df.wait_for_schedule_in('* * * * *', 'Mars/Olympus')$$, 'time zone'),
     ($$df.wait_for_signal('')$$, 'Signal name cannot be empty'),
     ($$df.wait_for_signal('go', 0)$$, 'Timeout must be positive'),
