@@ -113,11 +113,15 @@ BEGIN
             RETURN 'Cannot explain input: it is not an instance id, a graph, a graph expression or a SQL statement';
         END IF;
         v_input := df._evaluate(rtrim(v_input, ';'));
+        IF v_input IS NULL THEN
+            RETURN 'Cannot explain input: the expression is NULL, as is any graph built from a NULL';
+        END IF;
+    END IF;
+    IF df._parse_object(v_input) ->> 'node_type' IS NULL THEN
+        v_input := df.sql(v_input);
     END IF;
     BEGIN
-        RETURN df._draw(ARRAY(
-            SELECT n FROM df._flatten(coalesce(df._parse_object(v_input), df._operand(v_input))::jsonb) n
-        ), df._node_id(1));
+        RETURN df._draw(ARRAY(SELECT n FROM df._flatten(v_input::jsonb) n), df._node_id(1));
     EXCEPTION WHEN SQLSTATE 'DF001' THEN
         RETURN SQLERRM;
     END;

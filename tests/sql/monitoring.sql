@@ -46,6 +46,8 @@ SELECT pg_temp.same(rtrim(df.explain(input)), expected) FROM (VALUES
     ('SELECT df.start(a @> b)', 'SQL: SELECT df.start(a @> b)'),
     (df.http('https://me:hunter2@example.com'), 'HTTP POST https://***@example.com'),
     ('{"node_type":"LOOP","left_node":{}}', 'Invalid durable function graph: root.left: failed to deserialize Durofut child: it has no node_type'),
+    ($$'a' ?> 'b'$$, 'SQL: {"_partial_if": true, "condition": "a", "then_b...'),
+    ('df.sql(NULL)', 'Cannot explain input: the expression is NULL, as is any graph built from a NULL'),
     ('hello', 'Cannot explain input: it is not an instance id, a graph, a graph expression or a SQL statement')
 ) c(input, expected);
 SELECT pg_temp.raises($$df.explain('df.start(''SELECT 1'')')$$, 'read-only transaction');
