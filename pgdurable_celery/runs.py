@@ -94,9 +94,13 @@ class BaseRun:
         """How long to sleep before asking again."""
         waited = time.monotonic() - began
         limit = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        if end.is_uncommitted:
+        if end.is_uncommitted and end.status == "pending":
             raise DurableError(
                 f"run {self.id} begins when this transaction commits: commit before waiting for it"
+            )
+        if end.is_uncommitted:  # Only a test's harness can have advanced it.
+            raise DurableError(
+                f"run {self.id} has not ended: send the signal that it waits for, or skip time"
             )
         if limit is not None and waited >= limit:
             cure = (

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import traceback
-
-import psycopg
+from typing import Any
 
 from pgdurable_celery.engine.calls import AnyCall, SqlCall, TaskCall
 from pgdurable_celery.errors import NodeError, NonRetryable
@@ -27,12 +26,14 @@ def describe(error: BaseException, call: AnyCall) -> NodeError:
     message, details = _text(error), None
     if isinstance(call, TaskCall):
         details = "".join(traceback.format_exception(error))
-    elif isinstance(call, SqlCall) and isinstance(error, psycopg.Error) and error.sqlstate:
+    # psycopg's and psycopg2's errors, bare or as a framework wraps them.
+    diag: Any = getattr(error, "diag", None) or getattr(error.__cause__, "diag", None)
+    sqlstate = getattr(diag, "sqlstate", None)
+    if isinstance(call, SqlCall) and sqlstate:
         message, details = (
-            f"SQL execution failed: error returned from database: {error.diag.message_primary}",
+            f"SQL execution failed: error returned from database: {diag.message_primary}",
             message,
         )
-    sqlstate = getattr(error, "sqlstate", None) or getattr(error.__cause__, "sqlstate", None)
     return NodeError(
         type=type(error).__name__,
         message=storable_text(message[:_MAX_MESSAGE]),

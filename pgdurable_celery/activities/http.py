@@ -72,15 +72,19 @@ def run(call: HttpCall, settings: Settings) -> Value:
         failure = HttpStatusError(f"HTTP {shown} returned {status}: {body[:512]}")
         failure.retry_after = _retry_after(response.headers.get("retry-after", ""))
         raise failure
-    envelope = {
+    return envelope(status, body, encoding, dict(response.headers.items()), time.monotonic() - began)
+
+
+def envelope(status: int, body: str, encoding: str, headers: dict[str, str], seconds: float) -> Value:
+    fields = {
         "status": status,
         "body": body,
         "encoding": encoding,
-        "headers": dict(response.headers.items()),
-        "ok": response.is_success,
-        "duration_ms": round((time.monotonic() - began) * 1000),
+        "headers": headers,
+        "ok": httpx.codes.is_success(status),
+        "duration_ms": round(seconds * 1000),
     }
-    return Value(envelope, Shape(is_response=True))
+    return Value(fields, Shape(is_response=True))
 
 
 def _parse(text: str) -> httpx.URL:

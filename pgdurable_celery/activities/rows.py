@@ -14,7 +14,6 @@ from psycopg.pq import Format
 
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.values import Shape, Value
-from pgdurable_celery.store.connections import Session
 
 _VOID = 2278
 _TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\d) ([\d:.]+)(?:([+-]\d\d)(:\d\d(?::\d\d)?)?)?")
@@ -26,8 +25,9 @@ class Fetched(NamedTuple):
     affected: int | None  # of a statement that returns no rows
 
 
-def to_value(fetched: Fetched, session: Session) -> Value:
-    types = _type_names({oid for _, oid in fetched.columns}, session)
+def to_value(fetched: Fetched, first_value: Callable[[str], Any]) -> Value:
+    """`first_value` runs a query, on the connection that the rows came from."""
+    types = _type_names({oid for _, oid in fetched.columns}, first_value)
     columns = [(name, _reader(types[oid])) for name, oid in fetched.columns]
     # Of two columns with one name the last wins, but the first keeps its place.
     rows = [
@@ -43,20 +43,20 @@ def to_value(fetched: Fetched, session: Session) -> Value:
     return Value(data, Shape(rows=tuple({name: types[oid] for name, oid in fetched.columns}.items())))
 
 
-def _type_names(oids: set[int], session: Session) -> dict[int, str]:
+def _type_names(oids: set[int], first_value: Callable[[str], Any]) -> dict[int, str]:
     names = {_VOID: "void"}
     for oid in oids:
         if known := postgres.types.get(oid):
             names[oid] = known.regtype + ("" if oid == known.oid else "[]")
     if others := oids - names.keys():
         # Qualified, since the name may be used in a cast under another search_path.
-        (found,) = session.execute(
-            "SELECT t.oid, format('%s.%I%s', e.typnamespace::regnamespace, e.typname, CASE WHEN e.oid <> t.oid THEN '[]' END) "
-            "FROM pg_catalog.pg_type t JOIN pg_catalog.pg_type e ON e.oid = CASE WHEN t.typinput = 'array_in'::regproc "
-            f"THEN t.typelem ELSE t.oid END WHERE t.oid IN ({', '.join(map(str, others))})"
-        )
-        for index in range(found.ntuples):
-            names[int(found.get_value(index, 0) or 0)] = (found.get_value(index, 1) or b"").decode()
+        found = first_value(f"""
+            SELECT json_object_agg(t.oid, format(
+                '%s.%I%s', e.typnamespace::regnamespace, e.typname, CASE WHEN e.oid <> t.oid THEN '[]' END))::text
+            FROM pg_catalog.pg_type t
+            JOIN pg_catalog.pg_type e ON e.oid = CASE WHEN t.typinput = 'array_in'::regproc THEN t.typelem ELSE t.oid END
+            WHERE t.oid IN ({", ".join(map(str, others))})""")
+        names |= codec.load_as(dict[int, str], found or "{}")
     return {oid: names.get(oid, "text") for oid in oids}
 
 

@@ -83,9 +83,8 @@ def run(call: SqlCall, host: Host) -> tuple[Value, bool]:
             session.is_reusable = False  # Its settings will outlive the statement.
             session.execute("ROLLBACK", _SET.format(local="false"))
             with host.watching(session):
-                return rows.to_value(
-                    _fetch(session, call.sql, host.settings.max_result_bytes), session
-                ), False
+                fetched = _fetch(session, call.sql, host.settings.max_result_bytes)
+            return rows.to_value(fetched, session.first_value), False
         except psycopg.Error:
             if not session.connection.broken and session.is_reusable:
                 session.execute("ROLLBACK", _CLEAN)
@@ -101,7 +100,7 @@ def _in_transaction(call: SqlCall, host: Host, session: Session) -> Value:
     with host.watching(session):
         fetched = _fetch(session, call.sql, host.settings.max_result_bytes)
         woke = session.execute(_HAND_BACK, idle_limit)[1].get_value(0, 0)  # It started or signalled a run.
-    value = rows.to_value(fetched, session)
+    value = rows.to_value(fetched, session.first_value)
     if call.database is None:
         host.record_within(session, value)
     session.execute("COMMIT", _CLEAN, NOTIFY if woke else "")

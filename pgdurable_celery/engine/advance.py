@@ -62,6 +62,7 @@ class _Advance:
         self.turn = turn
         self.supplied: dict[Key, Value] = {}
         self.has_new_waiters = False
+        self.ending: Ending | None = None  # unless it completes
         run = turn.run
         # A cancel does not stop undo steps, unless it is one that wants none.
         self.is_cancelling = run.cancel_reason is not None and not (run.progress.undo_begun and run.has_undo)
@@ -89,9 +90,7 @@ class _Advance:
                 self._deliver_signals()
         if self.is_cancelling:
             turn.abandon(turn.plan.root, ())
-            undo.begin(turn, Ending("cancelled", error=NodeError("Cancelled", turn.run.cancel_reason or "")))
-            self.is_cancelling = False
-            self._settle()
+            self.ending = Ending("cancelled", error=NodeError("Cancelled", turn.run.cancel_reason or ""))
         else:
             # Timers go last: whatever has been recorded, or committed, beats them.
             timers = [event for event in events if isinstance(event, TimerFired)]
@@ -100,6 +99,11 @@ class _Advance:
             for timer in timers:
                 self._fire(timer)
         if self.has_new_waiters:
+            self._deliver_signals()
+        if self.ending:  # Only now, since a later event of the batch may be a step to undo.
+            self.is_cancelling = False
+            undo.begin(turn, self.ending)
+            self._settle()
             self._deliver_signals()
         return turn.changes
 
@@ -186,7 +190,7 @@ class _Advance:
             if turn.is_halted:
                 return
             if ended.error:
-                undo.begin(turn, Ending("failed", error=ended.error))
+                self.ending = Ending("failed", error=ended.error)
             else:
                 turn.changes.ending = Ending("completed", ended.value)
         elif place.parent is place.undo_of:

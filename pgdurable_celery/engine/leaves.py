@@ -12,9 +12,16 @@ from pgdurable_celery.engine.behaviour import Behaviour, seconds_of
 from pgdurable_celery.engine.state import ChildRun, Key
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec, configs, cron, http_text, placeholders
+from pgdurable_celery.graph.plan import Place
 from pgdurable_celery.graph.values import NULL, Shape, Value
 
 _BUILDERS = {"HTTP": "df.http()", "HTTP_MULTIPART": "df.http_multipart()", "TASK": "df.task()"}
+
+#: The children whose end, however it comes, is their parent's.
+_ENDS_WITH = {
+    ("RACE", "left"), ("RACE", "right"), ("THEN", "right"), ("IF", "left"), ("IF", "right"),
+    ("TIMEOUT", "left"), ("COMPENSATE", "left"), ("CATCH", "right"),
+}  # fmt: skip
 
 
 class Work(Behaviour):
@@ -41,6 +48,9 @@ class Work(Behaviour):
                 due_at=self._due_at(),
                 deadline=self._deadline(),
                 join=self._join(),
+                is_racing="RACE" in self.turn.plan.by_kind
+                and any(above.kind == "RACE" for above in self.place.ancestors()),
+                wins=self._wins(),
             )
 
     def refuse(self, message: str) -> None:
@@ -87,6 +97,12 @@ class Work(Behaviour):
             (each.progress.until for each in self.turn.executions(keys) if each and each.progress.until),
             default=None,
         )
+
+    def _wins(self) -> Place | None:
+        below, race = self.place, None
+        while (above := below.parent) and (above.kind, below.slot) in _ENDS_WITH:
+            below, race = above, above if above.kind == "RACE" else race
+        return race
 
     def _join(self) -> Key | None:
         above = self.place.parent

@@ -13,7 +13,7 @@ from pgdurable_celery.engine.calls import AnyCall
 from pgdurable_celery.engine.lineage import Generation
 from pgdurable_celery.engine.loop_metrics import LoopMetrics
 from pgdurable_celery.errors import NodeError
-from pgdurable_celery.graph.plan import Plan
+from pgdurable_celery.graph.plan import Place, Plan
 from pgdurable_celery.graph.values import Value
 
 #: One index for each enclosing map.
@@ -179,6 +179,9 @@ class Command:
     due_at: float | None = None
     deadline: float | None = None
     is_undo: bool = False
+    is_racing: bool = False
+    #: The outermost race that its outcome ends.
+    wins: Place | None = None
     #: Calls with the same one can share a chord: nothing moves until all of them have ended.
     join: Key | None = None
 

@@ -104,11 +104,13 @@ class Turn:
     def is_expired(self, execution: Execution) -> bool:
         """Whether its iteration is over, or its time is up."""
         return not all(
-            each
-            and encloses(each, execution)
-            and (each.status == "running" or self.plan[each.node].kind != "TIMEOUT")
+            each and encloses(each, execution) and not self._has_timed_out(each)
             for each in self.executions(self.line_of(execution.key))
         )
+
+    def _has_timed_out(self, execution: Execution) -> bool:
+        place = self.plan[execution.node]
+        return place.kind == "TIMEOUT" and execution.error is not None and execution.error.node == place.id
 
     def without_resumes(self, generation: Generation) -> Generation:
         """A resume moves everything one root generation on, but it is still the same work."""
@@ -192,6 +194,8 @@ class Turn:
         This one move serves a cancel, a timeout, a lost race and a fail-fast. Nothing is written
         to the nodes: that they were abandoned is inferred from their ancestor's end.
         """
+        if self.is_halted:  # It is void already, and what is due there now may be an undo.
+            return
         subtree = Subtree(place.number, place.last, item)
         self.changes.abandoned.append(subtree)
         self.changes.commands = [

@@ -64,7 +64,7 @@ class _Converter:
         parts = signature.kwargs
         match signature.subtask_type:
             case "chain":
-                steps = list(parts["tasks"])
+                steps = [_unrolled(_signature(step)) for step in parts["tasks"]]
                 return (
                     seq(first(steps[0]), *(self.convert(step, (), {}) for step in steps[1:]))
                     if steps
@@ -93,6 +93,12 @@ class _Converter:
 
 def _signature(given: Any) -> Any:
     return maybe_signature(given)
+
+
+def _unrolled(step: Any) -> Any:
+    """In a chain, Celery takes a group of one for its member."""
+    members = list(step.tasks) if step.subtask_type == "group" else []
+    return members[0] if len(members) == 1 else step
 
 
 def _members(tasks: Any) -> list[Any]:

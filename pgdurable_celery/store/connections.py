@@ -78,6 +78,9 @@ class Session:
                 raise error_from_result(result)
         return results
 
+    def first_value(self, query: str) -> bytes | None:
+        return self.execute(query)[0].get_value(0, 0)
+
     def call(self, function: str, *args: object, into: Any = Any, before: str = "", after: str = "") -> Any:
         escape = pq.Escaping(self.pgconn).escape_literal
         literals = [

@@ -87,6 +87,8 @@ class DueRow(Struct, omit_defaults=True):
     due_at: float | None = None
     deadline: float | None = None
     is_undo: bool = False
+    is_racing: bool = False
+    wins: str | None = None
     queue: str | None = None
     is_opaque: bool = False
     token: UUID | None = None
@@ -108,6 +110,8 @@ class DueRow(Struct, omit_defaults=True):
             command.due_at,
             command.deadline,
             command.is_undo,
+            command.is_racing,
+            f"[{command.wins.number},{command.wins.last}]" if command.wins else None,
         )
 
 
@@ -152,6 +156,11 @@ class StoredRun:
         self._is_whole = False  # The cache holds every row there is.
         self._executions: dict[Key, Execution | None] = {}
         self._bindings: dict[NameKey, Binding | None] = {}
+
+    @property
+    def plan(self) -> Plan:
+        assert self._known
+        return self._known.plan
 
     def lock(self, caller: Caller, **how: str) -> Locked | None:
         """None if the run has ended, or is locked by a cancel that has not committed."""

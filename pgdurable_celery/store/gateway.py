@@ -31,11 +31,11 @@ _OURS: dict[str, type[DurableError]] = {
 class Gateway:
     def __init__(self, database: Callable[[], Database], default: object = None) -> None:
         self._database = database
-        self._default = default
+        self.default = default
         self._has_checked = False
 
     def ask(self, query: Query[T], connection: object = None) -> T:
-        connection = self._choose(connection)
+        connection = self.choose(connection)
         if connection is None:
             with self._database().session() as session:
                 return self.ask(query, session.connection)
@@ -47,15 +47,16 @@ class Gateway:
             return query.read(_fetch(connection, query))
 
     async def ask_async(self, query: Query[T], connection: object = None) -> T:
-        if connection is None or not _is_async(connection):
+        if not _is_async(chosen := self.choose(connection)):
             return await asyncio.to_thread(self.ask, query, connection)
+        connection = chosen
         with _translated():
             if not self._has_checked:
                 self._accept(await _fetch_async(connection, queries.schema_version()))
             return query.read(await _fetch_async(connection, query))
 
-    def _choose(self, connection: object) -> object:
-        chosen = self._default if connection is None else connection
+    def choose(self, connection: object) -> object:
+        chosen = self.default if connection is None else connection
         return chosen() if inspect.isroutine(chosen) else chosen
 
     def _accept(self, version: str) -> None:
@@ -63,7 +64,7 @@ class Gateway:
         self._has_checked = True
 
 
-def _is_sqlalchemy(connection: object) -> bool:
+def is_sqlalchemy(connection: object) -> bool:
     return any(kind.__module__.startswith("sqlalchemy.") for kind in type(connection).__mro__)
 
 
@@ -99,7 +100,7 @@ def cursor_of(connection: Any) -> Any:
 
 
 def _fetch(connection: Any, query: Query[Any]) -> Any:
-    if _is_sqlalchemy(connection):
+    if is_sqlalchemy(connection):
         return connection.execute(*_for_sqlalchemy(query)).scalar()
     with cursor_of(connection) as cursor:
         cursor.execute(*_render(query, "%({})s"))
@@ -108,7 +109,7 @@ def _fetch(connection: Any, query: Query[Any]) -> Any:
 
 
 async def _fetch_async(connection: Any, query: Query[Any]) -> Any:
-    if _is_sqlalchemy(connection):
+    if is_sqlalchemy(connection):
         return (await connection.execute(*_for_sqlalchemy(query))).scalar()
     async with psycopg.AsyncCursor(connection, row_factory=tuple_row) as cursor:
         await cursor.execute(*_render(query, "%({})s"))

@@ -49,7 +49,9 @@ def _prepare_process(runtime: Runtime) -> None:
             and not guard.attempt_of(request)
             and not isinstance(exception, WorkerLostError)
         ):
-            _fail(runtime, ticket.id, ticket.attempt, exception)
+            ahead = guard.AHEAD.get()
+            is_claimed = ahead and ahead.ticket.id == ticket.id
+            _fail(runtime, ticket.id, None if is_claimed else ticket.attempt, exception)
 
     signals.task_failure.connect(failed_before_guard, weak=False)
 
@@ -132,14 +134,15 @@ class _Step(bootsteps.StartStopStep):
                 work = uuid.UUID(task_id)
                 self.keeper.reports.append(lambda: _fail(self.runtime, work, None, exception))
 
-    def revoked(self, request: Any, expired: bool, **_: object) -> None:
+    def revoked(self, request: Any, expired: bool, terminated: bool, **_: object) -> None:
         if ticket := Ticket.of(request.id, request.headers):
             # Not retried: the task's id stays revoked.
             error = NodeError(
                 "TaskRevokedError", "the task expired before it began" if expired else "the task was revoked"
             )
+            attempt = None if terminated else ticket.attempt
             self.keeper.reports.append(
-                lambda: _fail(self.runtime, ticket.id, ticket.attempt, error, may_retry=False)
+                lambda: _fail(self.runtime, ticket.id, attempt, error, may_retry=False)
             )
 
     def unknown(self, message: Any, id: str, **_: object) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import logging
 import threading
 
@@ -15,7 +16,7 @@ from pgdurable_celery.worker.runtime import Runtime
 logger = logging.getLogger(__name__)
 
 
-class Service:
+class Service(abc.ABC):
     """It outlives any failure, and says so once for each."""
 
     def __init__(self, runtime: Runtime) -> None:
@@ -25,11 +26,11 @@ class Service:
         self._thread = threading.Thread(target=self._run, name=f"pgdurable-{self.name}", daemon=True)
         self._complaint: str | None = ""
 
+    @abc.abstractmethod
     def step(self) -> float:
         """Do the chore once, and return how long to wait before the next time."""
-        raise NotImplementedError
 
-    def reset(self) -> None:
+    def reset(self) -> None:  # noqa: B027 - most have nothing to let go of
         """Let go of whatever a failure may have broken."""
 
     def start(self) -> None:

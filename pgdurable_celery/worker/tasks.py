@@ -15,7 +15,7 @@ from pgdurable_celery.worker import guard, reports
 from pgdurable_celery.worker import runtime as names
 from pgdurable_celery.worker.attempts import Attempt
 from pgdurable_celery.worker.coordinator import coordinate
-from pgdurable_celery.worker.runtime import Runtime, write_status
+from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
 
 
 def register(runtime: Runtime) -> None:
@@ -60,13 +60,16 @@ def register(runtime: Runtime) -> None:
     def coordinator(*, run: str) -> None:
         coordinate(runtime, run)
 
-    @engine_task(names.REPORT)
+    # A report is the only copy of its outcome, so it waits out an outage of the database.
+    patient = {"autoretry_for": TRANSIENT, "max_retries": None, "default_retry_delay": 2}
+
+    @engine_task(names.REPORT, **patient)
     def report(result: object, *, run: str, work: str, attempt: int) -> None:
         reports.record_success(runtime, UUID(work), attempt, result)
         coordinate(runtime, run)
 
     # With one positional argument, Celery sends an errback as a message instead of calling it in place.
-    @engine_task(names.REPORT_FAILURE)
+    @engine_task(names.REPORT_FAILURE, **patient)
     def report_failure(task_id: str, *, run: str, work: str, attempt: int) -> None:
         reports.record_failure(runtime, UUID(work), attempt, reports.failure_of(runtime, task_id))
         coordinate(runtime, run)

@@ -216,6 +216,8 @@ CREATE TABLE df._due (
     sends integer NOT NULL DEFAULT 0,
     deadline timestamptz,  -- of the nearest timeout, so that it holds while no slot is free
     is_undo boolean NOT NULL DEFAULT false,
+    is_racing boolean NOT NULL DEFAULT false,
+    wins int4range,  -- the nodes of the race that this work's outcome ends
     is_opaque boolean NOT NULL DEFAULT false,  -- handed to a task that reports only by its links
     attempt integer NOT NULL DEFAULT 1,
     retries integer NOT NULL DEFAULT 0,  -- Celery's count, which a task's own retries raise
@@ -269,6 +271,11 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_ids text[] := ARRAY(SELECT id FROM deleted);
 BEGIN
+    UPDATE df._runs SET ended_at = now(), error = '{"type": "Deleted", "message": "it was deleted"}'
+    WHERE id = ANY (v_ids) AND ended_at IS NULL;
+    IF FOUND THEN
+        PERFORM df._report_to_parents(id) FROM unnest(v_ids) id;
+    END IF;
     DELETE FROM df._runs WHERE id = ANY (v_ids);
     DELETE FROM df._due WHERE instance_id = ANY (v_ids);
     DELETE FROM df._executions WHERE instance_id = ANY (v_ids);

@@ -255,7 +255,7 @@ BEGIN
     SET status = p_end ->> 'status', updated_at = clock_timestamp(),
         completed_at = CASE WHEN p_end ->> 'status' = 'completed' THEN clock_timestamp() END
     WHERE id = p_id AND status IN ('pending', 'running');
-    DELETE FROM df._signals WHERE instance_id = p_id;
+    DELETE FROM df._signals WHERE instance_id = p_id AND p_end ->> 'status' <> 'failed';  -- It may be resumed.
     PERFORM df._report_to_parents(p_id);
 END $$;
 
@@ -288,16 +288,17 @@ BEGIN
         WITH written AS (
             INSERT INTO df._due AS d (
                 id, instance_id, kind, node, item, generation, stamp, payload, due_at, queue, lost_at,
-                deadline, is_undo, is_opaque, token, worker, pid, claimed_at
+                deadline, is_undo, is_racing, wins, is_opaque, token, worker, pid, claimed_at
             )
             SELECT id, p_id, kind, node, item, generation, stamp, payload, to_timestamp(due_at), queue,
                    CASE WHEN queue IS NOT NULL THEN df._lost_at(0) END,
-                   to_timestamp(deadline), coalesce(is_undo, false), coalesce(is_opaque, false), token, worker, pid,
+                   to_timestamp(deadline), coalesce(is_undo, false), coalesce(is_racing, false), wins::int4range,
+                   coalesce(is_opaque, false), token, worker, pid,
                    CASE WHEN token IS NOT NULL THEN clock_timestamp() END
             FROM json_to_recordset(p_due) r(
                 id uuid, kind text, node integer, item integer[], generation bigint[], stamp text, payload json,
-                due_at float8, queue text, deadline float8, is_undo boolean, is_opaque boolean,
-                token uuid, worker uuid, pid integer
+                due_at float8, queue text, deadline float8, is_undo boolean, is_racing boolean, wins text,
+                is_opaque boolean, token uuid, worker uuid, pid integer
             )
             ON CONFLICT (id) DO UPDATE
             SET (due_at, queue, is_opaque, token, worker, pid, claimed_at) = (

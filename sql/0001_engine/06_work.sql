@@ -9,7 +9,12 @@ BEGIN
     RETURN coalesce(p_due.deadline > clock_timestamp(), true) AND EXISTS (
         SELECT FROM df._runs WHERE id = p_due.instance_id
            AND (cancel_reason IS NULL OR p_due.is_undo AND has_undo OR cancelled_by = pg_current_xact_id_if_assigned())
-    );
+    ) AND NOT (p_due.is_racing AND EXISTS (
+        -- A race is lost when the winner is recorded, which can be long before a coordinator looks.
+        SELECT FROM df._due
+        WHERE instance_id = p_due.instance_id AND due_at IS NOT NULL AND kind = 'outcome'
+          AND wins @> p_due.node AND item = p_due.item[:cardinality(item)]
+    ));
 END $$;
 
 -- Hold off a cancel until this transaction ends. False if one has committed, or is about to.
@@ -43,12 +48,14 @@ BEGIN
 END $$;
 
 -- Take over an attempt that has ended out of its guard's sight: on a worker without this package,
--- at a hard time limit, or by a revoke. Without p_attempt, it is whichever p_worker has claimed.
+-- at a hard time limit, or by a revoke. With p_attempt it must be unclaimed, since what ended may
+-- be a duplicate of a message that is running. Without, it is whichever p_worker has claimed.
 CREATE FUNCTION df._seize(p_id uuid, p_attempt integer, p_token uuid, p_worker uuid, p_pid integer)
 RETURNS json LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     UPDATE df._due
     SET token = p_token, worker = p_worker, pid = p_pid, due_at = NULL, queue = NULL, lost_at = NULL
-    WHERE id = p_id AND kind = 'work' AND coalesce(attempt = p_attempt, worker = p_worker)
+    WHERE id = p_id AND kind = 'work'
+      AND CASE WHEN p_attempt IS NULL THEN worker = p_worker ELSE attempt = p_attempt AND token IS NULL END
     RETURNING json_build_object('call', payload, 'attempt', attempt, 'retries', retries);
 $$;
 
@@ -78,7 +85,15 @@ BEGIN
     SELECT * INTO v_due FROM df._due WHERE id = p_id AND token = p_token;
     IF NOT FOUND OR v_due.deadline <= clock_timestamp() THEN
         RETURN false;
-    ELSIF p_atomic THEN
+    END IF;
+    IF p_atomic AND v_due.is_racing THEN
+        -- Rivals commit one at a time, so that the later sees the earlier.
+        PERFORM FROM df._runs WHERE id = v_due.instance_id AND pg_try_advisory_xact_lock(uuid_hash_extended(handle, 0));
+        IF NOT FOUND THEN
+            RETURN false;
+        END IF;
+    END IF;
+    IF p_atomic THEN
         IF NOT df._pin_run(v_due) THEN
             RETURN false;
         END IF;
@@ -163,7 +178,7 @@ BEGIN
     ELSE
         UPDATE df._due
         SET deaths = deaths + (p_max_deaths IS NOT NULL)::integer, token = NULL, worker = NULL, claimed_at = NULL,
-            due_at = clock_timestamp() + interval '100 ms'
+            is_opaque = false, due_at = clock_timestamp() + interval '100 ms'
         WHERE id = p_id;
     END IF;
     RETURN true;

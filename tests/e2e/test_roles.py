@@ -162,7 +162,8 @@ def test_hand_written_rows_never_run_and_stall_nobody(fleet, new_role, tag):
     role = new_role()
     role.rows(f"""
         INSERT INTO df.instances (id, root_node, submitted_by) VALUES ('{tag}', '00000001', '{role.name}');
-        INSERT INTO df.nodes (id, instance_id, node_type, left_node, submitted_by) VALUES ('00000001', '{tag}', 'LOOP', '00000001', '{role.name}');
+        INSERT INTO df.nodes (id, instance_id, node_type, left_node, submitted_by)
+        VALUES ('00000001', '{tag}', 'LOOP', '00000001', '{role.name}');
     """)
     assert len(role.rows("SELECT df.instance_nodes(%s)", tag)) == len(role.durable.get(tag).nodes()) == 1
     insert = "INSERT INTO df._runs (submitted_by, graph, input) VALUES (%s, df.sql('SELECT $input.x')::jsonb, %s) RETURNING id"

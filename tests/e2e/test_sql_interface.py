@@ -36,7 +36,7 @@ def test_a_run_in_another_database_lets_that_be_dropped_soon_after(fleet, postgr
     admin = Site(postgres.url)
     admin.rows(f'CREATE DATABASE "other {tag}"')
     run = fleet.start_sql(
-        f"'CREATE TABLE t ()' ~> 'SELECT current_database() AS name FROM t RIGHT JOIN (SELECT) one ON true', database => 'other {tag}'"
+        f"'CREATE TABLE t AS SELECT current_database() AS name' ~> 'TABLE t', database => 'other {tag}'"
     )
     assert run.result(PATIENCE) == [{"name": f"other {tag}"}]
     assert [attempt.at_least_once for attempt in run.attempts()] == [True, True]
@@ -73,7 +73,7 @@ def test_operators_go_where_they_are_told_and_survive_a_dump(empty_site, postgre
         fleet = own_fleet(url)
         restored = psql(fleet, tmp_path / "dump.sql")
         assert restored.returncode == 0, restored.stderr
-        operators = "SELECT oprnamespace::regnamespace::text, count(*) FROM pg_operator WHERE oprcode::text LIKE 'df.%' GROUP BY 1"
+        operators = "SELECT oprnamespace::regnamespace, count(*) FROM pg_operator WHERE oprcode::text LIKE 'df.%' GROUP BY 1"
         assert fleet.rows(operators) == [('"My Ops"', 7)]
         fleet.worker(concurrency=1)
         fleet.durable.get(run_id).signal("go")

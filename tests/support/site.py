@@ -24,6 +24,7 @@ GRANT ALL ON marks, marks_id_seq TO PUBLIC;
 class Site:
     def __init__(self, url):
         self.url = url
+        self.parameters = psycopg.conninfo.conninfo_to_dict(url)
         self.durable = Durable(database_url=url)
 
     def connect(self, **options):

@@ -192,3 +192,10 @@ def test_loop_metrics_keep_the_last_five_outcomes_with_errors_cut_short():
         == "6 iterations, 3 successes, 3 failures (consecutive: 2). Recent: [FAIL, ok, ok, FAIL, FAIL]"
     )
     assert metrics.recent_outcomes[3].error == "é" * 200 + "..."
+
+
+def test_work_recorded_in_the_batch_that_fails_its_join_is_kept_even_under_a_timeout():
+    run = Simulator(join(task("a"), task("b").named("b"), fail_fast=True).timeout(600))
+    first, second = (each for each in run.waiting if each.call)
+    run.apply([run.event_for(first, error=NodeError("Error", "no")), run.event_for(second)])
+    assert (run.ending.status, run.statuses()) == ("failed", {"b": "completed"})

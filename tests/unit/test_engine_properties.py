@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support.random_graphs import drive, random_case, to_graph
+from tests.support.random_graphs import drive, random_case, random_tree, to_graph
 from tests.support.simulator import Simulator
 
 BLOCKS = range(8)
@@ -90,3 +90,23 @@ def test_a_resume_never_repeats_completed_work(block):
         assert keys.isdisjoint(
             each.call.idempotency_key for each in simulator.issued[before:] if each.call
         ), seed
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_a_failed_run_undoes_every_step_that_completed(block):
+    for seed in range(block * 100, (block + 1) * 100):
+        rng = random.Random(seed)
+        branches = [("timeout", ("compensate", random_tree(rng, 1), label)) for label in range(3)]
+        simulator = Simulator(to_graph(("timeout", ("join", [("work", rng.randrange(30)), *branches], True))))
+        drive(simulator, rng)
+        if simulator.ending.status == "failed":
+            done = {
+                (place.children[1].number, item)
+                for (node, item), each in simulator.stored.items()
+                for place in [simulator.plan[node].parent]
+                if each.status == "completed"
+                and place
+                and place.kind == "COMPENSATE"
+                and node == place.number + 1
+            }
+            assert done == {each.execution.key for each in simulator.issued if each.is_undo}, seed

@@ -1,0 +1,71 @@
+"""Doing a node's work in the test's own process, or having a stub stand in for it."""
+
+from __future__ import annotations
+
+from typing import Any
+from unittest.mock import Mock
+
+from celery import signals
+from kombu.utils import json as kombu_json
+from msgspec.structs import replace
+
+from pgdurable_celery.activities import http
+from pgdurable_celery.activities.failures import describe
+from pgdurable_celery.engine.calls import HttpCall, SqlCall, TaskCall
+from pgdurable_celery.errors import BadValue, ConfigurationError
+from pgdurable_celery.graph import codec
+from pgdurable_celery.graph.values import Shape, Value
+from pgdurable_celery.testing.transaction import Transaction
+from pgdurable_celery.worker import errbacks
+from pgdurable_celery.worker.attempts import CURRENT_STEP, Attempt
+
+
+def perform(attempt: Attempt, transaction: Transaction, stub: Mock | None) -> None:
+    call = attempt.call
+    if isinstance(call, TaskCall) and not stub and call.name not in attempt.runtime.app.tasks:
+        raise ConfigurationError(
+            f"the task {call.name} is not registered here: import its module, or stub it"
+        )
+    step = CURRENT_STEP.set(attempt.step)
+    try:
+        if isinstance(call, SqlCall):
+            attempt.succeed(_rows(stub(call.sql)) if stub else transaction.run(call.sql))
+        elif isinstance(call, HttpCall):
+            request = {"method": call.method, "url": call.url, "headers": call.headers, "body": call.body}
+            attempt.succeed(_response(stub(**request)) if stub else http.run(call, attempt.settings))
+        else:
+            attempt.succeed(_task(attempt, call, stub))
+    except Exception as error:  # noqa: BLE001 - whatever a step raises is its failure
+        attempt.fail(describe(error, call), may_retry=not isinstance(error, BadValue))
+    finally:
+        CURRENT_STEP.reset(step)
+
+
+def _task(attempt: Attempt, call: TaskCall, stub: Mock | None) -> object:
+    args, kwargs = kombu_json.loads(kombu_json.dumps(call.arguments.to_python()))
+    args = (call.failure.task_id, *args) if call.failure else args
+    if stub:
+        return stub(*args, **kwargs)
+    task: Any = attempt.runtime.app.tasks[call.name]
+
+    def retried_itself(**_: object) -> None:
+        attempt.call = replace(call, retries_itself=True)
+
+    signals.task_retry.connect(retried_itself, sender=task)
+    try:
+        args = errbacks.arguments(task, call.failure, args, kwargs) if call.failure else args
+        return task.apply(args, kwargs, task_id=str(attempt.ticket.id), throw=False).get()
+    finally:
+        signals.task_retry.disconnect(retried_itself, sender=task)
+
+
+def _rows(given: object) -> Value:
+    listed = Value.from_python(given or [], "the stub's rows")
+    columns = {name: row.member(name) for row in listed.members() for name in row.data}
+    shape = Shape(rows=tuple((name, (cell and cell.shape.type) or "") for name, cell in columns.items()))
+    return Value({"rows": listed.data, "row_count": len(listed.data)}, shape)
+
+
+def _response(given: object) -> Value:
+    body = codec.dumps(Value.from_python(given, "the stub's JSON").data)
+    return http.envelope(200, body, "text", {"content-type": "application/json"}, seconds=0)

@@ -1,0 +1,95 @@
+"""The test's open transaction, which stands in for a worker's connections."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import psycopg
+
+from pgdurable_celery.activities import rows
+from pgdurable_celery.graph import codec
+from pgdurable_celery.graph.values import Value
+from pgdurable_celery.store.connections import as_argument
+from pgdurable_celery.store.gateway import cursor_of, is_sqlalchemy
+
+
+class Transaction:
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+
+    @classmethod
+    @contextlib.contextmanager
+    def rolled_back(cls, connection: object) -> Iterator[Transaction]:
+        """A savepoint in the connection's transaction, or a transaction if it has none."""
+        driver = _driver_connection(connection)
+        transaction = cls(driver)
+        is_outermost = (
+            driver.autocommit and driver.info.transaction_status == psycopg.pq.TransactionStatus.IDLE
+        )
+        transaction.fetch("BEGIN" if is_outermost else "SAVEPOINT pgdurable_test")
+        try:
+            yield transaction
+        finally:
+            if driver.info.transaction_status != psycopg.pq.TransactionStatus.IDLE:
+                transaction.fetch("ROLLBACK" if is_outermost else "ROLLBACK TO pgdurable_test")
+
+    def fetch(self, sql: str, *args: object) -> list[Any]:
+        with cursor_of(self._connection) as cursor:
+            cursor.execute(sql, args or None)
+            return list(cursor.fetchall()) if cursor.description else []
+
+    def first_value(self, sql: str) -> Any:
+        return next((row[0] for row in self.fetch(sql)), None)
+
+    def call(self, function: str, *args: object, into: Any = Any, notify: bool = False) -> Any:
+        slots = ", ".join(["%s"] * len(args))
+        with self._in_workflow():
+            ((answer,),) = self.fetch(
+                f"SELECT to_json(df.{function}({slots}))::text", *map(as_argument, args)
+            )
+        return codec.load_as(into, answer or "null")
+
+    def run(self, statement: str) -> Value:
+        """A SQL node's statement."""
+        with self._in_workflow(), cursor_of(self._connection) as cursor:
+            cells = _cells(cursor, statement)
+            columns = [(column.name, column.type_code) for column in cursor.description or ()]
+            affected = cursor.rowcount if not columns and cursor.rowcount >= 0 else None
+        return rows.to_value(rows.Fetched(columns, cells, affected), self.first_value)
+
+    @contextlib.contextmanager
+    def _in_workflow(self) -> Iterator[None]:
+        self.fetch("SAVEPOINT pgdurable; SET LOCAL df.in_workflow = true")
+        try:
+            yield
+        except BaseException:
+            self.fetch("ROLLBACK TO pgdurable; RELEASE pgdurable")
+            raise
+        self.fetch("SET LOCAL df.in_workflow = false; RELEASE pgdurable")
+
+
+def _driver_connection(connection: Any) -> Any:
+    if is_sqlalchemy(connection):
+        core = connection.connection() if callable(connection.connection) else connection
+        return core.connection.driver_connection
+    if hasattr(connection, "ensure_connection"):  # Django's
+        connection.ensure_connection()
+        return connection.connection
+    return connection
+
+
+def _cells(cursor: Any, statement: str) -> list[list[bytes | None]]:
+    """Rows as PostgreSQL prints them, which is how a worker reads them."""
+    if isinstance(cursor, psycopg.Cursor):
+        result = cursor.execute(statement, prepare=False).pgresult
+        assert result
+        return [[result.get_value(row, at) for at in range(result.nfields)] for row in range(result.ntuples)]
+    from psycopg2 import extensions  # noqa: PLC0415 - installed, since this is its cursor
+
+    as_text = extensions.new_type(tuple(extensions.string_types), "TEXT", lambda text, _: text)
+    extensions.register_type(as_text, cursor)
+    cursor.execute(statement)
+    found = cursor.fetchall() if cursor.description else []
+    return [[None if cell is None else cell.encode() for cell in row] for row in found]
