@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/.ready
 
-.PHONY: demo dev test check format lock
+.PHONY: demo dev test chaos soak compat check format lock
 
 demo: $(READY)  ## Run the demo on private servers
 	$(BIN)/pgdurable demo
@@ -15,11 +15,23 @@ dev: $(READY)  ## Keep private servers and a worker running
 test: $(READY)  ## Run the tests on private servers
 	$(BIN)/pytest -n 3 --dist loadscope $(ARGS)
 
+chaos: $(READY)  ## 1,000 workflows under random faults; ARGS="--seed 7"
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+soak: $(READY)  ## The fault tests at full size
+	TEST_SIZE=full $(BIN)/pytest --timeout=1800 -rP --show-capture=stderr tests/faults $(ARGS)
+
+compat: $(READY)  ## Other servers (needs pgbouncer on the PATH)
+	TEST_POSTGRES_VERSION=15 $(MAKE) test
+	TEST_POSTGRES_VERSION=18 $(MAKE) test
+	TEST_BROKER=rabbitmq $(BIN)/pytest -n 2 --dist loadscope tests/e2e
+	TEST_POOLER=pgbouncer $(BIN)/pytest -n 2 --dist loadscope tests/e2e
+
 check: $(READY)  ## Lint, and check types and the direction of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 format: $(READY)
 	$(BIN)/ruff check --fix-only .

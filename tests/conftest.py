@@ -9,6 +9,7 @@ import pytest
 from pytest_celery import CeleryTestBackend, CeleryTestBroker, CeleryTestWorker
 
 from pgdurable_celery.local import servers
+from tests.support import alternatives
 from tests.support import web as web_server
 from tests.support.containers import LocalContainer
 from tests.support.site import MARKS, Fleet, Site
@@ -17,13 +18,13 @@ from tests.support.site import MARKS, Fleet, Site
 GIVEN = {
     name: os.environ.pop(name) for name in list(os.environ) if name.startswith(("PGDURABLE_", "CELERY_"))
 }
+VERSION = int(os.environ.get("TEST_POSTGRES_VERSION", "0"))
 
 
 @pytest.fixture(scope="session")
 def postgres():
-    version = int(os.environ.get("TEST_POSTGRES_VERSION", "0"))
     with servers.postgres(
-        GIVEN.get("PGDURABLE_DATABASE_URL"), version=version, fsync="off", max_connections=200
+        GIVEN.get("PGDURABLE_DATABASE_URL"), version=VERSION, fsync="off", max_connections=200
     ) as server:
         yield server
 
@@ -59,7 +60,18 @@ def empty_site(postgres):
 
 
 @pytest.fixture(scope="session")
-def shared_fleet(new_database, redis):
+def route(postgres):
+    """How workers reach the servers: TEST_BROKER=rabbitmq and TEST_POOLER=pgbouncer change it."""
+    with contextlib.ExitStack() as held:
+        yield alternatives.Route(
+            os.environ.get("TEST_BROKER") == "rabbitmq" and held.enter_context(alternatives.rabbitmq()),
+            os.environ.get("TEST_POOLER") == "pgbouncer"
+            and held.enter_context(alternatives.pgbouncer(postgres.url)),
+        )
+
+
+@pytest.fixture(scope="session")
+def shared_fleet(new_database, redis, route):
     fleets = {}
     with contextlib.ExitStack() as held:
 
@@ -69,6 +81,7 @@ def shared_fleet(new_database, redis):
                     held.enter_context(new_database()),
                     redis.url,
                     held,
+                    route,
                     run_ahead=run_ahead,
                     unknown_task_timeout=2,
                 )
@@ -116,18 +129,36 @@ def fleet(celery_setup, shared_fleet, run_ahead):
 
 
 @pytest.fixture
-def own_fleet(new_database, redis):
+def own_fleet(new_database, redis, route):
     """Makes a fleet with no workers yet, for a test that sets them up in its own way or harms them."""
     fleets = []
     with contextlib.ExitStack() as held:
 
         def make(url=None, redis_url=redis.url, **settings):
-            fleets.append(Fleet(url or held.enter_context(new_database()), redis_url, held, **settings))
+            fleets.append(
+                Fleet(url or held.enter_context(new_database()), redis_url, held, route, **settings)
+            )
             return fleets[-1]
 
         yield make
         for fleet in fleets:
             print(fleet.log()[-6000:])  # noqa: T201
+
+
+@pytest.fixture
+def own_postgres():
+    """A migrated server for a test to harm."""
+    with servers.postgres(version=VERSION, fsync="off", max_connections=25) as server:
+        site = Site(server.url)
+        site.durable.migrate()
+        site.rows(MARKS)
+        yield server
+
+
+@pytest.fixture
+def own_redis():
+    with servers.redis_server() as server:
+        yield server
 
 
 @pytest.fixture

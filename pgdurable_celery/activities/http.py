@@ -18,6 +18,7 @@ from typing import Any
 import httpx
 
 from pgdurable_celery.activities.addresses import AddressPolicy
+from pgdurable_celery.activities.secrets import Secrets
 from pgdurable_celery.engine.calls import FormPart, HttpCall
 from pgdurable_celery.errors import BadValue, DurableError
 from pgdurable_celery.graph.values import Shape, Value, storable_text
@@ -50,6 +51,16 @@ class HttpStatusError(HttpError):
 
 
 def run(call: HttpCall, settings: Settings) -> Value:
+    secrets = Secrets(call)
+    try:
+        response = _run(secrets.revealed, settings)
+    except DurableError as error:
+        error.args = (secrets.hide(str(error)),)
+        raise
+    return Value(secrets.hide(response.data), response.shape)
+
+
+def _run(call: HttpCall, settings: Settings) -> Value:
     began = time.monotonic()
     url = _parse(call.url)
     # Credentials and the query, where tokens travel, stay out of errors and logs.

@@ -45,6 +45,8 @@ class HttpCall(Call, frozen=True, kw_only=True):
     parts: tuple[FormPart, ...] = ()
     raise_for_status: bool = False
     retry_statuses: tuple[int, ...] = ()
+    #: What the stand-ins for this run's secrets begin with.
+    secret_mark: str = ""
 
 
 class TaskCall(Call, frozen=True, kw_only=True):

@@ -11,7 +11,7 @@ from pgdurable_celery.engine import calls
 from pgdurable_celery.engine.behaviour import Behaviour, seconds_of
 from pgdurable_celery.engine.state import ChildRun, Key
 from pgdurable_celery.errors import BadValue, NodeError
-from pgdurable_celery.graph import codec, configs, cron, http_text, placeholders
+from pgdurable_celery.graph import codec, configs, cron, http_text, placeholders, secrets
 from pgdurable_celery.graph.plan import Place
 from pgdurable_celery.graph.values import NULL, Shape, Value
 
@@ -78,7 +78,7 @@ class Work(Behaviour):
             return calls.task_call(place, self.names, self.names.previous() if receives else None, **common)
         if place.kind == "SQL":
             return calls.sql_call(place, self.names, run.facts.database, **common)
-        return calls.http_call(place, self.names, **common)
+        return calls.http_call(place, self.names, secret_mark=secrets.mark(run.facts.handle), **common)
 
     def _due_at(self) -> float | None:
         """A delay is waited out in the database, not in a message."""

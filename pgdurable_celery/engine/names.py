@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from pgdurable_celery.engine.lineage import Generation
 from pgdurable_celery.engine.state import Binding, Execution
 from pgdurable_celery.errors import NodeError
-from pgdurable_celery.graph import configs
+from pgdurable_celery.graph import configs, secrets
 from pgdurable_celery.graph.plan import Place
 from pgdurable_celery.graph.values import NULL, Value
 
@@ -57,6 +57,8 @@ class Names:
 
     def variable(self, name: str) -> str | None:
         facts = self.turn.run.facts
+        if name.startswith("secret.") and isinstance(self.place.config, configs.Http):
+            return secrets.stand_in(facts.handle, name.removeprefix("secret."))
         return {"sys_instance_id": facts.id, "sys_label": facts.label or ""}.get(name, facts.vars.get(name))
 
     def lookup(self, name: str) -> Value | None:

@@ -124,6 +124,12 @@ class Loop(Behaviour):
         else:
             self._repeat_if(bool(child.value and child.value.is_true()))
 
+    def fail(self, error: NodeError, prefix: str = "") -> None:
+        is_nested = self.place.parent and self.place.parent.kind not in {"JOIN", "RACE"}
+        super().fail(
+            error, ("Loop sub-orchestration failed: " if is_nested else "") + prefix
+        )  # pg_durable's words
+
     def _body_ended(self, body: Execution) -> None:
         config = self.place.settings(configs.Loop)
         metrics = (self.execution.progress.metrics or LoopMetrics()).after(

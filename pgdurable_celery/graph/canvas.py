@@ -34,7 +34,7 @@ class _Converter:
         signature: Any = maybe_signature(given)
         options = dict(signature.options)
         links, errbacks = (maybe_list(options.pop(key, None)) or [] for key in ("link", "link_error"))
-        if signature.subtask_type:
+        if signature.task.startswith("celery."):
             delay = {name: options.pop(name) for name in ("countdown", "eta") if name in options}
             node = self._compound(signature, (*args, *signature.args), kwargs, delay)
             node = node.set(
@@ -62,7 +62,7 @@ class _Converter:
             return self.convert(_signature(member).clone().set(**delay) if delay else member, args, kwargs)
 
         parts = signature.kwargs
-        match signature.subtask_type:
+        match signature.task.removeprefix("celery."):
             case "chain":
                 steps = [_unrolled(_signature(step)) for step in parts["tasks"]]
                 return (
@@ -77,11 +77,11 @@ class _Converter:
                 return seq(join(*map(first, _members(parts["header"]))), self.convert(parts["body"], (), {}))
             case "chunks":
                 return join(*(_each(parts["task"], part) for part in chunks(iter(parts["it"]), parts["n"])))
-            case "xstarmap":
+            case "starmap":
                 return _each(parts["task"], parts["it"])
-            case "xmap":
+            case "map":
                 return _each(parts["task"], ((each,) for each in parts["it"]))
-        raise GraphError(f"from_canvas() does not know the canvas type {signature.subtask_type!r}")
+        raise GraphError(f"from_canvas() does not know the built-in task {signature.task}")
 
     def _linked(self, node: Node, links: list[Any]) -> Node:
         """Callbacks get the result and leave it as it is, even if they fail."""

@@ -125,7 +125,7 @@ class Plan:
         ):
             raise invalid(
                 place.path,
-                "compensate cannot be used inside a loop or an undo; put it on the loop, or use map_()",
+                "compensate cannot be used inside a loop or an undo; put it on the loop, or use a map",
             )
         if written.get("condition_node"):
             place.condition = self._add(written["condition_node"], place, "condition_node")

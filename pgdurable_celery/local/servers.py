@@ -48,7 +48,7 @@ def postgres(url: str | None = None, *, version: int | None = None, **settings: 
         return
     programs = binaries.postgres(version)
     with scratch_folder() as folder:
-        owner = _unprivileged_owner(folder)
+        owner = unprivileged_owner(folder)
         initdb: list[str | Path] = [
             programs / "initdb",
             "--no-sync",
@@ -79,7 +79,7 @@ def postgres(url: str | None = None, *, version: int | None = None, **settings: 
             yield Server(own_url, process)
 
 
-def _unprivileged_owner(folder: Path) -> dict[str, Any]:
+def unprivileged_owner(folder: Path) -> dict[str, Any]:
     """PostgreSQL refuses to run as root."""
     if os.geteuid() != 0:
         return {}

@@ -136,43 +136,52 @@ class Filter(Struct, frozen=True):
     until: datetime | None = None
     undo_failed: bool | None = None
     after: str | None = None
+    #: An id, a key or a label.
+    search: str | None = None
 
 
+# `by` is the table whose index gives the order.
 _CONDITIONS = {
-    "status": "r.status = {status}",
+    "status": "i.status = {status}",
     "workflow": "r.workflow = {workflow}",
-    "label": "r.label = {label}",
+    "label": "i.label = {label}",
     "parent_id": "r.parent_id = {parent_id}",
-    "since": "r.created_at >= {since}::timestamptz",
-    "until": "r.created_at < {until}::timestamptz",
+    "since": "by.created_at >= {since}::timestamptz",
+    "until": "by.created_at < {until}::timestamptz",
     "undo_failed": "r.undo_failed = {undo_failed}::boolean",
-    "after": """r.created_at <= (SELECT created_at FROM df.instances WHERE id = {after})
-        AND (r.created_at < (SELECT created_at FROM df.instances WHERE id = {after}) OR r.id > {after})""",
+    "search": """i.id = ANY (ARRAY(
+        SELECT lower({search}) UNION ALL SELECT id FROM df._runs WHERE key = {search}
+        UNION ALL SELECT id FROM df.instances WHERE label = {search}))""",
+    "after": """by.created_at <= (SELECT created_at FROM df.instances WHERE id = {after})
+        AND (by.created_at < (SELECT created_at FROM df.instances WHERE id = {after}) OR by.id > {after})""",
 }
 
 
-def _where(only: Filter) -> tuple[str, dict[str, object]]:
+def _matching(only: Filter, also: str = "true") -> tuple[str, dict[str, object]]:
+    """From FROM to ORDER BY."""
     given = {name: getattr(only, name) for name in _CONDITIONS if getattr(only, name) is not None}
     arguments = {
         name: each.isoformat() if isinstance(each, datetime) else each for name, each in given.items()
     }
-    return " AND ".join(["true", *(_CONDITIONS[name] for name in given)]), arguments
+    where = " AND ".join([also, *(_CONDITIONS[name] for name in given)])
+    sql = (
+        f"FROM df.instances i JOIN df._runs r ON r.id = i.id WHERE {where} ORDER BY by.created_at DESC, by.id"
+    )
+    return sql.replace("by.", "r." if only.workflow or only.undo_failed else "i."), arguments
 
 
 def list_runs(only: Filter, limit: int) -> Query[list[RunState]]:
-    where, arguments = _where(only)
+    matching, arguments = _matching(only)
     sql = f"""SELECT coalesce(json_agg(page), '[]') FROM (
-        SELECT id, status, workflow, key, label, parent_id, created_at, ended_at, coalesce(undo_failed, false) AS undo_failed
-        FROM df.runs r WHERE {where} ORDER BY created_at DESC, id LIMIT {{limit}}::integer) page"""
+        SELECT i.id, status, workflow, key, i.label, parent_id, i.created_at, ended_at, undo_failed
+        {matching} LIMIT {{limit}}::integer) page"""
     return Query(sql, arguments | {"limit": limit}, list[RunState])
 
 
 def resume_all(only: Filter) -> Query[list[str]]:
     """A child is left to its parent, whose resume takes it along."""
-    where, arguments = _where(only)
-    sql = f"""SELECT coalesce(json_agg(id || df._resume(id, handle, NULL)::text), '[]') FROM (
-        SELECT r.id, stored.handle FROM df.runs r JOIN df._runs stored ON stored.id = r.id
-        JOIN df.instances i ON i.id = r.id
-        WHERE {where} AND i.status = 'failed' AND stored.progress ->> 'undo_begun' IS NULL AND r.parent_id IS NULL
-        ORDER BY r.created_at, r.id FOR UPDATE OF i) failed"""
+    can_resume = "i.status = 'failed' AND r.progress ->> 'undo_begun' IS NULL AND r.parent_id IS NULL"
+    matching, arguments = _matching(only, can_resume)
+    sql = f"""SELECT coalesce(json_agg(id || df._resume(id, handle, NULL)::text), '[]')
+        FROM (SELECT i.id, r.handle {matching} FOR UPDATE OF i) failed"""
     return Query(sql, arguments, list[str])

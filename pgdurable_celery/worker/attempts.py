@@ -7,6 +7,7 @@ import contextvars
 import logging
 import os
 import random
+import time
 import uuid
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -93,6 +94,7 @@ class Attempt:
         self.call = call
         self.retries = retries
         self.is_settled = False
+        self._claimed_at = time.monotonic()
 
     @classmethod
     def claim(cls, runtime: Runtime, ticket: Ticket, retries: int) -> Attempt | Literal["early"] | None:
@@ -114,6 +116,11 @@ class Attempt:
     def step(self) -> Step:
         call = self.call
         return Step(call.run, call.node, call.item, self.ticket.attempt, call.idempotency_key)
+
+    def begin(self) -> None:
+        """A process that was frozen since its claim may have lost the lease, and must not start now."""
+        if time.monotonic() - self._claimed_at > self.settings.lease / 2:
+            raise Abandoned("the claim is too old to act on")
 
     def watching(self, session: Session) -> contextlib.AbstractContextManager[None]:
         return self.runtime.watchdog.watching(self.ticket.id, self.token, session)

@@ -68,6 +68,7 @@ def _run(runtime: Runtime, task: Any, body: Callable[..., Any], args: Any, kwarg
         args = errbacks.arguments(task, attempt.call.failure, args, kwargs)
     step = CURRENT_STEP.set(attempt.step)
     try:
+        attempt.begin()
         return _Ending(task, attempt, is_ahead=attempt is ahead).of(functools.partial(body, *args, **kwargs))
     except Abandoned as reason:
         logger.info("Run %s node %s: %s", attempt.call.run, attempt.call.node, reason)

@@ -117,10 +117,12 @@ class Message:
             options["link"], options["link_error"] = links(runtime, self.ticket)
         else:
             options["ignore_result"] = runtime.can_ignore_results
-        if task := runtime.app.tasks.get(self.name):
+        task = runtime.app.tasks.get(self.name)
+        # An error callback's arguments are not complete until it runs, so they cannot be checked.
+        if task and not (isinstance(self.call, TaskCall) and self.call.failure):
             task.apply_async(tuple(self.args), self.kwargs, **options)
         else:
-            runtime.app.send_task(self.name, self.args, self.kwargs, **options)
+            runtime.app.send_task(self.name, self.args, self.kwargs, **self.route | options)
 
 
 def open_chord(runtime: Runtime, header: Sequence[Message]) -> dict[str, Any]:

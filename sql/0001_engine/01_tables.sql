@@ -136,8 +136,11 @@ CREATE TABLE df._runs (
     result json,
     error json,
     undo_failed boolean NOT NULL DEFAULT false,
+    created_at timestamptz NOT NULL DEFAULT now(),  -- as in df.instances, for the indexes below
     ended_at timestamptz
 ) WITH (fillfactor = 70);
+CREATE INDEX runs_by_workflow ON df._runs (workflow, created_at DESC, id) WHERE workflow IS NOT NULL;
+CREATE INDEX runs_by_failed_undo ON df._runs (created_at DESC, id) WHERE undo_failed;
 CREATE UNIQUE INDEX runs_by_key ON df._runs (key, submitted_by) WHERE key IS NOT NULL;
 CREATE INDEX runs_by_parent ON df._runs (parent_id) WHERE parent_id IS NOT NULL;
 CREATE INDEX runs_by_end ON df._runs (ended_at) WHERE ended_at IS NOT NULL;

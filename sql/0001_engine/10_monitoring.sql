@@ -5,10 +5,11 @@ RETURN (SELECT format('0.1.0 (built %s)', to_char(max(applied_at) AT TIME ZONE '
 
 CREATE FUNCTION df.target_database() RETURNS text LANGUAGE sql STABLE RETURN current_database();
 
-CREATE FUNCTION df.status(instance_id text) RETURNS text LANGUAGE sql STABLE STRICT
+-- These three are volatile, so that they see what an await_instance in the same statement waited for.
+CREATE FUNCTION df.status(instance_id text) RETURNS text LANGUAGE sql STRICT
 RETURN (SELECT i.status FROM df.instances i WHERE i.id = instance_id);
 
-CREATE FUNCTION df.result(instance_id text) RETURNS text LANGUAGE sql STABLE STRICT
+CREATE FUNCTION df.result(instance_id text) RETURNS text LANGUAGE sql STRICT
 RETURN (
     SELECT n.result::text FROM df.instances i JOIN df.nodes n ON (n.instance_id, n.id) = (i.id, i.root_node)
     WHERE i.id = result.instance_id AND n.status = 'completed' AND i.status NOT IN ('failed', 'cancelled')
@@ -17,7 +18,7 @@ RETURN (
 CREATE FUNCTION df._public_error(p_error json) RETURNS jsonb LANGUAGE sql IMMUTABLE STRICT
 RETURN '{"node": null, "attempts": 0, "sqlstate": null}' || (p_error::jsonb - '{bases,is_fatal}'::text[]);
 
-CREATE FUNCTION df.error(instance_id text) RETURNS jsonb LANGUAGE sql STABLE STRICT
+CREATE FUNCTION df.error(instance_id text) RETURNS jsonb LANGUAGE sql STRICT
 RETURN (SELECT df._public_error(r.error) FROM df._runs r WHERE r.id = instance_id);
 
 -- A run with all that is known of it, for dashboards and the Python client.

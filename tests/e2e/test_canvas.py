@@ -48,7 +48,10 @@ def test_nested_groups_flatten_and_a_chain_unrolls_a_group_of_one(fleet):
 
 def test_partial_arguments_chunks_and_maps(fleet):
     add, echo = (signature(name, app=fleet.app) for name in ("add", "echo"))
-    assert fleet.result(from_canvas(chain(add.clone((1,)), add.clone((10,))).clone((2,)))) == 13
+    assert fleet.result(from_canvas(add.clone((1, 2)) | group(add.clone((10,)), add.clone((20,))))) == [
+        13,
+        23,
+    ]
     assert fleet.result(from_canvas(tasks.add.chunks([(1, 1), (2, 2), (3, 3)], 2))) == [[2, 4], [6]]
     assert fleet.result(from_canvas(tasks.add.starmap([(1, 2), (3, 4)]) | echo)) == [3, 7]
 

@@ -17,13 +17,9 @@ from pgdurable_celery import (
     task,
     wait_for_signal,
 )
-from tests.support.site import error_of, statuses, wait_until_running
+from tests.support.site import error_of, insert, statuses, wait_until_running
 from tests.support.tasks import add, boom, echo, flaky, gated, mark
 from tests.support.waiting import PATIENCE, until
-
-
-def insert(tag, note):
-    return sql(f"INSERT INTO marks (tag, note) VALUES ('{tag}', '{note}') RETURNING note")
 
 
 def test_a_timeout_interrupts_a_statement_and_can_be_caught(fleet, tag):

@@ -4,12 +4,14 @@ import base64
 import email
 import gzip
 import json
+import subprocess
 import time
 
 import pytest
 
 from pgdurable_celery import http, join, loop, ref
 from pgdurable_celery.local.processes import free_port
+from tests.support.programs import program
 from tests.support.site import error_of
 from tests.support.waiting import PATIENCE
 
@@ -144,3 +146,26 @@ def test_loopback_is_blocked_unless_it_is_listed(own_fleet, web):
     assert not web.requests
     assert fleet.result(http(web.url.replace("127.0.0.1", "localhost")))["ok"]
     assert web.requests[0].headers["Host"].startswith("localhost:")
+
+
+def test_a_secret_reaches_the_server_and_nothing_else(own_fleet, web):
+    secret = "t0p s3cret/value"
+    fleet = own_fleet()
+    fleet.worker(secret_token=secret, secret_hook=f"{web.url}/private-path", concurrency=1)
+    web.answer(200, secret.encode()).answer(500, secret.encode())
+    headers = {"Authorization": "Bearer {secret.TOKEN}", "X-Given": "$input"}
+    response = fleet.result(http(web.url + "/?key={secret.TOKEN}", headers=headers), "{secret.TOKEN}")
+    (request,) = web.requests
+    assert (request.path, request.headers["Authorization"]) == (
+        "/?key=t0p%20s3cret%2Fvalue",
+        f"Bearer {secret}",
+    )
+    assert (request.headers["X-Given"], response["body"]) == ("{secret.TOKEN}", "***")
+
+    _, error = fleet.failure(http("{secret.HOOK}", headers=headers), "x", attempts=1)
+    assert (web.requests[1].path, error.message) == ("/private-path", "HTTP GET *** returned 500: ***")
+    assert "PGDURABLE_SECRET_OTHER" in fleet.failure(http(web.url + "/{secret.OTHER}"))[1].message
+    assert "URL or a header" in fleet.failure(http(web.url, body="{secret.TOKEN}"))[1].message
+    stored = subprocess.check_output([program(fleet, "pg_dump"), fleet.url], text=True) + fleet.log()
+    assert "s3cret" not in stored
+    assert "private-path" not in stored

@@ -72,6 +72,10 @@ def test_page(project, page):
     python("doctest", "--option=ELLIPSIS", "page.txt")
 
 
+def test_the_sql_reference(project):
+    run_sql(*project[:2], "docs/sql.md")
+
+
 def test_the_testing_page(project):
     assert "2 passed" in project[2]("pytest", "test_shop.py")
 

@@ -56,3 +56,10 @@ SELECT df.start(df.retry('SELECT 1 / 0', attempts => 4, delay => 0) & df.retry('
 SELECT df.await_instance(:'id', 60);
 SELECT pg_temp.same(array_agg(node_id || ':' || attempt || ':' || (error ->> 'sqlstate') ORDER BY node_id, attempt),
     '{00000002:1:22012,00000002:2:22012,00000002:3:22012,00000002:4:22012,00000003:1:22012}') FROM df.node_attempts(:'id');
+
+-- One statement can wait for a run and then read it.
+SELECT df.start('SELECT pg_sleep(0.2)') AS id \gset
+SELECT pg_temp.same(ARRAY[df.await_instance(:'id'), df.status(:'id'), df.result(:'id')::jsonb ->> 'row_count'], '{completed,completed,1}');
+
+SELECT df.start('SELECT 1' ~> df.loop(df.fail('no'))) AS id \gset
+SELECT pg_temp.same(pg_temp.outcome(:'id'), '"Loop sub-orchestration failed: no"');

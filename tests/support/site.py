@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import secrets
 from pathlib import Path
 
@@ -9,8 +10,9 @@ import psycopg
 import pytest
 from celery import Celery
 
-from pgdurable_celery import Durable, RunFailed
+from pgdurable_celery import Durable, RunFailed, sql
 from pgdurable_celery.local import processes, servers
+from tests.support.alternatives import DIRECT
 from tests.support.waiting import PATIENCE, until
 
 ROOT = Path(__file__).parents[2]
@@ -55,10 +57,22 @@ class Site:
     def start_sql(self, expression, **options):
         return self.durable.get(self.value(f"SELECT df.start({expression})", **options))
 
+    def count(self, status):
+        return self.value("SELECT count(*) FROM df.instances WHERE status = %s", status)
+
     def is_executing(self, text):
         active = """SELECT count(*) FROM pg_stat_activity
             WHERE state = 'active' AND pid <> pg_backend_pid() AND strpos(query, %s) > 0"""
         return self.value(active, text) > 0
+
+
+def sized(full, quick):
+    """`make soak` runs the tests that use this at the size that the manual speaks of."""
+    return full if os.environ.get("TEST_SIZE") == "full" else quick
+
+
+def insert(tag, note=""):
+    return sql(f"INSERT INTO marks (tag, note) VALUES ('{tag}', '{note}') RETURNING note")
 
 
 def error_of(run):
@@ -75,25 +89,35 @@ def statuses(run):
     return {name: node.inferred_status for name, node in by_name(run).items()}
 
 
-def wait_until_running(run, name):
-    until(lambda: statuses(run)[name] == "running")
+def wait_until_running(run, name, timeout=PATIENCE):
+    until(lambda: statuses(run)[name] == "running", timeout)
 
 
 class Fleet(Site):
-    def __init__(self, url, redis_url, held: contextlib.ExitStack, celery=None, **settings):
+    def __init__(
+        self,
+        url,
+        redis_url,
+        held: contextlib.ExitStack,
+        route=DIRECT,
+        celery=None,
+        transport=None,
+        **settings,
+    ):
         super().__init__(url)
         self.held, self.redis_url = held, redis_url
         self.folder = held.enter_context(servers.scratch_folder())
         self.prefix = f"pgdurable-test-{secrets.token_hex(4)}:"
         self.celery = {
-            "broker_url": redis_url,
+            "broker_url": route.broker_url(redis_url),
             "result_backend": redis_url,
             "task_routes": {"foreign.*": {"queue": "foreign"}},
             **servers.key_prefix_settings(self.prefix),
             **(celery or {}),
         }
+        self.celery["broker_transport_options"] |= transport or {}
         self.settings = {
-            "database_url": url,
+            "database_url": route.database_url(url),
             "http_allow": "127.0.0.1",
             "max_result_bytes": 2**20,
             **settings,
@@ -116,6 +140,10 @@ class Fleet(Site):
         self.held.callback(process.kill)
         process.start()
         return process
+
+    def restart(self, worker):
+        worker.kill()
+        worker.start()
 
     def log(self):
         return "".join(worker.log.read_text(errors="replace") for worker in self.workers)

@@ -1,0 +1,1 @@
+"""`make chaos`: random workflows under random faults, judged from the data."""

@@ -1,0 +1,44 @@
+"""The promises, as questions put to the data."""
+
+import json
+
+from pgdurable_celery import RunFailed
+
+
+def end_of(run):
+    try:
+        return "completed", run.result(0)
+    except RunFailed:
+        return "failed", None
+
+
+def violations(site, expected, journal):
+    """The cases that break each promise. `expected` has the ways that each run may end."""
+    notes = [json.loads(line) for line in journal.read_text().splitlines()]
+    effects = dict(site.rows("SELECT key, count(*) FROM effects GROUP BY 1"))
+    recorded = dict(
+        site.rows("SELECT task_id::text, extract(epoch FROM min(ended_at)) FROM df._attempts GROUP BY 1")
+    )
+    live = {
+        run_id
+        for (run_id,) in site.rows("SELECT id FROM df.instances WHERE status IN ('pending', 'running')")
+    }
+    return {
+        "every committed start ended": sorted(live),
+        "each ended with a right result": [
+            run.id for run, ends in expected.items() if run.id not in live and end_of(run) not in ends
+        ],
+        "no start that rolled back exists": site.rows(
+            "SELECT id FROM df.instances WHERE label = 'rolled back'"
+        ),
+        "no SQL effect exists twice": [key for key, count in effects.items() if count > 1],
+        "no SQL effect is missing": [
+            note for note in notes if note["effect"] and note["effect"] not in effects
+        ],
+        "no task started after its outcome was recorded": [
+            note for note in notes if note["at"] > recorded.get(note["task"], float("inf"))
+        ],
+        "no node of an ended run is running or pending": site.rows("""
+            SELECT i.id, n.node_id FROM df.instances i, df.instance_nodes(i.id) n
+            WHERE i.status NOT IN ('pending', 'running') AND n.inferred_status IN ('pending', 'running')"""),
+    }

@@ -1,0 +1,49 @@
+"""The workflows, and the tasks that they run. Tasks write to a file, which no fault reaches."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+from pgdurable_celery import current_step, http, ref, seq, sql, task, wait_for_schedule
+from pgdurable_celery.graph.builders import _node
+from tests.support import random_graphs
+from tests.support.tasks import app
+
+SCHEMA = "CREATE TABLE effects (key text)"
+
+
+def note(request, effect):
+    line = json.dumps({"task": request.id, "at": time.time(), "effect": effect})
+    with Path(os.environ["PGDURABLE_CHAOS_JOURNAL"]).open("a") as journal:
+        journal.write(line + "\n")
+
+
+@app.task(name="chaos.key", bind=True)
+def key(self):
+    note(self.request, None)
+    return current_step().idempotency_key
+
+
+@app.task(name="chaos.work", bind=True, acks_late=True)
+def work(self, effect, *seen):
+    note(self.request, effect)
+    time.sleep(0.02)
+    if (value := random_graphs.work(*seen)) is None:
+        raise ValueError("no luck")
+    return value
+
+
+def random_workflow(rng, web_url):
+    """A graph and the ways it may end. Each piece of work has a SQL effect under a key of its own."""
+
+    def make_work(*seen):
+        upload = _node("HTTP_MULTIPART", url=web_url, parts=[{"name": "file", "data_b64": "AA=="}])
+        extra = rng.choices(
+            [[], [http(web_url)], [upload], [wait_for_schedule("* * * * * *")]], [14, 3, 1, 1]
+        )[0]
+        effect = sql("INSERT INTO effects SELECT $_key FROM pg_sleep(0.02)")
+        return seq(task("chaos.key").named("_key"), effect, *extra, task("chaos.work", ref("_key"), *seen))
+
+    tree, ends = random_graphs.random_case(rng, rng.randint(1, 3))
+    return random_graphs.to_graph(tree, make_work, lambda _: task("chaos.key"), pause=0.05), ends

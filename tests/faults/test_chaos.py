@@ -1,0 +1,9 @@
+"""The short form of `make chaos`."""
+
+from tests.chaos.storm import Storm
+
+
+def test_the_promises_hold_under_every_fault():
+    storm = Storm(seed=1, runs=60, lease=2, patience=90)
+    broken = {check: cases for check, cases in storm.run(one_by_one=False).items() if cases}
+    assert not broken, storm.log[-5000:]

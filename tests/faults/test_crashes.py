@@ -1,0 +1,138 @@
+"""Processes and servers that die."""
+
+import signal
+import sys
+import time
+
+import psycopg
+import pytest
+
+from pgdurable_celery import join, seq, sleep, task
+from tests.support import tasks
+from tests.support.site import error_of, insert, sized, wait_until_running
+from tests.support.waiting import PATIENCE, until
+
+CRASH_AT_NTH_PUBLISH = """
+import os, signal
+from celery import signals
+from tests.support.tasks import database, write_mark
+
+@signals.before_task_publish.connect
+def crash(body, headers, **_):
+    if run := headers.get("pgdurable", body[1]).get("run"):
+        with database() as connection:
+            (nth,) = connection.execute("SELECT input FROM df.runs WHERE id = %s", [run]).fetchone()
+        if write_mark(f"published {run}") == nth:
+            write_mark("crashed", nth)
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_step_that_kills_its_process_every_time_fails_and_others_go_on(own_fleet, tag):
+    fleet = own_fleet(max_deaths=3)
+    fleet.worker()
+    doomed, lucky = (fleet.durable.start(task(tasks.die, f"{tag} {times}", times)) for times in (99, 1))
+    error = error_of(doomed)
+    assert (error.type, len(fleet.marks(f"{tag} 99"))) == ("WorkerLost", 3)
+    assert error.message.startswith("worker lost")
+    assert (lucky.result(PATIENCE), len(lucky.attempts())) == ("survived", 1)
+
+
+def test_a_crash_between_any_commit_and_its_publish_loses_nothing(own_fleet):
+    fleet = own_fleet(lease=1, run_ahead=0, max_deaths=20)
+    worker = fleet.worker(setup=CRASH_AT_NTH_PUBLISH, concurrency=6)
+    # Each publishes its start, a chord of two, its body, a node, that one's retry and body, and a timer.
+    runs = [
+        fleet.durable.start(
+            seq(join(insert(nth), insert(nth)), task(tasks.flaky, f"flaky {nth}", 1), sleep(0.1)), nth
+        )
+        for nth in range(1, 9)
+    ]
+    until(
+        lambda: fleet.count("completed") == len(runs) or (not worker.is_running and fleet.restart(worker)),
+        120,
+    )
+    assert sorted(fleet.marks("crashed")) == list("12345678")
+    assert {len(fleet.marks(nth)) for nth in "12345678"} == {2}
+
+
+def test_a_start_needs_no_broker(own_redis, own_fleet, tag):
+    fleet = own_fleet(redis_url=own_redis.url)
+    fleet.worker(concurrency=1)
+    own_redis.process.kill()
+    run = fleet.durable.start(insert(tag))
+    until(lambda: "The pgdurable relay is waiting" in fleet.log())
+    assert run.status() == "pending"
+    own_redis.process.start()
+    assert (run.wait(PATIENCE), len(fleet.marks(tag))) == ("completed", 1)
+
+
+def test_a_sleep_outlasts_a_restart_and_the_visibility_timeout(own_fleet, tag):
+    fleet = own_fleet(transport={"visibility_timeout": 1})
+    worker = fleet.worker(concurrency=1)
+    run = fleet.durable.start(insert(tag) >> sleep(4).named("nap") >> insert(tag))
+    wait_until_running(run, "nap")
+    fleet.restart(worker)
+    run.result(PATIENCE)
+    count, slept = fleet.rows("SELECT count(*), extract(epoch FROM max(at) - min(at)) FROM marks")[0]
+    assert count == 2
+    assert slept >= 4
+
+
+def test_a_long_healthy_task_runs_once_although_the_broker_delivers_it_again(own_fleet, tag):
+    sweep = {"visibility_timeout": 1, "unacked_restore_interval": 1, "unacked_restore_throttle": 1}
+    fleet = own_fleet(lease=1, run_ahead=0, transport=sweep, celery={"task_acks_late": True})
+    fleet.worker(concurrency=2)
+    run = fleet.durable.start(task(tasks.gated, tag, "done"))
+    until(lambda: fleet.log().count("Task gated[") >= 3)  # Received twice, and ignored once.
+    until(lambda: fleet.value("SELECT now() > min(claimed_at) + interval '4 s' FROM df._due"))
+    fleet.open_gate(tag)
+    assert (run.result(PATIENCE), len(fleet.marks(tag))) == ("done", 1)
+
+
+@pytest.mark.parametrize("successor", ["another", "itself"])
+def test_a_dead_workers_claims_are_taken_over(own_fleet, tag, successor):
+    fleet = own_fleet(**sized({}, {"lease": 1}))
+    first = fleet.worker(concurrency=1)
+    run = fleet.durable.start(task(tasks.gated, tag))
+    until(lambda: fleet.marks(tag))
+    if successor == "another":
+        fleet.worker(concurrency=1)
+    first.kill()
+    died = time.monotonic()
+    if successor == "itself":  # Under the same name.
+        first.start()
+    until(lambda: len(fleet.marks(tag)) == 2)
+    sys.stderr.write(f"Work resumed {time.monotonic() - died:.1f} s after the worker's death\n")
+    fleet.open_gate(tag)
+    assert (run.wait(PATIENCE), len(run.attempts())) == ("completed", 1)
+
+
+def test_an_outage_of_postgresql_spends_no_attempts(own_postgres, own_fleet, tag):
+    fleet = own_fleet(own_postgres.url, lease=2)
+    fleet.worker(concurrency=2)
+    runs = fleet.durable.start_many(seq(*[insert(tag) >> "SELECT pg_sleep(0.05)"] * 5), range(6), attempts=1)
+    until(lambda: fleet.marks(tag))
+    own_postgres.process.stop(signal.SIGQUIT)
+    until(lambda: fleet.log().count("The pgdurable keeper is waiting"))
+    time.sleep(sized(60, 3))  # The length of the outage.
+    own_postgres.process.start()
+    assert ({run.wait(PATIENCE) for run in runs}, len(fleet.marks(tag))) == ({"completed"}, 30)
+
+
+def test_runs_wait_while_postgresql_is_out_of_connections(own_postgres, own_fleet, tag):
+    fleet = own_fleet(own_postgres.url, lease=2)
+    fleet.worker(concurrency=2)
+    hogs = [fleet.connect(autocommit=True)]
+    until(lambda: hogs[0].execute("SELECT FROM pg_stat_activity WHERE query LIKE 'LISTEN%'").rowcount)
+    while True:
+        try:
+            hogs.append(fleet.connect())
+        except psycopg.OperationalError:
+            break
+    runs = fleet.durable.start_many(insert(tag), range(4), attempts=1, connection=hogs[0])
+    until(lambda: "too many clients" in fleet.log())
+    for hog in hogs:
+        hog.close()
+    until(lambda: "is working again" in fleet.log() or "Task pgdurable.sql" in fleet.log())
+    assert ({run.wait(PATIENCE) for run in runs}, len(fleet.marks(tag))) == ({"completed"}, 4)

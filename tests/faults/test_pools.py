@@ -1,0 +1,46 @@
+"""Celery's other ways of running a worker."""
+
+import pytest
+
+from pgdurable_celery import join, seq, sleep, task
+from tests.support import tasks
+from tests.support.site import insert
+from tests.support.waiting import PATIENCE, until
+
+
+@pytest.mark.parametrize(
+    "option", ["--max-tasks-per-child=3", "--pool=threads", "--pool=solo", "--pool=gevent"]
+)
+def test_nothing_is_lost(own_fleet, tag, option):
+    fleet = own_fleet()
+    fleet.worker(option, concurrency=3)
+    graph = seq(
+        insert(tag), join(*[task(tasks.add, 1, 2), insert(tag)] * 2), sleep(0.01), task(tasks.add, 2, 2)
+    )
+    runs = fleet.durable.start_many(graph, range(8), attempts=1)
+    assert ([run.result(PATIENCE) for run in runs], len(fleet.marks(tag))) == ([4] * 8, 24)
+    # A connection shared across a fork would be broken, and these are what a broken one causes.
+    assert "lost the connection" not in fleet.log()
+    assert "is waiting" not in fleet.log()
+
+
+def test_a_warm_shutdown_finishes_its_step_and_leaves_the_rest(own_fleet, tag):
+    fleet = own_fleet(lease=1)
+    worker = fleet.worker(concurrency=1)
+    run = fleet.durable.start(task(tasks.gated, tag) >> insert(tag, "next"))
+    until(lambda: fleet.marks(tag))
+    worker._child.terminate()
+    until(lambda: "Warm shutdown" in fleet.log())
+    fleet.worker(concurrency=1)
+    began = fleet.value("SELECT now()")
+    until(lambda: fleet.value("SELECT min(expires_at) > %s + interval '3 s' FROM df._workers", began))
+    fleet.open_gate(tag)
+    assert (run.wait(PATIENCE), len(fleet.marks(tag)), worker.wait()) == ("completed", 2, 0)
+
+
+@pytest.mark.parametrize("backend", [None, "rpc://"])
+def test_without_chords_a_worker_says_what_to_set_and_still_works(own_fleet, backend):
+    fleet = own_fleet(run_ahead=0, celery={"result_backend": backend})
+    fleet.worker(concurrency=1)
+    assert "Set result_backend" in fleet.log()
+    assert fleet.result(task(tasks.add, 1, 2) & task(tasks.add, 3, 4)) == [3, 7]

@@ -1,0 +1,72 @@
+"""Cancels, signals and users' open transactions, at the worst moment."""
+
+from pgdurable_celery import race, ref, sleep, sql, task, wait_for_signal
+from tests.support import tasks
+from tests.support.site import insert, sized, wait_until_running
+from tests.support.waiting import PATIENCE, until
+
+
+def test_a_cancel_stops_a_prefetched_step_and_one_whose_workers_are_down(own_fleet, tag):
+    fleet = own_fleet(run_ahead=0)
+    early = fleet.durable.start(insert(tag))
+    early.cancel()
+    fleet.worker(concurrency=1)
+    fleet.worker("--queues=other", concurrency=1)
+    blocker = fleet.durable.start(task(tasks.gated, "slot").set(queue="other"))
+    until(lambda: fleet.marks("slot"))
+    prefetched = fleet.durable.start(task(tasks.mark, tag).set(queue="other"))
+    until(lambda: "Task mark[" in fleet.log())
+    fleet.workers[0].kill()  # No coordinator will see the cancel.
+    prefetched.cancel()
+    fleet.open_gate("slot")
+    until(lambda: fleet.log().count("Task mark[") == 2)  # Received, and then ignored.
+    fleet.workers[0].start()
+    assert [run.wait(PATIENCE) for run in (early, prefetched, blocker)] == [
+        "cancelled",
+        "cancelled",
+        "completed",
+    ]
+    assert fleet.marks(tag) == []
+
+
+def test_a_signal_racing_its_wait_or_its_timeout_has_one_outcome(fleet, tag):
+    def graph(timeout):
+        wait = wait_for_signal("go", timeout).named("first") >> insert(tag, "$input")
+        return (
+            wait
+            >> wait_for_signal("go").named("second")
+            >> task(tasks.echo, [ref("first.data"), ref("second.data")])
+        )
+
+    runs = [fleet.durable.start(graph(0.001 + number / 100), number) for number in range(20)]
+    for run in runs:
+        run.signal("go", "a")
+    for run in runs:
+        run.signal("go", "b")
+    assert {tuple(run.result(PATIENCE)) for run in runs} <= {("a", "b"), (None, "a")}
+    assert sorted(map(int, fleet.marks(tag))) == list(range(20))
+
+
+def test_an_app_can_cancel_a_run_and_update_the_rows_that_its_statement_holds(own_fleet, tag):
+    fleet = own_fleet()
+    fleet.worker(concurrency=1)
+    fleet.rows("INSERT INTO marks (tag, note) VALUES (%s, 'new')", tag)
+    update = f"UPDATE marks SET note = 'node' WHERE tag = '{tag}' RETURNING pg_sleep(0.5)"
+    run = fleet.durable.start(update)
+    until(lambda: fleet.is_executing(update))
+    with fleet.connect() as app:
+        had_not_ended = run.cancel(connection=app)
+        app.execute("UPDATE marks SET note = note || ', app'")
+        assert fleet.result("SELECT 1 AS free") == [{"free": 1}]
+    assert fleet.marks(tag) == ["new, app" if had_not_ended and not run.attempts() else "node, app"]
+
+
+def test_an_uncommitted_signal_holds_up_nothing(own_fleet):
+    fleet = own_fleet()
+    fleet.worker(concurrency=1)
+    ticking = sleep(sized(60, 0.3)) >> sql("SELECT 1") >> wait_for_signal("never").named("later")
+    run = fleet.durable.start(race(wait_for_signal("go"), ticking))
+    with fleet.connect() as app:
+        run.signal("go", "late", connection=app)
+        wait_until_running(run, "later", timeout=PATIENCE + 60)
+    assert run.result(PATIENCE)["data"] == "late"

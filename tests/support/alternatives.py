@@ -1,0 +1,95 @@
+"""RabbitMQ as the broker, and PgBouncer between the workers and PostgreSQL."""
+
+import contextlib
+import json
+import shutil
+import socket
+from typing import NamedTuple
+
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+from pgdurable_celery.local import binaries, servers
+from pgdurable_celery.local.processes import Process, free_port
+
+VHOSTS = [f"v{number}" for number in range(40)]
+
+
+class Route(NamedTuple):
+    brokers: object = None
+    pooler_port: int | None = None
+
+    def broker_url(self, redis_url):
+        return next(self.brokers) if self.brokers else redis_url
+
+    def database_url(self, url):
+        return make_conninfo(url, host="127.0.0.1", port=self.pooler_port) if self.pooler_port else url
+
+
+DIRECT = Route()
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def pgbouncer(url):
+    """In transaction mode. Yields its port."""
+    server, port = conninfo_to_dict(url), free_port()
+    with servers.scratch_folder() as folder:
+        (folder / "users").write_text(f'"{server["user"]}" ""\n')
+        (folder / "ini").write_text(
+            f"[databases]\n* = host={server['host']} port={server['port']}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\npool_mode = transaction\n"
+            f"auth_type = trust\nauth_file = users\nauth_user = {server['user']}\nserver_idle_timeout = 2\n"
+        )
+        program = shutil.which("pgbouncer") or "/usr/sbin/pgbouncer"
+        owner = servers.unprivileged_owner(folder)
+        with Process(
+            [program, "ini"], folder / "log", is_ready=lambda: is_listening(port), cwd=folder, **owner
+        ):
+            yield port
+
+
+@contextlib.contextmanager
+def rabbitmq():
+    """Yields URLs, each of a virtual host of its own."""
+    programs = binaries.fetch("rabbitmq-server")
+    port, mapper_port, node_port = (free_port() for _ in range(3))
+    rights = dict.fromkeys(("configure", "read", "write"), ".*")
+    definitions = {
+        "users": [{"name": "guest", "password": "guest", "tags": []}],
+        "vhosts": [{"name": name} for name in VHOSTS],
+        "permissions": [{"user": "guest", "vhost": name, **rights} for name in VHOSTS],
+    }
+    with servers.scratch_folder() as folder:
+        (folder / "definitions.json").write_text(json.dumps(definitions))
+        (folder / "rabbitmq.conf").write_text(
+            f"listeners.tcp.1 = 127.0.0.1:{port}\ndistribution.listener.interface = 127.0.0.1\n"
+            f"load_definitions = {folder}/definitions.json\n"
+        )
+        environment = {
+            "HOME": str(folder),
+            "PATH": f"{programs}:/usr/bin:/bin",
+            "ERL_EPMD_ADDRESS": "127.0.0.1",
+            "ERL_EPMD_PORT": str(mapper_port),
+            "RABBITMQ_NODENAME": "test@localhost",
+            "RABBITMQ_DIST_PORT": str(node_port),
+            "RABBITMQ_CONFIG_FILE": f"{folder}/rabbitmq.conf",
+            "RABBITMQ_MNESIA_BASE": f"{folder}/data",
+            "RABBITMQ_LOG_BASE": str(folder),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": f"{folder}/plugins",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
+        }
+
+        def process(name, at):
+            return Process(
+                [programs / name],
+                folder / f"{name}.out",
+                is_ready=lambda: is_listening(at),
+                environment=environment,
+            )
+
+        with process("epmd", mapper_port), process("rabbitmq-server", port):
+            yield (f"amqp://127.0.0.1:{port}/{name}" for name in VHOSTS)
