@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/.ready
 
-.PHONY: demo dev test chaos soak compat check format lock
+.PHONY: demo dev test chaos bench soak compat check format lock
 
 demo: $(READY)  ## Run the demo on private servers
 	$(BIN)/pgdurable demo
@@ -17,6 +17,10 @@ test: $(READY)  ## Run the tests on private servers
 
 chaos: $(READY)  ## 1,000 workflows under random faults; ARGS="--seed 7"
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+bench: $(READY)  ## Speed beside canvas and DBOS; ARGS="--only sql"
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[bench]"
+	$(BIN)/python -m bench $(ARGS)
 
 soak: $(READY)  ## The fault tests at full size
 	TEST_SIZE=full $(BIN)/pytest --timeout=1800 -rP --show-capture=stderr tests/faults $(ARGS)
@@ -38,7 +42,7 @@ format: $(READY)
 	$(BIN)/ruff format .
 
 lock:  ## Pin the dependencies anew (needs uv)
-	uv pip compile --quiet --universal --python-version 3.11 --all-extras --generate-hashes \
+	uv pip compile --quiet --universal --python-version 3.11 --extra servers --extra test --extra check --generate-hashes \
 		--no-annotate --custom-compile-command "make lock" pyproject.toml -o requirements.txt
 
 $(READY): pyproject.toml requirements.txt

@@ -93,7 +93,9 @@ class Storm:
 
     def _time(self, faults, name, rng):
         """Recovery is over when all that was in flight as the fault struck, or just after, is done."""
-        self._wait_until(lambda: self.fleet.value(AT_RISK))
+        self._wait_until(
+            lambda: self.fleet.value("SELECT count(token) > 4 FROM df._due")
+        )  # Both workers are busy.
         began, before = time.monotonic(), self.fleet.value(AT_RISK) or []
         getattr(faults, name)(rng)
         at_risk = before + (persistently(self.fleet.value, AT_RISK) or [])

@@ -1,0 +1,1 @@
+"""`make bench`: the same work on this package and on its peers."""

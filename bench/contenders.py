@@ -1,0 +1,102 @@
+"""Each contender starts its workers, and yields a function that submits one run of a shape."""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import sys
+
+from celery import Celery, chain, group
+
+from bench import step
+from pgdurable_celery import Durable, join, ref, seq, task
+from pgdurable_celery.local import processes
+
+
+def celery_worker(site, *arguments, **settings):
+    environment = site.environment | {
+        f"PGDURABLE_{name.upper()}": str(given) for name, given in settings.items()
+    }
+    options = (f"--concurrency={step.SLOTS}", "--loglevel=WARNING", *arguments)
+    command = [sys.executable, "-m", "celery", "-A", "bench.celery_app", "worker", *options]
+    with Celery(broker=site.redis_url, set_as_current=False) as app:
+        ping = functools.partial(app.control.ping, timeout=0.2, limit=1)
+        return processes.Process(command, site.folder / "worker.log", is_ready=ping, environment=environment)
+
+
+def node_of(kind):
+    return "INSERT INTO steps VALUES ($input)" if kind == "sql" else task("insert", ref("input"))
+
+
+@contextlib.contextmanager
+def ours(site, kind, *arguments, **settings):
+    durable, node = Durable(database_url=site.url), node_of(kind)
+    durable.migrate()
+    for name, widths in step.SHAPES.items():
+        durable.workflow(name, seq(*(node if width == 1 else join(*[node] * width) for width in widths)))
+    with celery_worker(site, *arguments, database_url=site.url, **settings):
+        yield lambda shape, run: durable.workflows[shape].start(run)
+
+
+@contextlib.contextmanager
+def canvas(site):
+    with (
+        Celery(broker=site.redis_url, backend=site.redis_url, set_as_current=False) as app,
+        celery_worker(site),
+    ):
+
+        def submit(shape, run):
+            one = app.signature("insert", [run], immutable=True)
+            stages = (
+                one.clone() if width == 1 else group(one.clone() for _ in range(width))
+                for width in step.SHAPES[shape]
+            )
+            chain(*stages, app=app).apply_async()
+
+        yield submit
+
+
+@contextlib.contextmanager
+def dbos(site):
+    from dbos import DBOSClient  # noqa: PLC0415 - an extra
+
+    command, log = [sys.executable, "-m", "bench.dbos_app"], site.folder / "dbos.log"
+    worker = processes.Process(
+        command, log, is_ready=lambda: " ready." in worker.output(), environment=site.environment
+    )
+    with worker:
+        client = DBOSClient(system_database_url=site.url)
+        yield lambda shape, run: client.enqueue({"queue_name": "runs", "workflow_name": "run"}, run, shape)
+        client.destroy()
+
+
+def _insert_many(run, count):
+    for _ in range(count):
+        step.insert(run)
+
+
+@contextlib.contextmanager
+def no_engine(site):
+    """Four processes that insert, with no order kept between a wide run's steps."""
+    os.environ.update(site.environment)
+    with multiprocessing.get_context("fork").Pool(step.SLOTS) as pool:
+
+        def submit(shape, run):
+            steps = sum(step.SHAPES[shape])
+            for first in range(0, steps, 50):
+                pool.apply_async(_insert_many, (run, min(50, steps - first)))
+
+        yield submit
+
+
+CONTENDERS = {
+    "canvas": canvas,
+    "sql": functools.partial(ours, kind="sql"),
+    "tasks": functools.partial(ours, kind="task"),
+    "sql, events on": lambda site: ours(site, "sql", "--task-events"),
+    "tasks, events on": lambda site: ours(site, "task", "--task-events"),
+    "sql, run_ahead=0": functools.partial(ours, kind="sql", run_ahead=0),
+    "tasks, run_ahead=0": functools.partial(ours, kind="task", run_ahead=0),
+    "dbos": dbos,
+    "no engine": no_engine,
+}

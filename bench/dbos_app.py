@@ -1,0 +1,45 @@
+"""DBOS, with its queues polled every 10 ms. Branches have a queue of their own, as their parents hold slots."""
+
+import os
+import threading
+
+from dbos import DBOS, Queue
+
+from bench import step
+
+POLL = 0.01
+DBOS(
+    config={
+        "name": "bench",
+        "system_database_url": os.environ["BENCH_DATABASE_URL"],
+        "run_admin_server": False,
+    }
+)
+runs, branches = (
+    Queue(name, worker_concurrency=step.SLOTS, polling_interval_sec=POLL) for name in ("runs", "branches")
+)
+
+
+@DBOS.step()
+def insert(run):
+    step.insert(run, threading.get_ident())
+
+
+@DBOS.workflow()
+def branch(run):
+    insert(run)
+
+
+@DBOS.workflow(name="run")
+def whole(run, shape):
+    for width in step.SHAPES[shape]:
+        if width == 1:
+            insert(run)
+        else:
+            for handle in [branches.enqueue(branch, run) for _ in range(width)]:
+                handle.get_result(polling_interval_sec=POLL)
+
+
+DBOS.launch()
+print(" ready.", flush=True)
+threading.Event().wait()
