@@ -3,7 +3,7 @@
 import os
 import threading
 
-from dbos import DBOS, Queue
+from dbos import DBOS
 
 from bench import step
 
@@ -14,9 +14,6 @@ DBOS(
         "system_database_url": os.environ["BENCH_DATABASE_URL"],
         "run_admin_server": False,
     }
-)
-runs, branches = (
-    Queue(name, worker_concurrency=step.SLOTS, polling_interval_sec=POLL) for name in ("runs", "branches")
 )
 
 
@@ -41,5 +38,7 @@ def whole(run, shape):
 
 
 DBOS.launch()
+DBOS.register_queue("runs", worker_concurrency=step.SLOTS, polling_interval_sec=POLL)
+branches = DBOS.register_queue("branches", worker_concurrency=step.SLOTS, polling_interval_sec=POLL)
 print(" ready.", flush=True)
 threading.Event().wait()

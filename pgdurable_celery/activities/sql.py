@@ -68,8 +68,8 @@ class Host(Protocol):
     def watching(self, session: Session) -> contextlib.AbstractContextManager[None]:
         """Interrupt the session if the attempt stops being wanted, and raise `Abandoned`."""
 
-    def record_within(self, session: Session, value: Value) -> None:
-        """Record success in the open transaction, or raise `Abandoned`."""
+    def commit(self, session: Session, value: Value, cleanup: str) -> None:
+        """Record success in the open transaction, commit it and run `cleanup`, or raise `Abandoned`."""
 
 
 def run(call: SqlCall, host: Host) -> tuple[Value, bool]:
@@ -99,11 +99,15 @@ def _in_transaction(call: SqlCall, host: Host, session: Session) -> Value:
     session.execute("BEGIN ISOLATION LEVEL READ COMMITTED", idle_limit, _SET.format(local="true"))
     with host.watching(session):
         fetched = _fetch(session, call.sql, host.settings.max_result_bytes)
-        woke = session.execute(_HAND_BACK, idle_limit)[1].get_value(0, 0)  # It started or signalled a run.
+        woke = session.execute(_HAND_BACK, idle_limit, "SET LOCAL lock_timeout = 750")[1].get_value(
+            0, 0
+        )  # It started or signalled a run.
     value = rows.to_value(fetched, session.first_value)
+    cleanup = f"{_CLEAN}; {NOTIFY}" if woke else _CLEAN
     if call.database is None:
-        host.record_within(session, value)
-    session.execute("COMMIT", _CLEAN, NOTIFY if woke else "")
+        host.commit(session, value, cleanup)
+    else:
+        session.execute("COMMIT", cleanup)
     return value
 
 

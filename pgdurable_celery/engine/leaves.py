@@ -48,6 +48,7 @@ class Work(Behaviour):
                 due_at=self._due_at(),
                 deadline=self._deadline(),
                 join=self._join(),
+                is_fanned_out=self.place.parent is not None and self.place.parent.kind in {"JOIN", "MAP"},
                 is_racing="RACE" in self.turn.plan.by_kind
                 and any(above.kind == "RACE" for above in self.place.ancestors()),
                 wins=self._wins(),

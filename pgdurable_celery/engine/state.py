@@ -179,6 +179,8 @@ class Command:
     due_at: float | None = None
     deadline: float | None = None
     is_undo: bool = False
+    #: It is a whole branch of a join or item of a map, so its success starts only more of the same.
+    is_fanned_out: bool = False
     is_racing: bool = False
     #: The outermost race that its outcome ends.
     wins: Place | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import time
 from collections.abc import Sequence
 from typing import Any, Literal
 from uuid import UUID
@@ -67,6 +68,7 @@ class Due(Struct):
     attempt: int
     retries: int
     is_opaque: bool
+    is_pooled: bool
 
     @property
     def call(self) -> AnyCall:
@@ -91,6 +93,7 @@ class DueRow(Struct, omit_defaults=True):
     wins: str | None = None
     queue: str | None = None
     is_opaque: bool = False
+    pooled_at: float | None = None
     token: UUID | None = None
     worker: UUID | None = None
     pid: int | None = None
@@ -134,11 +137,12 @@ class Locked(Struct):
     has_undo: bool
     rights: Rights | None
     facts: _StoredFacts | None
+    has_pool: bool
     due: list[Due]
 
 
 class Overtaken(Exception):
-    """An outcome was recorded during the advance, which must be rolled back and done again."""
+    """The advance cannot stand as it was worked out, and must be done again under the run's lock."""
 
 
 _plan = functools.lru_cache(_CACHED_RUNS)(Plan)
@@ -152,6 +156,9 @@ class StoredRun:
         self.id = run_id
         self._caller: Caller
         self._known: Facts | None = None
+        self._last: Locked  # as the last advance left it
+        self._asked_at = 0.0
+        self._is_foreseeing = False
         self._version = -1
         self._is_whole = False  # The cache holds every row there is.
         self._executions: dict[Key, Execution | None] = {}
@@ -165,7 +172,7 @@ class StoredRun:
     def lock(self, caller: Caller, **how: str) -> Locked | None:
         """None if the run has ended, or is locked by a cancel that has not committed."""
         self._caller = caller
-        self._known = self._known or _facts.get(self.id)
+        self._known, self._asked_at = self._known or _facts.get(self.id), time.monotonic()
         locked: Locked | None = caller.call(
             "_lock_run", self.id, self._known and self._known.handle, into=Locked | None, **how
         )
@@ -176,7 +183,34 @@ class StoredRun:
 
     def advance(self, locked: Locked) -> tuple[Changes, list[UUID]]:
         """What follows from the due rows, and which of them that uses up."""
-        run = Situation(
+        events: list[Event] = []
+        consumed: list[UUID] = []
+        for due in locked.due:
+            if due.kind != "work":
+                recorded = codec.load_as(Recorded, due.payload or "{}")
+                events.append(_event(due, recorded))
+                consumed += filter(None, (due.id, recorded.link))
+        return advance(self._situation(locked), self, events), consumed
+
+    def foresee(self, caller: Caller, outcome: Outcome) -> tuple[Locked, Changes]:
+        """What follows from one outcome if nothing else has happened, worked out with no lock.
+
+        Raises `Overtaken` if it needs the lock: to take a signal, or to touch other work or runs.
+        """
+        # Counted from before the database was asked, this clock is never behind: no timer is set early.
+        now = self._last.now - self._asked_at + (asked_at := time.monotonic())
+        locked = self._last = replace(self._last, now=now, has_pool=False)
+        self._caller, self._asked_at, self._is_foreseeing = caller, asked_at, True
+        try:
+            changes = advance(self._situation(locked), self, [outcome])
+        finally:
+            self._is_foreseeing = False
+        if changes.abandoned or any(command.child for command in changes.commands):
+            raise Overtaken
+        return locked, changes
+
+    def _situation(self, locked: Locked) -> Situation:
+        return Situation(
             self._read_facts(locked.facts),
             locked.now,
             locked.resumes,
@@ -185,14 +219,6 @@ class StoredRun:
             locked.has_undo,
             locked.rights,
         )
-        events: list[Event] = []
-        consumed: list[UUID] = []
-        for due in locked.due:
-            if due.kind != "work":
-                recorded = codec.load_as(Recorded, due.payload or "{}")
-                events.append(_event(due, recorded))
-                consumed += filter(None, (due.id, recorded.link))
-        return advance(run, self, events), consumed
 
     def give_up(self, locked: Locked, error: Exception) -> tuple[Changes, list[UUID]]:
         """Fail a run that cannot be advanced, such as one with a hand-written graph that is wrong."""
@@ -203,25 +229,28 @@ class StoredRun:
 
     def save(self, changes: Changes, consumed: Sequence[UUID], rows: Sequence[DueRow]) -> bool:
         """Returns whether some other run has become due."""
+        ids = "{" + ",".join(map(str, consumed)) + "}"
         answer = self._caller.call(
-            "_save",
-            self.id,
-            "{" + ",".join(map(str, consumed)) + "}",
-            changes.abandoned or None,
-            changes.cleared or None,
-            changes.pruned or None,
-            list(changes.executions.values()) or None,
-            list(changes.bindings.values()) or None,
-            rows or None,
-            changes.progress,
-            changes.ending,
+            "_save", self.id, ids, changes.abandoned or None, *self.writes(changes, rows)
         )
         if answer == "overtaken":
             raise Overtaken
         return bool(answer == "woke")
 
+    @staticmethod
+    def writes(changes: Changes, rows: Sequence[DueRow]) -> tuple[object, ...]:
+        """The last arguments of `df._save`."""
+        written = (list(changes.executions.values()), list(changes.bindings.values()))
+        return (
+            *(each or None for each in (changes.cleared, changes.pruned, *written, rows)),
+            changes.progress,
+            changes.ending,
+        )
+
     def committed(self, locked: Locked, changes: Changes) -> None:
         self._version = locked.version + 1
+        progress = changes.progress or locked.progress
+        self._last = replace(locked, version=self._version, progress=progress, facts=None, due=[])
         self._executions |= changes.executions
         self._bindings |= changes.bindings
         if changes.ending:
@@ -282,6 +311,8 @@ class StoredRun:
         return names
 
     def take_signal(self, name: str) -> Value:
+        if self._is_foreseeing:
+            raise Overtaken
         value: Value = self._caller.call("_take_signal", self.id, name, into=Value)
         return value
 

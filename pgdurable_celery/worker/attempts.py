@@ -9,8 +9,9 @@ import os
 import random
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
 import msgspec
@@ -23,7 +24,7 @@ from pgdurable_celery.engine.calls import AnyCall, TaskCall
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.values import Value
-from pgdurable_celery.store.connections import Session
+from pgdurable_celery.store.connections import BEGIN, Session
 from pgdurable_celery.store.coordination import Recorded
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
 
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 HEADER = "pgdurable"
 #: A longer wait is left to the relay, so that no worker holds a message through it.
 MAX_COUNTDOWN = 2.0
+REFUSED = "DF003"
 
 
 class Ticket(Struct, frozen=True):
@@ -76,6 +78,16 @@ def current_step() -> Step | None:
     return CURRENT_STEP.get()
 
 
+class Shortcut(NamedTuple):
+    """A function of sql/ that records a success and does more, in the same commit."""
+
+    function: str
+    arguments: tuple[object, ...]  # after those of the record
+    into: Any
+    answered: Callable[[Any], None]
+    unanswered: Callable[[], None]
+
+
 class _Seized(Struct):
     call: AnyCall
     attempt: int
@@ -94,6 +106,7 @@ class Attempt:
         self.call = call
         self.retries = retries
         self.is_settled = False
+        self.shortcut: Callable[[Session, Value], Shortcut | None] | None = None
         self._claimed_at = time.monotonic()
 
     @classmethod
@@ -125,17 +138,36 @@ class Attempt:
     def watching(self, session: Session) -> contextlib.AbstractContextManager[None]:
         return self.runtime.watchdog.watching(self.ticket.id, self.token, session)
 
-    def record_within(self, session: Session, value: Value) -> None:
+    def commit(self, session: Session, value: Value, cleanup: str) -> None:
+        """Record success inside the statement's own transaction, and commit both or neither."""
         try:
-            accepted = session.call_privately(
-                "_record", *self._record_arguments(Recorded(value), is_atomic=True)
-            )
-        except psycopg.OperationalError as error:
-            raise Abandoned(
-                f"the outcome could not be recorded: {error}", died=session.connection.broken
-            ) from error
-        if not accepted:
-            raise Abandoned("the statement was rolled back, since its node is no longer wanted")
+            if self.call.role:
+                session.call_privately("_record", *self._record_arguments(Recorded(value), is_atomic=True))
+                session.execute("COMMIT", cleanup)
+            else:
+                self._record_success(session, value, is_atomic=True, after=f"COMMIT; {cleanup}")
+        except psycopg.Error as error:
+            if error.sqlstate == REFUSED:
+                raise Abandoned("the statement was rolled back, since its node is no longer wanted") from None
+            if isinstance(error, psycopg.OperationalError) and not (error.sqlstate or "").startswith("54"):
+                raise Abandoned(
+                    f"the outcome could not be recorded: {error}", died=session.connection.broken
+                ) from error
+            raise
+
+    def _record_success(self, session: Session, value: Value, *, is_atomic: bool, **how: str) -> None:
+        plan, self.shortcut = self.shortcut, None  # If it fails, the next try is a plain one.
+        if not (shortcut := plan and plan(session, value)):
+            session.call("_record", *self._record_arguments(Recorded(value), is_atomic=is_atomic), **how)
+            return
+        record = (self.ticket.id, self.token, Recorded(value), is_atomic, self.runtime.queue)
+        try:
+            answer = session.call(shortcut.function, *record, *shortcut.arguments, into=shortcut.into, **how)
+        except BaseException:
+            shortcut.unanswered()
+            raise
+        with contextlib.suppress(*TRANSIENT):
+            shortcut.answered(answer)
 
     def succeed(self, result: object) -> None:
         """Raises `BadValue`, with nothing recorded, if the result cannot be stored."""
@@ -144,8 +176,17 @@ class Attempt:
             raise BadValue(
                 f"the result is over max_result_bytes ({self.settings.max_result_bytes}); store it, and return its id"
             )
+
+        def record() -> bool:
+            with self.database.session() as session:
+                self._record_success(session, value, is_atomic=False, before=BEGIN, after="COMMIT")
+            return True
+
         try:
-            self._write("_record", *self._record_arguments(Recorded(value), is_atomic=False))
+            if self.shortcut:
+                self._settle(record)
+            else:
+                self._write("_record", *self._record_arguments(Recorded(value), is_atomic=False))
         except psycopg.DataError as error:
             raise BadValue(f"the result cannot be stored: {error.diag.message_primary}") from None
 
@@ -223,11 +264,9 @@ class Attempt:
         """Give the claim back, so that the work is done again without spending an attempt."""
         self.is_settled = True
         try:
-            self.database.call(
-                "_release", self.ticket.id, self.token, self.settings.max_deaths if died else None
-            )
+            self.database.call("_release", self.token, self.settings.max_deaths if died else None)
         except TRANSIENT:
-            self.runtime.watchdog.disown(self.ticket.id, self.token, died=died)
+            self.runtime.watchdog.disown(self.token, died=died)
 
     def _record_arguments(self, outcome: Recorded, *, is_atomic: bool) -> tuple[object, ...]:
         return (
@@ -241,12 +280,19 @@ class Attempt:
         )
 
     def _write(self, function: str, *args: object, notify: bool = False) -> None:
+        self._settle(lambda: self.database.call(function, *args, notify=notify))
+
+    def _settle(self, write: Callable[[], bool]) -> None:
         try:
-            accepted = write_status(lambda: self.database.call(function, *args, notify=notify))
+            accepted = write_status(write)
         except TRANSIENT as error:
             raise Abandoned(
                 f"the outcome could not be recorded, so recovery will redo the node: {error}"
             ) from error
+        except psycopg.Error as error:
+            if error.sqlstate != REFUSED:
+                raise
+            accepted = False
         if not accepted:
             raise Abandoned("the outcome was dropped, since the node is no longer this attempt's")
         self.is_settled = True
@@ -255,12 +301,9 @@ class Attempt:
 def _take(runtime: Runtime, work: UUID, function: str, *which: object, into: Any) -> tuple[UUID, Any]:
     def take() -> tuple[UUID, Any]:
         token = uuid.uuid4()
-        try:
+        with runtime.watchdog.claiming(token):
             return token, runtime.database.call(
                 function, work, *which, token, runtime.worker_id, os.getpid(), into=into
             )
-        except BaseException:
-            runtime.watchdog.disown(work, token)  # It may have committed with its answer lost.
-            raise
 
     return write_status(take)

@@ -162,6 +162,11 @@ def wake_coordinator(runtime: Runtime, run_id: str) -> None:
         send(runtime, names.COORDINATOR, {"run": run_id})
 
 
+def send_lane(runtime: Runtime, run_id: str, pooled_by: float | None = None) -> None:
+    with best_effort(run_id):
+        send(runtime, names.LANE, {"run": run_id, "pooled_by": pooled_by})
+
+
 def _coordinator(runtime: Runtime, run_id: str) -> Signature[Any]:
     return _signature(runtime, names.COORDINATOR, {"run": run_id}, immutable=True)
 

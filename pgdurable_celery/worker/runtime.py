@@ -27,6 +27,7 @@ T = TypeVar("T")
 SQL_TASK = "pgdurable.sql"
 HTTP_TASK = "pgdurable.http"
 COORDINATOR = "pgdurable.coordinator"
+LANE = "pgdurable.lane"
 REPORT = "pgdurable.report"
 REPORT_FAILURE = "pgdurable.report_failure"
 MARKER = "pgdurable.marker"
@@ -100,6 +101,10 @@ class Runtime:
         """Whether a worker with this package runs the task from that queue."""
         is_served_here = task in self.app.tasks and queue in self.profile().queues
         return is_served_here or bool(self._ask_fleet("_is_served", task, queue))
+
+    def fleet_slots(self) -> int:
+        """How many of the engine's own tasks can run at once."""
+        return int(self._ask_fleet("_fleet_slots", self.queue) or 1)
 
     def _ask_fleet(self, *call: Any, into: Any = Any) -> Any:
         expires_at, answer = self._fleet.get(call, (0, None))

@@ -14,7 +14,7 @@ from pgdurable_celery.errors import DurableError
 from pgdurable_celery.worker import guard, reports
 from pgdurable_celery.worker import runtime as names
 from pgdurable_celery.worker.attempts import Attempt
-from pgdurable_celery.worker.coordinator import coordinate
+from pgdurable_celery.worker.coordinator import Coordinator
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
 
 
@@ -58,7 +58,11 @@ def register(runtime: Runtime) -> None:
 
     @engine_task(names.COORDINATOR)
     def coordinator(*, run: str) -> None:
-        coordinate(runtime, run)
+        Coordinator(runtime, run).coordinate()
+
+    @engine_task(names.LANE)
+    def lane(*, run: str, pooled_by: float | None) -> None:
+        Coordinator(runtime, run).work_through_pool(pooled_by)
 
     # A report is the only copy of its outcome, so it waits out an outage of the database.
     patient = {"autoretry_for": TRANSIENT, "max_retries": None, "default_retry_delay": 2}
@@ -66,13 +70,13 @@ def register(runtime: Runtime) -> None:
     @engine_task(names.REPORT, **patient)
     def report(result: object, *, run: str, work: str, attempt: int) -> None:
         reports.record_success(runtime, UUID(work), attempt, result)
-        coordinate(runtime, run)
+        Coordinator(runtime, run).coordinate()
 
     # With one positional argument, Celery sends an errback as a message instead of calling it in place.
     @engine_task(names.REPORT_FAILURE, **patient)
     def report_failure(task_id: str, *, run: str, work: str, attempt: int) -> None:
         reports.record_failure(runtime, UUID(work), attempt, reports.failure_of(runtime, task_id))
-        coordinate(runtime, run)
+        Coordinator(runtime, run).coordinate()
 
     @engine_task(names.MARKER, send_events=False)
     def marker(*, queue: str, sent_at: float) -> int:

@@ -38,7 +38,7 @@ class Watchdog:
         self._settings = settings
         self._lock = threading.Lock()
         self._statements: dict[UUID, _Statement] = {}
-        self._disowned: dict[UUID, tuple[UUID, bool]] = {}
+        self._disowned: dict[UUID, bool] = {}
         self._thread = threading.Thread(target=self._run, name="pgdurable-watchdog", daemon=True)
 
     @contextlib.contextmanager
@@ -56,14 +56,23 @@ class Watchdog:
                 session.is_reusable = False  # It could still land on the next statement.
                 raise Abandoned("the statement was interrupted, since its node is no longer wanted")
 
-    def disown(self, work: UUID, token: UUID, *, died: bool = False) -> None:
+    @contextlib.contextmanager
+    def claiming(self, token: UUID) -> Iterator[None]:
+        """A claim that raises may have committed, with its answer lost."""
+        try:
+            yield
+        except BaseException:
+            self.disown(token)
+            raise
+
+    def disown(self, token: UUID, *, died: bool = False) -> None:
         """Give back a claim, if it is held, as soon as the database can be reached.
 
         Its lease would never run out, since the worker is alive.
         """
         with self._lock:
             self._start()
-            self._disowned[token] = (work, died)
+            self._disowned[token] = died
 
     def _start(self) -> None:
         if self._thread.ident is None:
@@ -75,8 +84,8 @@ class Watchdog:
             try:
                 self._database.close(only_idle_guests=True)
                 self._interrupt_unwanted()
-                for token, (work, died) in list(self._disowned.items()):
-                    self._database.call("_release", work, token, self._settings.max_deaths if died else None)
+                for token, died in list(self._disowned.items()):
+                    self._database.call("_release", token, self._settings.max_deaths if died else None)
                     del self._disowned[token]
             except (DatabaseUnavailable, psycopg.Error) as error:
                 logger.debug("The watchdog will try again: %s", error)

@@ -200,10 +200,11 @@ CREATE TABLE df._signals (
 
 -- Whatever must happen next, written in the transaction that made it necessary.
 --
---   due_at   from then on a coordinator of the run takes the row
---   queue    a message that will lead to the row is on this queue; without one, the relay sends it
---   lost_at  a marker sent down that queue after this time finds the message lost
---   token    an attempt is running, and only this token can record its outcome
+--   due_at     from then on a coordinator of the run takes the row
+--   queue      a message that will lead to the row is on this queue; without one, the relay sends it
+--   lost_at    a marker sent down that queue after this time finds the message lost
+--   pooled_at  the work has no message of its own, and any lane of the run may claim it
+--   token      an attempt is running, and only this token can record its outcome
 CREATE TABLE df._due (
     id uuid PRIMARY KEY DEFAULT gen_random_uuid(),  -- for work, the id of its Celery task
     instance_id text NOT NULL,
@@ -216,6 +217,7 @@ CREATE TABLE df._due (
     due_at timestamptz,
     queue text,
     lost_at timestamptz,
+    pooled_at timestamptz,
     sends integer NOT NULL DEFAULT 0,
     deadline timestamptz,  -- of the nearest timeout, so that it holds while no slot is free
     is_undo boolean NOT NULL DEFAULT false,
@@ -235,7 +237,8 @@ CREATE TABLE df._due (
 CREATE INDEX due_by_run ON df._due (instance_id, due_at);
 CREATE INDEX due_unsent ON df._due (due_at) WHERE queue IS NULL AND due_at IS NOT NULL;
 CREATE INDEX due_sent ON df._due (queue, lost_at) WHERE queue IS NOT NULL;
-CREATE INDEX due_claimed ON df._due (worker) WHERE worker IS NOT NULL;
+CREATE INDEX due_claimed ON df._due (token) WHERE token IS NOT NULL;
+CREATE INDEX due_pooled ON df._due (instance_id, pooled_at, item, node) WHERE pooled_at IS NOT NULL;
 CREATE INDEX due_by_child ON df._due (child_id) WHERE child_id IS NOT NULL;
 
 -- One row for each start of a worker. Its claims are leased until expires_at.

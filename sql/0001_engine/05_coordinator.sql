@@ -48,9 +48,11 @@ BEGIN
             'label', v_run.label, 'attempts', v_run.attempts,
             'database', nullif(v_run.database, current_database())
         ) END,
+        'has_pool', EXISTS (SELECT FROM df._due WHERE instance_id = p_id AND pooled_at IS NOT NULL),
         'due', (
             SELECT coalesce(json_agg(d), '[]') FROM (
-                SELECT id, kind, node, item, generation, payload::text, attempt, retries, is_opaque
+                SELECT id, kind, node, item, generation, payload::text, attempt, retries, is_opaque,
+                       pooled_at IS NOT NULL AS is_pooled
                 FROM df._due WHERE instance_id = p_id AND due_at <= v_now ORDER BY due_at FOR UPDATE
             ) d
         )
@@ -277,7 +279,9 @@ BEGIN
     IF v_version = 1 THEN
         UPDATE df.instances SET status = 'running', updated_at = clock_timestamp() WHERE id = p_id AND status = 'pending';
     END IF;
-    DELETE FROM df._due WHERE id = ANY (p_consumed);
+    IF p_consumed IS NOT NULL THEN
+        DELETE FROM df._due WHERE id = ANY (p_consumed);
+    END IF;
     IF p_abandoned IS NOT NULL THEN
         IF NOT df._abandon(p_id, p_abandoned) THEN
             RETURN 'overtaken';
@@ -287,22 +291,22 @@ BEGIN
         -- A row that exists is work being sent again, and keeps its counts.
         WITH written AS (
             INSERT INTO df._due AS d (
-                id, instance_id, kind, node, item, generation, stamp, payload, due_at, queue, lost_at,
+                id, instance_id, kind, node, item, generation, stamp, payload, due_at, queue, lost_at, pooled_at,
                 deadline, is_undo, is_racing, wins, is_opaque, token, worker, pid, claimed_at
             )
             SELECT id, p_id, kind, node, item, generation, stamp, payload, to_timestamp(due_at), queue,
-                   CASE WHEN queue IS NOT NULL THEN df._lost_at(0) END,
+                   CASE WHEN queue IS NOT NULL THEN df._lost_at(0) END, to_timestamp(pooled_at),
                    to_timestamp(deadline), coalesce(is_undo, false), coalesce(is_racing, false), wins::int4range,
                    coalesce(is_opaque, false), token, worker, pid,
                    CASE WHEN token IS NOT NULL THEN clock_timestamp() END
             FROM json_to_recordset(p_due) r(
                 id uuid, kind text, node integer, item integer[], generation bigint[], stamp text, payload json,
                 due_at float8, queue text, deadline float8, is_undo boolean, is_racing boolean, wins text,
-                is_opaque boolean, token uuid, worker uuid, pid integer
+                is_opaque boolean, pooled_at float8, token uuid, worker uuid, pid integer
             )
             ON CONFLICT (id) DO UPDATE
-            SET (due_at, queue, is_opaque, token, worker, pid, claimed_at) = (
-                    excluded.due_at, excluded.queue, excluded.is_opaque, excluded.token, excluded.worker,
+            SET (due_at, queue, pooled_at, is_opaque, token, worker, pid, claimed_at) = (
+                    excluded.due_at, excluded.queue, excluded.pooled_at, excluded.is_opaque, excluded.token, excluded.worker,
                     excluded.pid, excluded.claimed_at),
                 lost_at = CASE WHEN excluded.queue IS NOT NULL THEN df._lost_at(d.sends) END
             RETURNING id, kind, payload

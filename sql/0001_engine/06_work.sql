@@ -70,7 +70,7 @@ BEGIN
 END $$;
 
 -- Record a node's last attempt. This is all that another role's connection may call, and a SQL
--- node calls it inside its statement's transaction (p_atomic), which must roll back on false.
+-- node calls it inside its statement's transaction (p_atomic), which a refusal then aborts.
 --
 -- p_queue is where the coordinator's message will be. p_show has df.nodes updated now, for a node
 -- whose coordinator waits for the rest of a chord.
@@ -79,23 +79,24 @@ CREATE FUNCTION df._record(
 ) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE
+    c_refusal CONSTANT text := 'the outcome is dropped: its attempt is over, or no longer wanted';
     v_due df._due;
     v_shown df._executions;
 BEGIN
     SELECT * INTO v_due FROM df._due WHERE id = p_id AND token = p_token;
     IF NOT FOUND OR v_due.deadline <= clock_timestamp() THEN
-        RETURN false;
+        RAISE SQLSTATE 'DF003' USING MESSAGE = c_refusal;
     END IF;
     IF p_atomic AND v_due.is_racing THEN
         -- Rivals commit one at a time, so that the later sees the earlier.
         PERFORM FROM df._runs WHERE id = v_due.instance_id AND pg_try_advisory_xact_lock(uuid_hash_extended(handle, 0));
         IF NOT FOUND THEN
-            RETURN false;
+            RAISE SQLSTATE 'DF003' USING MESSAGE = c_refusal;
         END IF;
     END IF;
     IF p_atomic THEN
         IF NOT df._pin_run(v_due) THEN
-            RETURN false;
+            RAISE SQLSTATE 'DF003' USING MESSAGE = c_refusal;
         END IF;
     END IF;
     PERFORM p_outcome::jsonb;  -- Fail the node now, not the coordinator later.
@@ -104,7 +105,7 @@ BEGIN
         lost_at = df._lost_at(0), token = NULL, worker = NULL
     WHERE id = p_id AND token = p_token;
     IF NOT FOUND THEN
-        RETURN false;
+        RAISE SQLSTATE 'DF003' USING MESSAGE = c_refusal;
     END IF;
     PERFORM df._log_attempt(v_due, p_error, NOT p_atomic AND (p_error IS NULL OR v_due.payload ->> 'type' <> 'SqlCall'));
     IF p_show THEN
@@ -164,12 +165,12 @@ END $$;
 -- Void a claim and make its work due again, spending no attempt. If it is given up because the
 -- process or connection running it died, p_max_deaths bounds how often. A claim whose outcome did
 -- commit has no token any more, which settles a commit whose answer was lost.
-CREATE FUNCTION df._release(p_id uuid, p_token uuid, p_max_deaths integer) RETURNS boolean
+CREATE FUNCTION df._release(p_token uuid, p_max_deaths integer) RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_due df._due;
 BEGIN
-    SELECT * INTO v_due FROM df._due WHERE id = p_id AND token = p_token FOR UPDATE;
+    SELECT * INTO v_due FROM df._due WHERE token = p_token FOR UPDATE;
     IF NOT FOUND THEN
         RETURN false;
     ELSIF v_due.deaths + 1 >= p_max_deaths THEN
@@ -179,7 +180,7 @@ BEGIN
         UPDATE df._due
         SET deaths = deaths + (p_max_deaths IS NOT NULL)::integer, token = NULL, worker = NULL, claimed_at = NULL,
             is_opaque = false, due_at = clock_timestamp() + interval '100 ms'
-        WHERE id = p_id;
+        WHERE id = v_due.id;
     END IF;
     RETURN true;
 END $$;

@@ -9,8 +9,11 @@ import psutil
 import redis
 
 SABOTAGE = {
-    "tokens": {"_claim": (" AND token IS NULL", ""), "_record": ("RETURN false", "RETURN true")},
-    "recovery": {"_reap": ("worker IS NOT NULL", "false"), "_marker_arrived": ("queue = p_queue", "false")},
+    "tokens": {
+        "_claim": (" AND token IS NULL", ""),
+        "_record": ("RAISE SQLSTATE 'DF003' USING MESSAGE = c_refusal", "RETURN true"),
+    },
+    "recovery": {"_reap": ("token IS NOT NULL", "false"), "_marker_arrived": ("queue = p_queue", "false")},
 }
 
 

@@ -132,14 +132,8 @@ def test_an_outcome_cannot_be_forged(fleet, new_role, tag):
     until(lambda: fleet.is_executing(tag))
     work = fleet.value("SELECT id FROM df._due WHERE instance_id = %s", run.id)
     for token in (None, work):
-        assert (
-            role.value(
-                """SELECT df._record(%s, %s, '{"value": {"data": 1}}', NULL, false, NULL, true)""",
-                work,
-                token,
-            )
-            is False
-        )
+        with pytest.raises(psycopg.Error, match="the outcome is dropped"):
+            role.value("""SELECT df._record(%s, %s, '{"value": {"data": 1}}', NULL, false, NULL, true)""", work, token)
     for forgery in (
         "UPDATE df.instances SET status = 'completed'",
         "UPDATE df.nodes SET status = 'completed'",

@@ -56,7 +56,7 @@ $$;
 -- Renew a worker's lease. Returns the processes that hold claims under it, or NULL if the worker
 -- has no row yet and must call again with its tasks.
 CREATE FUNCTION df._heartbeat(p_id uuid, p_name text, p_tasks json, p_profile jsonb, p_lease double precision)
-RETURNS json LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+RETURNS json LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     v_expires_at timestamptz := clock_timestamp() + make_interval(secs => p_lease);
 BEGIN
@@ -68,11 +68,14 @@ BEGIN
         INSERT INTO df._workers
         VALUES (p_id, p_name, ARRAY(SELECT json_array_elements_text(p_tasks)), p_profile, v_expires_at);
     END IF;
-    RETURN to_json(ARRAY(SELECT DISTINCT pid FROM df._due WHERE worker = p_id));
+    RETURN to_json(ARRAY(SELECT DISTINCT pid FROM df._due WHERE token IS NOT NULL AND worker = p_id));
 END $$;
 
 CREATE FUNCTION df._worker_profile(p_id uuid) RETURNS jsonb LANGUAGE sql STABLE
 RETURN (SELECT profile FROM df._workers WHERE id = p_id);
+
+CREATE FUNCTION df._fleet_slots(p_queue text) RETURNS bigint LANGUAGE sql STABLE
+RETURN (SELECT sum((profile ->> 'slots')::integer) FROM df._workers WHERE expires_at > now() AND profile -> 'queues' ? p_queue);
 
 -- Whether a worker with this package serves the task on the queue. One that has just gone counts,
 -- since it is most likely restarting.
@@ -82,9 +85,9 @@ RETURN EXISTS (SELECT FROM df._workers WHERE p_task = ANY (tasks) AND profile ->
 -- Release the claims of p_worker's dead processes and, if p_expired, those whose lease has run out.
 CREATE FUNCTION df._reap(p_worker uuid, p_dead json, p_expired boolean, p_lease double precision, p_max_deaths integer)
 RETURNS integer LANGUAGE sql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
-    SELECT count(df._release(id, token, p_max_deaths)) FROM (
-        SELECT id, token FROM df._due d
-        WHERE worker IS NOT NULL AND (
+    SELECT count(df._release(token, p_max_deaths)) FROM (
+        SELECT token FROM df._due d
+        WHERE token IS NOT NULL AND (
             worker = p_worker AND p_dead::jsonb @> to_jsonb(pid)
             OR p_expired AND now() > coalesce(
                 -- A worker's first claim can come before its first heartbeat.

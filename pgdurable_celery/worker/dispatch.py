@@ -1,0 +1,187 @@
+"""Where each piece of ready work goes: this slot, a chord, or the run's pool.
+
+A pool is for a fan-out with more nodes than the fleet has slots. Its nodes get no message each.
+Instead one *lane* is sent for each slot, and works through them as run-ahead does.
+"""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from pgdurable_celery.engine.calls import AnyCall
+from pgdurable_celery.engine.state import Changes, Command
+from pgdurable_celery.errors import NodeError
+from pgdurable_celery.graph.values import storable_text
+from pgdurable_celery.store.coordination import Due, DueRow, Locked
+from pgdurable_celery.worker import messages, reports, run_ahead
+from pgdurable_celery.worker.attempts import Attempt
+from pgdurable_celery.worker.messages import Message
+from pgdurable_celery.worker.relay import POLL
+from pgdurable_celery.worker.runtime import TRANSIENT, Runtime
+
+
+@dataclass
+class Ahead:
+    """Work that is claimed for this slot."""
+
+    message: Message
+    attempt: Attempt
+    #: What made it ready, if that happened here.
+    command: Command | None = None
+    #: The pool's next node is to follow it.
+    is_lane: bool = False
+
+    def __post_init__(self) -> None:
+        self.attempt.ticket = replace(self.attempt.ticket, shares_chord=self.is_lane)
+
+
+@dataclass
+class Dispatch:
+    """Decided before the commit, and done after it."""
+
+    runtime: Runtime
+    run_id: str
+    may_run_ahead: bool = True
+    now: float = 0
+    rows: list[DueRow] = field(default_factory=list)
+    chords: dict[object, list[Message]] = field(default_factory=lambda: defaultdict(list))
+    ahead: Ahead | None = None
+    lanes: int = 0
+    #: Work that fails without being sent: its id, its attempt, why, and whether to retry it.
+    failures: list[tuple[uuid.UUID, int, NodeError, bool]] = field(default_factory=list)
+    _poolable: list[tuple[DueRow, Message, object]] = field(default_factory=list)
+
+    @property
+    def is_due_soon(self) -> bool:
+        """Sooner than a relay would look by itself."""
+        return any(row.due_at and row.due_at < self.now + POLL for row in self.rows)
+
+    def plan(self, changes: Changes, locked: Locked) -> None:
+        self.now = locked.now
+        for due in locked.due:
+            if due.kind == "work" and not any(
+                subtree.holds(due.node or 0, due.item or ()) for subtree in changes.abandoned
+            ):
+                self._plan_again(due)
+        for command in changes.commands:
+            self.rows.append(row := DueRow.of(command, uuid.uuid4()))
+            if command.call and not (command.due_at and command.due_at > self.now):
+                self._place(row, command.call, command=command, is_fanned_out=command.is_fanned_out)
+        # A pool whose rows are overdue may have lost its lanes.
+        self._plan_pool(has_lanes=locked.has_pool and not any(due.is_pooled for due in locked.due))
+
+    def _plan_again(self, due: Due) -> None:
+        if due.is_opaque:
+            message = (
+                f"the task has not reported within opaque_deadline ({self.runtime.settings.opaque_deadline:g} s): "
+                "no worker serves its queue, or the one that got it died, did not know it, or had it revoked"
+            )
+            self.failures.append((due.id, due.attempt, NodeError("TaskLost", message), True))
+        else:
+            self.rows.append(DueRow(due.id, "work"))
+            self._place(self.rows[-1], due.call, due.attempt, due.retries, is_fanned_out=due.is_pooled)
+
+    def _place(
+        self,
+        row: DueRow,
+        call: AnyCall,
+        attempt: int = 1,
+        retries: int = 0,
+        *,
+        command: Command | None = None,
+        is_fanned_out: bool,
+    ) -> None:
+        runtime = self.runtime
+        try:
+            message = Message.of(runtime, row.id, call, attempt, retries)
+        except TRANSIENT:
+            raise
+        except Exception as error:  # noqa: BLE001 - routing runs the user's code
+            row.due_at = self.now
+            self.failures.append((row.id, attempt, _cannot_send(error), False))
+            return
+        row.due_at, chord = None, (command and command.join) or row.id
+        can_run_here = runtime.settings.run_ahead and run_ahead.is_possible(runtime, message)
+        if can_run_here and self.may_run_ahead and not self.ahead:
+            row.token, row.worker, row.pid = uuid.uuid4(), runtime.worker_id, os.getpid()
+            self.ahead = Ahead(message, Attempt(runtime, message.ticket, row.token, call, retries), command)
+        elif message.is_opaque:
+            row.is_opaque, row.due_at = True, self.now + runtime.settings.opaque_deadline
+            self.chords[row.id].append(message)
+        else:
+            row.queue = message.ticket.queue
+            # A lane's shortcut is for the workers' own role, and ignores priorities.
+            is_plain = row.queue == runtime.queue and not (call.role or message.route.get("priority"))
+            if can_run_here and is_fanned_out and is_plain:
+                self._poolable.append((row, message, chord))
+            else:
+                self.chords[chord].append(message)
+
+    def _plan_pool(self, *, has_lanes: bool) -> None:
+        slots = self.runtime.fleet_slots() if self._poolable else 1
+        is_pooling = has_lanes or len(self._poolable) >= slots
+        for row, message, chord in self._poolable:
+            if is_pooling:
+                row.pooled_at = self.now
+            else:
+                self.chords[chord].append(message)
+        ahead = self.ahead
+        is_lane = bool(is_pooling and ahead and ahead.command and ahead.command.is_fanned_out)
+        if ahead and is_lane:
+            self.ahead = Ahead(ahead.message, ahead.attempt, is_lane=True)
+        if is_pooling and self._poolable:
+            self.lanes = (1 if has_lanes else slots) - is_lane
+
+    def publish(self) -> None:
+        try:
+            for header in self.chords.values():
+                self._publish(header)
+            for _ in range(self.lanes):
+                messages.send_lane(self.runtime, self.run_id, pooled_by=self.now)
+            for work, attempt, error, may_retry in self.failures:
+                reports.record_failure(self.runtime, work, attempt, error, may_retry=may_retry)
+        except BaseException:
+            self.disown()
+            raise
+
+    def disown(self) -> None:
+        """Its claim will not be acted on. It may have committed, with the answer lost."""
+        if self.ahead:
+            self.runtime.watchdog.disown(self.ahead.attempt.token)
+
+    def _publish(self, header: list[Message]) -> None:
+        runtime, unsent = self.runtime, list(reversed(header))
+        with messages.best_effort(self.run_id):
+            chord = (
+                messages.open_chord(runtime, header) if runtime.has_chords and not header[0].is_opaque else {}
+            )
+            while unsent:
+                message = unsent[-1]
+                message.ticket = replace(message.ticket, shares_chord=len(header) > 1)
+                try:
+                    message.send(
+                        runtime, **chord, **({"group_index": len(header) - len(unsent)} if chord else {})
+                    )
+                except messages.BROKER_ERRORS:
+                    raise
+                except Exception as error:  # noqa: BLE001 - such as arguments that the task does not take
+                    self.failures.append(
+                        (message.ticket.id, message.ticket.attempt, _cannot_send(error), False)
+                    )
+                unsent.pop()
+        # No marker looks for an opaque message, which would otherwise wait out its whole deadline.
+        if (
+            unsent
+            and unsent[0].is_opaque
+            and (attempt := Attempt.seize(runtime, unsent[0].ticket.id, unsent[0].ticket.attempt))
+        ):
+            attempt.release(died=False)
+
+
+def _cannot_send(error: Exception) -> NodeError:
+    return NodeError(type(error).__name__, storable_text(f"the task cannot be sent: {error}"))

@@ -1,0 +1,59 @@
+-- Shortcuts for a coordinator that runs nodes in its own slot. Each does in one commit what
+-- df._record and a later call would, and falls back on df._record alone.
+
+-- Record a success, and save the advance that the coordinator has worked out from it ahead of time.
+-- That holds only if nothing else has happened to the run since p_version.
+CREATE FUNCTION df._record_and_save(
+    p_work uuid, p_token uuid, p_outcome json, p_atomic boolean, p_queue text, p_id text, p_version bigint,
+    p_cleared json, p_pruned json, p_executions json, p_bindings json, p_due json, p_progress json, p_end json
+) RETURNS json LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    v_due df._due;
+    v_now timestamptz := clock_timestamp();
+BEGIN
+    PERFORM FROM df.instances WHERE id = p_id FOR NO KEY UPDATE SKIP LOCKED;
+    IF FOUND THEN
+        DELETE FROM df._due
+        WHERE id = p_work AND token = p_token AND coalesce(deadline > v_now, true) AND NOT is_racing
+          AND EXISTS (SELECT FROM df._runs WHERE id = p_id AND version = p_version AND cancel_reason IS NULL)
+          AND NOT EXISTS (SELECT FROM df._due WHERE instance_id = p_id AND due_at <= v_now)
+        RETURNING * INTO v_due;
+    END IF;
+    IF NOT FOUND THEN
+        PERFORM df._record(p_work, p_token, p_outcome, NULL, p_atomic, p_queue, false);
+        RETURN NULL;
+    END IF;
+    PERFORM df._log_attempt(v_due, NULL, NOT p_atomic);
+    RETURN to_json(df._save(p_id, NULL, NULL, p_cleared, p_pruned, p_executions, p_bindings, p_due, p_progress, p_end));
+END $$;
+
+-- Claim the oldest work in a run's pool, if it was pooled by the time p_by.
+CREATE FUNCTION df._take_pooled(p_id text, p_by double precision, p_token uuid, p_worker uuid, p_pid integer)
+RETURNS json LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    v_due df._due;
+BEGIN
+    PERFORM FROM df.instances WHERE id = p_id FOR KEY SHARE SKIP LOCKED;
+    IF FOUND THEN
+        SELECT * INTO v_due FROM df._due WHERE instance_id = p_id AND pooled_at <= coalesce(to_timestamp(p_by), 'infinity')
+        ORDER BY pooled_at, item, node LIMIT 1 FOR UPDATE SKIP LOCKED;
+    END IF;
+    IF NOT FOUND OR NOT df._is_wanted(v_due) THEN
+        RETURN NULL;
+    END IF;
+    UPDATE df._due
+    SET token = p_token, worker = p_worker, pid = p_pid, claimed_at = clock_timestamp(),
+        due_at = NULL, queue = NULL, lost_at = NULL, pooled_at = NULL, sends = 0
+    WHERE id = v_due.id;
+    RETURN json_build_object('id', v_due.id, 'call', v_due.payload);
+END $$;
+
+CREATE FUNCTION df._record_and_take(
+    p_work uuid, p_token uuid, p_outcome json, p_atomic boolean, p_queue text,
+    p_id text, p_next_token uuid, p_worker uuid, p_pid integer
+) RETURNS json LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM df._record(p_work, p_token, p_outcome, NULL, p_atomic, p_queue, true);
+    RETURN df._take_pooled(p_id, NULL, p_next_token, p_worker, p_pid);
+END $$;
