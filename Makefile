@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/.ready
 
-.PHONY: demo dev test chaos bench soak compat check format lock
+.PHONY: demo dev test chaos bench growth soak compat check format lock
 
 demo: $(READY)  ## Run the demo on private servers
 	$(BIN)/pgdurable demo
@@ -21,6 +21,9 @@ chaos: $(READY)  ## 1,000 workflows under random faults; ARGS="--seed 7"
 bench: $(READY)  ## Speed beside canvas and DBOS; ARGS="--only sql"
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[bench]"
 	$(BIN)/python -m bench $(ARGS)
+
+growth: $(READY)  ## Cost at ten times the size, memory and fairness
+	$(BIN)/python -m bench.growth
 
 soak: $(READY)  ## The fault tests at full size
 	TEST_SIZE=full $(BIN)/pytest --timeout=1800 -rP --show-capture=stderr tests/faults $(ARGS)

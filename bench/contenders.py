@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import multiprocessing
 import os
 import sys
@@ -54,6 +55,7 @@ def canvas(site):
             chain(*stages, app=app).apply_async()
 
         yield submit
+        gc.collect()  # Results unsubscribe as they go, which needs Redis.
 
 
 @contextlib.contextmanager

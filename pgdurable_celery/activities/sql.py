@@ -31,6 +31,7 @@ from pgdurable_celery.store.connections import NOTIFY, OWN, Database, Login, Ses
 # Substitution relies on standard strings, and reading results on the rest.
 _SETTINGS = {
     "df.in_workflow": "true",
+    "df.woke": "false",
     "standard_conforming_strings": "on",
     "TimeZone": "UTC",
     "DateStyle": "ISO",
@@ -38,13 +39,10 @@ _SETTINGS = {
     "bytea_output": "hex",
     "client_connection_check_interval": "1000",  # so that a dead worker's statement stops
 }
-_SET = "SELECT " + ", ".join(
-    f"pg_catalog.set_config('{name}', '{setting}', {{local}})" for name, setting in _SETTINGS.items()
-)
 # Deferred triggers and held cursors are the user's code too, and must run before the engine's rows
 # are locked. Then whatever role or setting the statement left behind is undone.
 _HAND_BACK = (
-    "SET CONSTRAINTS ALL IMMEDIATE; SELECT pg_catalog.current_setting('df.woke', true); "
+    "SET CONSTRAINTS ALL IMMEDIATE; SHOW df.woke; "
     "CLOSE ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; RESET ALL"
 )
 # DISCARD ALL, less the cached plans of the engine's functions.
@@ -81,7 +79,7 @@ def run(call: SqlCall, host: Host) -> tuple[Value, bool]:
             return _in_transaction(call, host, session), call.database is None
         except _NEEDS_NO_TRANSACTION:
             session.is_reusable = False  # Its settings will outlive the statement.
-            session.execute("ROLLBACK", _SET.format(local="false"))
+            session.execute("ROLLBACK", _set(session, "SESSION"))
             with host.watching(session):
                 fetched = _fetch(session, call.sql, host.settings.max_result_bytes)
             return rows.to_value(fetched, session.first_value), False
@@ -96,19 +94,29 @@ def run(call: SqlCall, host: Host) -> tuple[Value, bool]:
 
 def _in_transaction(call: SqlCall, host: Host, session: Session) -> Value:
     idle_limit = f"SET LOCAL idle_in_transaction_session_timeout = {int(host.settings.lease * 2000)}"
-    session.execute("BEGIN ISOLATION LEVEL READ COMMITTED", idle_limit, _SET.format(local="true"))
+    session.execute("BEGIN ISOLATION LEVEL READ COMMITTED", idle_limit, _set(session, "LOCAL"))
     with host.watching(session):
         fetched = _fetch(session, call.sql, host.settings.max_result_bytes)
         woke = session.execute(_HAND_BACK, idle_limit, "SET LOCAL lock_timeout = 750")[1].get_value(
             0, 0
         )  # It started or signalled a run.
     value = rows.to_value(fetched, session.first_value)
-    cleanup = f"{_CLEAN}; {NOTIFY}" if woke else _CLEAN
+    cleanup = f"{_CLEAN}; {NOTIFY}" if woke == b"true" else _CLEAN
     if call.database is None:
         host.commit(session, value, cleanup)
     else:
         session.execute("COMMIT", cleanup)
     return value
+
+
+def _set(session: Session, scope: str) -> str:
+    """The server keeps the client told of some settings, and those that are right are left alone."""
+    reported = session.pgconn.parameter_status
+    return "; ".join(
+        f"SET {scope} {name} = '{setting}'"
+        for name, setting in _SETTINGS.items()
+        if (reported(name.encode()) or b"").decode().partition(",")[0].removeprefix("Etc/") != setting
+    )
 
 
 @contextlib.contextmanager

@@ -63,7 +63,7 @@ class Work(Behaviour):
             "run": run.facts.id,
             "node": place.id,
             "item": self.execution.item,
-            "idempotency_key": self.turn.idempotency_key(self.execution),
+            "idempotency_key": "" if place.kind == "SQL" else self.turn.idempotency_key(self.execution),
             "retry": calls.retry_for(place, run.facts.attempts),
             "options": {
                 name: given

@@ -14,6 +14,7 @@ from pgdurable_celery.graph.refs import NAME, Scope
 from pgdurable_celery.graph.values import Column, Value
 
 _BARE_REFERENCE = re.compile(rf"\s*\${NAME}(\.\w+)*\??\s*")
+_ORDINARY = re.compile(r"\s*(select|insert|update|delete|with)\s", re.IGNORECASE)
 _JSON_TYPES = {"json", "jsonb"}
 _TRANSACTION_CONTROL = {"BEGIN", "START", "COMMIT", "END", "ROLLBACK", "ABORT", "SAVEPOINT", "RELEASE"}
 
@@ -21,7 +22,23 @@ _TRANSACTION_CONTROL = {"BEGIN", "START", "COMMIT", "END", "ROLLBACK", "ABORT", 
 def substitute(sql: str, scope: Scope) -> str:
     if not PLACEHOLDER.search(sql):
         return sql
-    return _Statement(f"SELECT {sql}" if _BARE_REFERENCE.fullmatch(sql) else sql, scope).filled()
+    if _BARE_REFERENCE.fullmatch(sql):
+        sql = f"SELECT {sql}"
+    if _has_only_bare_references(sql):
+        return placeholders.fill(sql, scope, _as_expression)
+    return _Statement(sql, scope).filled()
+
+
+@functools.lru_cache(256)
+def _has_only_bare_references(sql: str) -> bool:
+    """The usual case, which needs no lexing again: no variable, and no reference in a string or comment."""
+    bare = {token.start for token in sql_lexer.tokens(sql) if token.kind == "placeholder"}
+    return all(found["name"] and found.start() in bare for found in PLACEHOLDER.finditer(sql))
+
+
+def _as_expression(placeholder: Placeholder) -> str:
+    """The spaces keep the value from fusing with its neighbours."""
+    return f" {_row_set(placeholder) if placeholder.is_row_set else literal(placeholder.value)} "
 
 
 def referenced_names(sql: str) -> list[str]:
@@ -33,6 +50,8 @@ def referenced_names(sql: str) -> list[str]:
 
 
 def controls_transaction(sql: str) -> bool:
+    if _ORDINARY.match(sql):
+        return False
     first, second, *_ = [*itertools.islice(sql_lexer.words(sql), 2), "", ""]
     return first in _TRANSACTION_CONTROL or (first in {"PREPARE", "SET"} and second == "TRANSACTION")
 
@@ -71,8 +90,7 @@ class _Statement:
 
     def _outside_string(self, placeholder: Placeholder) -> str:
         if not self._admit(placeholder).is_raw:
-            # The spaces keep the value from fusing with its neighbours.
-            return f" {_row_set(placeholder) if placeholder.is_row_set else literal(placeholder.value)} "
+            return _as_expression(placeholder)
         before, after = self.sql[: placeholder.start][-1:], self.sql[placeholder.end :][:1]
         joined = before.strip("'\"$") + placeholder.text
         last = [*sql_lexer.tokens(joined)][-1:]

@@ -6,6 +6,7 @@ Every message has a due row behind it, so one that cannot be sent, or is lost, c
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import uuid
 from collections.abc import Iterator, Sequence
@@ -69,7 +70,6 @@ class Message:
 
     @classmethod
     def of(cls, runtime: Runtime, work: uuid.UUID, call: AnyCall, attempt: int, retries: int) -> Message:
-        app: Any = runtime.app
         options = dict(call.options)
         if reserved := _RESERVED_HEADERS & options.get("headers", {}).keys():
             raise BadValue(f"the header {min(reserved)!r} is Celery's own, and cannot be set")
@@ -80,13 +80,8 @@ class Message:
             name = names.SQL_TASK if isinstance(call, SqlCall) else names.HTTP_TASK
             args, kwargs = [], {"run": call.run, "node": call.node}
             options.setdefault("queue", runtime.queue)
-        task = app.tasks.get(name)
-        own = (
-            {key: option for key, option in task._get_exec_options().items() if option is not None}
-            if task
-            else {}
-        )
-        route = app.amqp.router.route(own | options, name, args, kwargs, task)
+        is_default = not (call.options or isinstance(call, TaskCall))
+        route = _engine_route(runtime, name) if is_default else _route(runtime, name, args, kwargs, options)
         queue = route["queue"]
         goes_elsewhere = route.get("routing_key") not in {None, queue.routing_key} and "exchange" in route
         is_opaque = isinstance(call, TaskCall) and (goes_elsewhere or not runtime.is_served(name, queue.name))
@@ -100,6 +95,8 @@ class Message:
     @property
     def kwargsrepr(self) -> str:
         """With the run's id in it, which is how a search in Flower finds a run's tasks."""
+        if not (isinstance(self.call, TaskCall) and self.kwargs):
+            return repr(self.kwargs or {"run": self.call.run})
         name = "run" if self.kwargs.get("run", self.call.run) == self.call.run else "pgdurable_run"
         return saferepr({name: self.call.run} | self.kwargs, 1024)
 
@@ -123,6 +120,23 @@ class Message:
             task.apply_async(tuple(self.args), self.kwargs, **options)
         else:
             runtime.app.send_task(self.name, self.args, self.kwargs, **self.route | options)
+
+
+def _route(runtime: Runtime, name: str, args: Any, kwargs: Any, options: dict[str, Any]) -> dict[str, Any]:
+    app: Any = runtime.app
+    task = app.tasks.get(name)
+    own = (
+        {key: option for key, option in task._get_exec_options().items() if option is not None}
+        if task
+        else {}
+    )
+    route: dict[str, Any] = app.amqp.router.route(own | options, name, args, kwargs, task)
+    return route
+
+
+@functools.lru_cache(8)
+def _engine_route(runtime: Runtime, name: str) -> dict[str, Any]:
+    return _route(runtime, name, (), {}, {"queue": runtime.queue})
 
 
 def open_chord(runtime: Runtime, header: Sequence[Message]) -> dict[str, Any]:
@@ -154,7 +168,7 @@ def links(runtime: Runtime, ticket: Ticket) -> tuple[Signature[Any], Signature[A
 
 def send(runtime: Runtime, name: str, kwargs: dict[str, Any], **options: Any) -> None:
     options = {"queue": runtime.queue, "ignore_result": True, "add_to_parent": False, **options}
-    runtime.app.send_task(name, (), kwargs, **options)
+    runtime.app.send_task(name, (), kwargs, argsrepr="()", kwargsrepr=repr(kwargs), **options)
 
 
 def wake_coordinator(runtime: Runtime, run_id: str) -> None:

@@ -53,6 +53,9 @@ class Profile(Struct, frozen=True):
     slots: int = 0
 
 
+_MAYBE_PROFILE = Profile | None
+
+
 class Runtime:
     def __init__(self, app: Celery, settings: Settings, database: Callable[[], Database]) -> None:
         self.app = app
@@ -65,12 +68,12 @@ class Runtime:
     def database(self) -> Database:
         return self._database()
 
-    @property
+    @functools.cached_property
     def queue(self) -> str:
         """For the engine's own tasks."""
         return self.settings.queue or self.app.conf.task_default_queue
 
-    @property
+    @functools.cached_property
     def worker_id(self) -> UUID:
         return UUID(os.environ[WORKER_ID])
 
@@ -95,7 +98,7 @@ class Runtime:
         return isinstance(self.app.backend, RedisBackend) or not self.has_chords
 
     def profile(self) -> Profile:
-        return self._ask_fleet("_worker_profile", self.worker_id, into=Profile | None) or Profile()
+        return self._ask_fleet("_worker_profile", self.worker_id, into=_MAYBE_PROFILE) or Profile()
 
     def is_served(self, task: str, queue: str) -> bool:
         """Whether a worker with this package runs the task from that queue."""

@@ -40,21 +40,21 @@ def register(runtime: Runtime) -> None:
         return decorator
 
     @engine_task(names.SQL_TASK, bind=True)
-    def sql_node(task: Any, *, run: str, node: str) -> dict[str, int]:
+    def sql_node(task: Any, *, run: str, node: str) -> str:
         attempt = _attempt(task, run, node)
         assert isinstance(attempt.call, SqlCall)
         value, attempt.is_settled = sql.run(attempt.call, attempt)
         if not attempt.is_settled:
             attempt.succeed(value)
-        return {"rows": value.data.get("rows_affected", value.data["row_count"])}
+        return f"{value.data.get('rows_affected', value.data['row_count'])} row(s)"
 
     @engine_task(names.HTTP_TASK, bind=True)
-    def http_node(task: Any, *, run: str, node: str) -> dict[str, int]:
+    def http_node(task: Any, *, run: str, node: str) -> str:
         attempt = _attempt(task, run, node)
         assert isinstance(attempt.call, HttpCall)
         value = http.run(attempt.call, runtime.settings)
         attempt.succeed(value)
-        return {"status": value.data["status"]}
+        return f"HTTP {value.data['status']}"
 
     @engine_task(names.COORDINATOR)
     def coordinator(*, run: str) -> None:

@@ -132,7 +132,7 @@ BEGIN
         stamp = format('%s::%s%s', p_id, generation[1] + 1, substring(stamp FROM '^[^:]+::\d+(.*)$')),
         status = CASE WHEN node = 1 THEN 'running' ELSE status END
     WHERE instance_id = p_id;
-    PERFORM df._show(p_id, ARRAY(SELECT e FROM df._executions e WHERE instance_id = p_id));
+    PERFORM df._show(ARRAY(SELECT e FROM df._executions e WHERE instance_id = p_id));
     -- Not terminal any more, or the fence would refuse to let them run again.
     UPDATE df._executions SET status = 'pending' WHERE instance_id = p_id AND status <> 'completed';
     PERFORM df._wake(p_id, 'resume', json_build_object('value', p_value, 'error', v_run.error));

@@ -130,17 +130,17 @@ BEGIN
     RETURN v_data;
 END $$;
 
--- Copy executions to df.nodes. A node inside a map shows its highest item.
-CREATE FUNCTION df._show(p_id text, p_executions df._executions[]) RETURNS void LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp AS $$
+-- Copy executions to df.nodes. A node inside a map shows its highest item. Only a lookup for each
+-- row is left to the planner, which would otherwise read all of a run's nodes.
+CREATE FUNCTION df._show(p_executions df._executions[]) RETURNS void LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off AS $$
 BEGIN
     UPDATE df.nodes n
     SET status = e.status, result = df._shown_result(e), updated_at = clock_timestamp(),
         error = CASE WHEN e.status = 'failed' THEN e.error ->> 'message' END
     FROM unnest(p_executions) e
-    WHERE n.instance_id = p_id AND n.id = df._node_id(e.node)
-      AND n.id = ANY (ARRAY(SELECT df._node_id(node) FROM unnest(p_executions)))
-      AND (e.item = '{}' OR df._is_last_item(p_id, e.node, e.item));
+    WHERE (n.instance_id, n.id) = (e.instance_id, df._node_id(e.node))
+      AND (e.item = '{}' OR df._is_last_item(e.instance_id, e.node, e.item));
 END $$;
 
 CREATE FUNCTION df._shown_result(p_execution df._executions) RETURNS jsonb LANGUAGE sql IMMUTABLE
@@ -174,7 +174,7 @@ BEGIN
         RETURNING stored AS execution
     )
     SELECT array_agg(execution) INTO v_written FROM written;
-    PERFORM df._show(p_id, v_written);
+    PERFORM df._show(v_written);
     RETURN coalesce(cardinality(v_written), 0);
 END $$;
 

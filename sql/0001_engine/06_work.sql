@@ -4,17 +4,20 @@
 -- Whether a run still wants some work. A statement that cancels its own run is let through, since
 -- refusing it would roll the cancel back too.
 CREATE FUNCTION df._is_wanted(p_due df._due) RETURNS boolean LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp AS $$
+SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    RETURN coalesce(p_due.deadline > clock_timestamp(), true) AND EXISTS (
-        SELECT FROM df._runs WHERE id = p_due.instance_id
-           AND (cancel_reason IS NULL OR p_due.is_undo AND has_undo OR cancelled_by = pg_current_xact_id_if_assigned())
-    ) AND NOT (p_due.is_racing AND EXISTS (
+    IF p_due.is_racing THEN
         -- A race is lost when the winner is recorded, which can be long before a coordinator looks.
-        SELECT FROM df._due
+        PERFORM FROM df._due
         WHERE instance_id = p_due.instance_id AND due_at IS NOT NULL AND kind = 'outcome'
-          AND wins @> p_due.node AND item = p_due.item[:cardinality(item)]
-    ));
+          AND wins @> p_due.node AND item = p_due.item[:cardinality(item)];
+        IF FOUND THEN
+            RETURN false;
+        END IF;
+    END IF;
+    PERFORM FROM df._runs WHERE id = p_due.instance_id
+        AND (cancel_reason IS NULL OR p_due.is_undo AND has_undo OR cancelled_by = pg_current_xact_id_if_assigned());
+    RETURN FOUND AND coalesce(p_due.deadline > clock_timestamp(), true);
 END $$;
 
 -- Hold off a cancel until this transaction ends. False if one has committed, or is about to.
@@ -77,7 +80,8 @@ END $$;
 CREATE FUNCTION df._record(
     p_id uuid, p_token uuid, p_outcome json, p_error json, p_atomic boolean, p_queue text, p_show boolean
 ) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     c_refusal CONSTANT text := 'the outcome is dropped: its attempt is over, or no longer wanted';
     v_due df._due;
@@ -114,7 +118,7 @@ BEGIN
         v_shown.status := CASE WHEN p_error IS NULL THEN 'completed' ELSE 'failed' END;
         v_shown.value := p_outcome -> 'value';
         v_shown.error := p_error;
-        PERFORM df._show(v_due.instance_id, ARRAY[v_shown]);
+        PERFORM df._show(ARRAY[v_shown]);
     END IF;
     RETURN true;
 END $$;

@@ -12,15 +12,14 @@ FROM df.instances i JOIN df._executions e ON e.instance_id = i.id
 WHERE i.status = 'running' AND (n.instance_id, n.id) = (i.id, df._node_id(e.node))
   AND df._is_last_item(i.id, e.node, e.item);
 
-CREATE OR REPLACE FUNCTION df._show(p_id text, p_executions df._executions[]) RETURNS void LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp AS $$
+CREATE OR REPLACE FUNCTION df._show(p_executions df._executions[]) RETURNS void LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off AS $$
 BEGIN
     UPDATE df.nodes n
     SET status = e.status, result = df._shown_result(e), updated_at = clock_timestamp(),
         error = CASE WHEN e.status = 'failed' THEN e.error ->> 'message' END,
         status_details = jsonb_build_object('execution_id', e.stamp)
     FROM unnest(p_executions) e
-    WHERE n.instance_id = p_id AND n.id = df._node_id(e.node)
-      AND n.id = ANY (ARRAY(SELECT df._node_id(node) FROM unnest(p_executions)))
-      AND (e.item = '{}' OR df._is_last_item(p_id, e.node, e.item));
+    WHERE (n.instance_id, n.id) = (e.instance_id, df._node_id(e.node))
+      AND (e.item = '{}' OR df._is_last_item(e.instance_id, e.node, e.item));
 END $$;

@@ -1,5 +1,6 @@
 """from_canvas against Celery itself."""
 
+import gc
 import random
 
 import pytest
@@ -38,6 +39,7 @@ def test_random_canvases_give_what_celery_gives(fleet, run_ahead, block):
     for seed in range(first, first + 15):
         ours, theirs = (random_canvas(random.Random(seed), 3, fleet.app) for _ in range(2))
         assert fleet.result(from_canvas(ours)) == theirs.apply_async().get(PATIENCE, interval=0.01), seed
+    gc.collect()  # Celery's results unsubscribe as they go, which needs Redis to be up.
 
 
 def test_nested_groups_flatten_and_a_chain_unrolls_a_group_of_one(fleet):

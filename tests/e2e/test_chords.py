@@ -2,9 +2,9 @@
 
 import pytest
 
-from pgdurable_celery import join, map_, seq, task
-from tests.support.tasks import echo, footprint, inspect
-from tests.support.waiting import PATIENCE
+from pgdurable_celery import join, loop, map_, ref, seq, task
+from tests.support.tasks import echo, flaky, footprint, gated, inspect
+from tests.support.waiting import PATIENCE, until
 
 
 @pytest.mark.parametrize("run_ahead", [0])
@@ -43,7 +43,7 @@ def test_run_ahead_keeps_to_its_queues_and_to_a_workers_time_limit(own_fleet):
 
 def test_thousands_of_chords_leave_no_subscriptions_or_objects_behind(own_fleet):
     fleet = own_fleet(run_ahead=0)
-    fleet.worker("--loglevel=INFO", concurrency=1)
+    fleet.worker(concurrency=1)
 
     def after(chords):
         return fleet.durable.start(
@@ -53,3 +53,34 @@ def test_thousands_of_chords_leave_no_subscriptions_or_objects_behind(own_fleet)
     before, later = after(100), after(2000)
     assert (later["subscriptions"], later["results"]) == (0, before["results"])
     assert later["objects"] < before["objects"] + 1000
+
+
+@pytest.mark.parametrize("run_ahead", [0.25])
+def test_a_join_wider_than_the_fleet_uses_every_slot_and_few_messages(fleet, tag):
+    run = fleet.durable.start(join(*[task(gated, tag, number) for number in range(40)]))
+    until(lambda: len(set(fleet.marks(tag))) == 4)  # Each marks its process's id.
+    seen = len(fleet.log())
+    fleet.open_gate(tag)
+    assert (run.result(PATIENCE), len(fleet.marks(tag))) == (list(range(40)), 40)
+    assert fleet.log()[seen:].count("Task gated[") == 40  # Each ended, and none was received.
+
+
+@pytest.mark.parametrize("run_ahead", [0.25])
+def test_a_pooled_node_that_fails_is_retried_and_a_cancel_empties_the_pool(fleet, tag):
+    results = fleet.result(map_([f"{tag} {number}" for number in range(12)], task(flaky, ref("item"), 1)))
+    assert results == [2] * 12
+    run = fleet.durable.start(map_(range(50), task(gated, f"gate {tag}")))
+    until(lambda: len(fleet.marks(f"gate {tag}")) == 4)
+    run.cancel()
+    fleet.open_gate(f"gate {tag}")
+    until(lambda: not fleet.rows("SELECT FROM df._due WHERE instance_id = %s", run.id))
+    assert len(fleet.marks(f"gate {tag}")) == 4
+
+
+def test_run_ahead_lets_a_plain_task_past_endless_loops(own_fleet, tag):
+    fleet = own_fleet()
+    fleet.worker(concurrency=1)
+    runs = fleet.durable.start_many(loop(join(*["SELECT 1"] * 3), min_interval=0), range(2))
+    until(lambda: all(run.loop_metrics() for run in runs))
+    fleet.app.send_task("mark", [tag], ignore_result=True)
+    until(lambda: fleet.marks(tag))

@@ -133,7 +133,11 @@ def test_an_outcome_cannot_be_forged(fleet, new_role, tag):
     work = fleet.value("SELECT id FROM df._due WHERE instance_id = %s", run.id)
     for token in (None, work):
         with pytest.raises(psycopg.Error, match="the outcome is dropped"):
-            role.value("""SELECT df._record(%s, %s, '{"value": {"data": 1}}', NULL, false, NULL, true)""", work, token)
+            role.value(
+                """SELECT df._record(%s, %s, '{"value": {"data": 1}}', NULL, false, NULL, true)""",
+                work,
+                token,
+            )
     for forgery in (
         "UPDATE df.instances SET status = 'completed'",
         "UPDATE df.nodes SET status = 'completed'",

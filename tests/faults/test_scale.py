@@ -9,6 +9,7 @@ import redis
 
 from pgdurable_celery import loop, ref, sleep, sql, task
 from tests.support import tasks
+from tests.support.history import add_ended_runs
 from tests.support.site import insert, sized
 from tests.support.waiting import PATIENCE, until
 
@@ -110,25 +111,13 @@ def test_retention_deletes_only_ended_runs_and_all_their_rows(own_fleet):
         assert not fleet.rows(f"SELECT FROM df.{table} WHERE instance_id <> %s", live.id)
 
 
-HISTORY = """
-SET session_replication_role = replica;
-CREATE TEMP TABLE old AS SELECT df._node_id(n) AS id, now() - n * interval '1 s' AS at FROM generate_series(1, {count}) n;
-INSERT INTO df.instances SELECT id, id, '00000001', 'completed', df._current_role(), NULL, at, at, at FROM old;
-INSERT INTO df._runs (id, submitted_by, graph, key, workflow, ended_at)
-SELECT id, df._current_role(), '{{}}', id, 'old', at FROM old;
-INSERT INTO df.nodes (id, instance_id, node_type, query, status, submitted_by)
-SELECT '00000001', id, 'SQL', 'SELECT 1', 'completed', df._current_role() FROM old;
-INSERT INTO df._executions SELECT id, 1, '{{}}', '{{1}}', id, 'completed', NULL, NULL, '{{}}' FROM old;
-INSERT INTO df._attempts SELECT id, 1, '{{}}', '{{1}}', id, 1, gen_random_uuid(), NULL, at, at, NULL, false FROM old;
-ANALYZE;
-"""
 READS = """SELECT sum(seq_tup_read) + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE schemaname = 'df')
            FROM pg_stat_user_tables WHERE schemaname = 'df'"""
 
 
 def test_hot_queries_do_not_read_the_history(own_fleet):
     fleet = own_fleet(retention=365 * 86_400)
-    fleet.rows(HISTORY.format(count=sized(1_000_000, 20_000)))
+    add_ended_runs(fleet.url, 0, sized(1_000_000, 20_000))
     others = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
     until(lambda: not fleet.rows(others))  # A backend reports its counts as it leaves.
     before, worker = fleet.value(READS), fleet.worker(concurrency=1)

@@ -1,0 +1,120 @@
+"""`make growth`: what a step costs at ten times the size, and memory and fairness."""
+
+import functools
+import statistics
+import time
+
+import psutil
+from celery import Celery
+
+from bench.contenders import celery_worker, node_of
+from bench.site import sites
+from pgdurable_celery import Durable, join, loop, map_, ref, seq
+from tests.support.history import add_ended_runs
+
+STEP = node_of("sql")
+#: The smaller size, and the graph with so many steps.
+SHAPES = {
+    "steps in a sequence": (499, lambda size: seq(*[STEP] * size)),
+    "branches": (999, lambda size: join(*[STEP] * size)),
+    "map items": (5000, lambda size: map_(range(size), STEP)),
+    "loop iterations": (1000, lambda size: loop(STEP, ref("loop.index") < size - 1, min_interval=0)),
+}
+
+
+def seconds(call):
+    began = time.perf_counter()
+    call()
+    return time.perf_counter() - began
+
+
+def cost_of_runs(site, durable, graph, runs, steps):
+    """Milliseconds for each step."""
+    flow = durable.workflow(f"flow {len(durable.workflows)}", graph)
+    taken = site.time(lambda: flow.start_many(range(runs)), runs * steps)
+    while site.value("SELECT count(*) FROM df._due"):
+        time.sleep(0.1)
+    return 1000 * taken / (runs * steps)
+
+
+def children(worker):
+    """Megabytes resident in the largest pool child."""
+    return max(child.memory_info().rss for child in psutil.Process(worker.pid).children()) / 1e6
+
+
+def sizes(site, durable):
+    cost = functools.partial(cost_of_runs, site, durable)
+
+    def row(name, size, small, large):
+        print(f"| {name} | {size:,} | {small:.2f} | {large:.2f} | {large / small:.2f}× |", flush=True)
+
+    print("| Ten times the | From | ms a step | then | Ratio |\n|---|---|---|---|---|")
+    for name, (size, build) in SHAPES.items():
+        row(
+            name,
+            size,
+            statistics.median(cost(build(size), 1, size) for _ in range(3)),
+            cost(build(10 * size), 1, 10 * size),
+        )
+    ten = seq(*[STEP] * 10)
+    row("runs queued", 300, cost(ten, 300, 10), cost(ten, 3000, 10))
+    add_ended_runs(site.url, 0, 100_000)
+    small = cost(ten, 300, 10)
+    add_ended_runs(site.url, 100_000, 1_000_000)
+    row("ended runs", 100_000, small, cost(ten, 300, 10))
+
+
+def reading(site, durable):
+    run = durable.start(seq(*[STEP] * 5000), 0)
+    run.result()
+    reads = {
+        "nodes()": run.nodes,
+        "explain()": run.explain,
+        "df.instance_nodes": lambda: site.database.execute("SELECT * FROM df.instance_nodes(%s)", [run.id]),
+        "df.explain": lambda: site.value("SELECT df.explain(%s)", run.id),
+    }
+    timed = (
+        f"{name} {statistics.median(seconds(read) for _ in range(3)):.2f} s" for name, read in reads.items()
+    )
+    print(f"\nOn 9,999 nodes: {', '.join(timed)}.")
+
+
+def fairness(site, durable):
+    runs = durable.start_many(loop("SELECT 1", min_interval=0), range(8))
+    time.sleep(1)
+    with Celery(broker=site.redis_url, set_as_current=False) as app:
+        waits = [site.time(lambda: app.send_task("insert", [0]), 1) for _ in range(5)]
+    print(f"A plain task behind 8 endless loops on 4 slots starts within {max(waits):.2f} s.")
+    for run in runs:
+        run.cancel()
+
+
+def main():
+    with sites() as new_site, new_site() as site:
+        durable = Durable(database_url=site.url)
+        durable.migrate()
+        with celery_worker(site) as worker, Celery(broker=site.redis_url, set_as_current=False) as app:
+            site.time(lambda: [app.send_task("insert", [0]) for _ in range(100)], 100)
+            plain = children(worker)
+        with celery_worker(site, database_url=site.url) as worker:
+            held = []
+            for runs in (1000, 9000):
+                cost_of_runs(site, durable, seq(*[STEP] * 10), runs, 10)
+                held.append(children(worker))
+            print(
+                f"A child: {plain:.0f} MB in plain Celery; {held[0]:.0f} MB after 10,000 steps, {held[1]:.0f} MB after 100,000."
+            )
+            fairness(site, durable)
+        with celery_worker(site, "--concurrency=40", database_url=site.url):
+            slow = join(*["INSERT INTO steps SELECT 0 FROM pg_sleep(2)"] * 40)
+            print(f"40 branches of 2 s on 40 slots: {site.time(lambda: durable.start(slow), 40):.2f} s.\n")
+        with new_site() as fresh:
+            durable = Durable(database_url=fresh.url)
+            durable.migrate()
+            with celery_worker(fresh, database_url=fresh.url):
+                sizes(fresh, durable)
+                reading(fresh, durable)
+
+
+if __name__ == "__main__":
+    main()
