@@ -107,6 +107,7 @@ def main():
             fairness(site, durable)
         with celery_worker(site, "--concurrency=40", database_url=site.url):
             slow = join(*["INSERT INTO steps SELECT 0 FROM pg_sleep(2)"] * 40)
+            site.time(lambda: durable.start(slow), 40)  # Each process connects.
             print(f"40 branches of 2 s on 40 slots: {site.time(lambda: durable.start(slow), 40):.2f} s.\n")
         with new_site() as fresh:
             durable = Durable(database_url=fresh.url)

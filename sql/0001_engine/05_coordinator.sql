@@ -288,14 +288,16 @@ BEGIN
         END IF;
     END IF;
     IF p_due IS NOT NULL THEN
-        -- A row that exists is work being sent again, and keeps its counts.
+        -- A row that exists is work being sent again, and keeps its counts. Every marker overtakes a
+        -- pool, so that is given longer.
         WITH written AS (
             INSERT INTO df._due AS d (
                 id, instance_id, kind, node, item, generation, stamp, payload, due_at, queue, lost_at, pooled_at,
                 deadline, is_undo, is_racing, wins, is_opaque, token, worker, pid, claimed_at
             )
             SELECT id, p_id, kind, node, item, generation, stamp, payload, to_timestamp(due_at), queue,
-                   CASE WHEN queue IS NOT NULL THEN df._lost_at(0) END, to_timestamp(pooled_at),
+                   CASE WHEN pooled_at IS NOT NULL THEN df._lost_at(2) WHEN queue IS NOT NULL THEN df._lost_at(0) END,
+                   to_timestamp(pooled_at),
                    to_timestamp(deadline), coalesce(is_undo, false), coalesce(is_racing, false), wins::int4range,
                    coalesce(is_opaque, false), token, worker, pid,
                    CASE WHEN token IS NOT NULL THEN clock_timestamp() END
@@ -308,7 +310,7 @@ BEGIN
             SET (due_at, queue, pooled_at, is_opaque, token, worker, pid, claimed_at) = (
                     excluded.due_at, excluded.queue, excluded.pooled_at, excluded.is_opaque, excluded.token, excluded.worker,
                     excluded.pid, excluded.claimed_at),
-                lost_at = CASE WHEN excluded.queue IS NOT NULL THEN df._lost_at(d.sends) END
+                lost_at = CASE WHEN excluded.queue IS NOT NULL THEN greatest(excluded.lost_at, df._lost_at(d.sends)) END
             RETURNING id, kind, payload
         )
         SELECT json_object_agg(id, payload) INTO v_children FROM written WHERE kind = 'child';
