@@ -3,7 +3,7 @@ FROM python:3.13-slim
 COPY pyproject.toml README.md LICENSE /src/
 COPY sql /src/sql
 COPY pgdurable_celery /src/pgdurable_celery
-RUN pip install --no-cache-dir /src "flower>=2.2" && useradd --create-home --uid 10001 pgdurable
+RUN pip install --no-cache-dir "/src[flower]" && useradd --create-home --uid 10001 pgdurable
 
 COPY config /config
 USER pgdurable

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/.ready
 
-.PHONY: demo dev test chaos bench growth soak compat check format lock
+.PHONY: demo dev test browser chaos bench growth soak compat check format lock
 
 demo: $(READY)  ## Run the demo on private servers
 	$(BIN)/pgdurable demo
@@ -13,7 +13,10 @@ dev: $(READY)  ## Keep private servers and a worker running
 
 # The tests mostly wait on other processes, so more of them than cores run at once.
 test: $(READY)  ## Run the tests on private servers
-	$(BIN)/pytest -n 3 --dist loadscope $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadscope --ignore tests/browser $(ARGS)
+
+browser: $(READY)  ## Test the Flower pages (needs Chromium on the PATH)
+	$(BIN)/pytest tests/browser $(ARGS)
 
 chaos: $(READY)  ## 1,000 workflows under random faults; ARGS="--seed 7"
 	$(BIN)/python -m tests.chaos $(ARGS)
@@ -28,11 +31,12 @@ growth: $(READY)  ## Cost at ten times the size, memory and fairness
 soak: $(READY)  ## The fault tests at full size
 	TEST_SIZE=full $(BIN)/pytest --timeout=1800 -rP --show-capture=stderr tests/faults $(ARGS)
 
+# Two tests wait for server connections to close, which a pooler keeps open.
 compat: $(READY)  ## Other servers (needs pgbouncer on the PATH)
 	TEST_POSTGRES_VERSION=15 $(MAKE) test
 	TEST_POSTGRES_VERSION=18 $(MAKE) test
 	TEST_BROKER=rabbitmq $(BIN)/pytest -n 2 --dist loadscope tests/e2e
-	TEST_POOLER=pgbouncer $(BIN)/pytest -n 2 --dist loadscope tests/e2e
+	TEST_POOLER=pgbouncer $(BIN)/pytest -n 2 --dist loadscope tests/e2e -k "not few_connections and not be_dropped"
 
 check: $(READY)  ## Lint, and check types and the direction of imports
 	$(BIN)/ruff check .

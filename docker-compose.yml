@@ -56,10 +56,11 @@ services:
 
   flower:
     <<: [*app, *after-migration]
-    command: [celery, flower, --conf=flowerconfig.py]
+    command: [pgdurable, flower, --conf=flowerconfig.py]
     environment:
       <<: *environment
       FLOWER_ADDRESS: 0.0.0.0
+      FLOWER_BASIC_AUTH: ${FLOWER_BASIC_AUTH:-admin:pgdurable}
     ports: ["127.0.0.1:5555:5555"]
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:5555/healthcheck')"]

@@ -1,4 +1,4 @@
-"""Flower settings: `celery -A pgdurable_celery.app flower --conf=config/flowerconfig.py`."""
+"""Flower settings: `pgdurable flower --conf=config/flowerconfig.py`."""
 
 import os
 

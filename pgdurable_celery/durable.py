@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from celery import Celery
 
+from pgdurable_celery import tracing
 from pgdurable_celery.errors import BadValue, ConfigurationError, GraphError, RunNotFound
 from pgdurable_celery.graph import configs
 from pgdurable_celery.graph.envelope import to_envelope
@@ -252,7 +253,8 @@ def start_query(
     starts = [
         queries.Start(value, _text(label, "the label"), key) for value, key in zip(values, texts, strict=True)
     ]
-    return queries.start(envelope, starts, name, attempts, reuse_key)
+    with tracing.span(f"start {name or 'run'}", runs=len(starts)) as trace:
+        return queries.start(envelope, starts, name or None, attempts, reuse_key, trace)
 
 
 def find_query(run_id: str | None, key: object) -> Query[str | None]:

@@ -19,6 +19,7 @@ from pgdurable_celery.reporting import explain, inference
 from pgdurable_celery.reporting.inference import NodeReport
 from pgdurable_celery.store import queries
 from pgdurable_celery.store.gateway import Gateway
+from pgdurable_celery.store.operations import Wait
 from pgdurable_celery.store.queries import Query, RunEnd
 
 LIVE = {"pending", "running"}
@@ -41,6 +42,8 @@ class AttemptReport(Struct, frozen=True):
     error: NodeError | None
     #: False for SQL that committed, or rolled back, together with this record.
     at_least_once: bool
+    #: The start of its statement, arguments or URL, with references filled in.
+    input: str | None
 
 
 class MapReport(Struct, frozen=True):
@@ -185,6 +188,10 @@ class Run(BaseRun):
         """Attempts in the order they ended. A loop keeps those of its last five iterations."""
         attempts = self._ask(queries.rows_of("node_attempts", self.id, AttemptReport))
         return [attempt for attempt in attempts if node_id in {None, attempt.node_id}]
+
+    def waits(self) -> list[Wait]:
+        """What each running node is waiting for. A wait for a signal is there only if it has a timeout."""
+        return list(self._ask(queries.rows_of("node_waits", self.id, Wait)))
 
     def loop_metrics(self) -> list[LoopReport]:
         """One for each loop that has begun."""

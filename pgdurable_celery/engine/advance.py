@@ -49,6 +49,7 @@ BEHAVIOURS: dict[str, type[Behaviour]] = {
     "CATCH": structures.Catch,
     "COMPENSATE": structures.Compensate,
 }
+_WAITS = {"SLEEP", "WAIT_SCHEDULE", "SIGNAL", "CHILD"}
 ROOT: Key = (1, ())
 
 
@@ -177,6 +178,8 @@ class _Advance:
                 return
             progress = replace(earlier.progress, is_resumed=True, until=None)
             execution = replace(earlier, status="running", error=None, progress=progress)
+        if place.kind in _WAITS:
+            execution = turn.remember(execution, waiting_since=turn.run.now, waited_until=None)
         turn.write(execution)
         if execution.key in self.supplied:
             turn.complete(execution, self.supplied.pop(execution.key))

@@ -21,6 +21,7 @@ class Call(Struct, frozen=True, omit_defaults=True, kw_only=True, tag=True):
     retry: Retry
     item: tuple[int, ...] = ()
     options: dict[str, Any] = {}  # Celery's
+    trace: str | None = None
     role: str | None = None  # None is the workers' own
 
 

@@ -70,6 +70,7 @@ class Work(Behaviour):
                 for name, given in place.options.celery.items()
                 if name not in {"countdown", "eta"}
             },
+            "trace": run.facts.trace,
             "role": run.rights and run.rights.role,
         }
         if isinstance(place.config, configs.Task):

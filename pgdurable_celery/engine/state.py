@@ -39,6 +39,8 @@ class Progress(Struct, frozen=True, omit_defaults=True):
     unfinished: int = 0  # JOIN: branches
     arm: int | None = None  # IF, CATCH: the child that was chosen
     started_at: float = 0  # LOOP: this iteration
+    waiting_since: float | None = None  # a sleep, schedule, signal or child, for timelines
+    waited_until: float | None = None
     until: float | None = None  # when its timer is due
     seconds: int | float | None = None  # how long that timer is
     metrics: LoopMetrics | None = None
@@ -98,6 +100,7 @@ class Facts:
     vars: Mapping[str, str] = field(default_factory=dict)
     label: str | None = None
     database: str | None = None
+    trace: str | None = None
 
 
 class Rights(Struct, frozen=True):
@@ -215,3 +218,4 @@ class Changes:
     progress: RunProgress | None = None
     ending: Ending | None = None
     iterations: list[tuple[str, LoopMetrics]] = field(default_factory=list)  # to log, by loop id
+    absorbed: int = 0  # failed iterations

@@ -156,6 +156,7 @@ class Loop(Behaviour):
                 f"exceeded limit of {config.max_failures}. Last error: ",
             )
         else:
+            self.turn.changes.absorbed += 1
             self._repeat_if(holds=True)
 
     def _repeat_if(self, holds: bool) -> None:

@@ -162,13 +162,19 @@ class Turn:
             execution = self.remember(execution, broke=True)
         elif name:
             self.names(execution).bind(name, value)
-        self.agenda.append(self.write(replace(execution, status="completed", value=value)))
+        self._end(replace(execution, status="completed", value=value))
 
     def fail(self, execution: Execution, error: NodeError, prefix: str = "") -> None:
         if error.node is None:
             error = replace(error, node=self.plan[execution.node].id, item=execution.item)
         error = replace(error, message=prefix + error.message)
-        self.agenda.append(self.write(replace(execution, status="failed", error=error)))
+        self._end(replace(execution, status="failed", error=error))
+
+    def _end(self, ended: Execution) -> None:
+        was_waiting = ended.progress.waiting_since is not None
+        self.agenda.append(
+            self.remember(ended, waited_until=self.run.now) if was_waiting else self.write(ended)
+        )
 
     def end_as(self, execution: Execution, child: Execution, prefix: str = "") -> None:
         """End in the way that a child did."""

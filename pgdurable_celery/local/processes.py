@@ -31,6 +31,11 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 class Process:
     """A command in a process group of its own, with its output in a log file."""
 
@@ -157,3 +162,10 @@ def worker(
         command, log, is_ready=lambda: " ready." in process.output(), environment=environment, cwd=cwd
     )
     return process
+
+
+def flower(app: str, log: Path, environment: Mapping[str, str], port: int, *arguments: str) -> Process:
+    """`pgdurable flower` on loopback, not yet started."""
+    options = ["--address=127.0.0.1", f"--port={port}", *arguments]
+    command = [sys.executable, "-m", "pgdurable_celery", "-A", app, "flower", *options]
+    return Process(command, log, is_ready=lambda: is_listening(port), environment=environment)

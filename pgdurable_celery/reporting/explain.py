@@ -49,19 +49,23 @@ def _draw(
         return
     yield f"{indent}{connector}{describe(node)} {MARKERS[node.inferred_status]}"
     for slot, child in reversed(slots) if node.node_type == "LOOP" else slots:
-        yield indent + below + _HEADINGS.get((node.node_type, slot), f"║ branch {slot - 1}:")
+        yield indent + below + heading(node.node_type, slot)
         is_last = node.node_type not in {"JOIN", "RACE"} or slot == slots[-1][0]
         yield from _draw(
             by_id, child, f"{indent}{below}  ", "└─" if is_last else "├─", "    " if is_last else "│   "
         )
 
 
+def heading(node_type: str, slot: int) -> str:
+    return _HEADINGS.get((node_type, slot), f"║ branch {slot - 1}:")
+
+
 def describe(node: NodeReport) -> str:
     name = f" |=> '{node.result_name}'" if node.result_name and node.node_type != "RACE" else ""
-    return _one_line(_text(node)) + name
+    return text_of(node) + name
 
 
-def _text(node: NodeReport) -> str:
+def text_of(node: NodeReport) -> str:
     kind = node.node_type
     match kind, config_of(node):
         case "SQL", _:
@@ -90,7 +94,7 @@ def _text(node: NodeReport) -> str:
             text = f"TIMEOUT {seconds}s"
         case _:
             text = kind
-    return text
+    return _one_line(text)
 
 
 def _shorten(text: str, most: int) -> str:

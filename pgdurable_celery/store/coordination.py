@@ -92,7 +92,7 @@ class DueRow(Struct, omit_defaults=True):
     is_racing: bool = False
     wins: str | None = None
     queue: str | None = None
-    is_opaque: bool = False
+    opaque_queue: str | None = None
     pooled_at: float | None = None
     token: UUID | None = None
     worker: UUID | None = None
@@ -126,6 +126,7 @@ class _StoredFacts(Struct):
     label: str | None
     attempts: int
     database: str | None
+    trace: str | None
 
 
 class Locked(Struct):
@@ -279,6 +280,7 @@ class StoredRun:
                 stored.vars or {},
                 stored.label,
                 stored.database,
+                stored.trace,
             )
             for oldest in list(_facts)[:-_CACHED_RUNS]:
                 _facts.pop(oldest, None)

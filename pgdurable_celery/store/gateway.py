@@ -124,7 +124,7 @@ def _translated() -> Iterator[None]:
     except Exception as error:
         cause: Any = next((each for each in (error, error.__cause__) if hasattr(each, "diag")), None)
         state = cause.diag.sqlstate or "" if cause else ""
-        if state in _NO_SCHEMA:
+        if state in _NO_SCHEMA and "_evaluate" not in (cause.diag.context or ""):  # That runs a user's SQL.
             raise SchemaError(migrations.MISSING) from error
         if state == "42501":
             raise DurableError(

@@ -62,16 +62,22 @@ def schema_version() -> Query[int]:
 
 
 def start(
-    envelope: str, starts: Sequence[Start], workflow: str | None, attempts: int | None, reuse_key: bool
+    envelope: str,
+    starts: Sequence[Start],
+    workflow: str | None,
+    attempts: int | None,
+    reuse_key: bool,
+    trace: str | None,
 ) -> Query[list[tuple[str, bool]]]:
     return Query(
-        "SELECT df._start_many({graph}::jsonb, {starts}::json, {reuse_key}::boolean, {attempts}::integer, {workflow})",
+        "SELECT df._start_many({graph}::jsonb, {starts}::json, {reuse_key}::boolean, {attempts}::integer, {workflow}, {trace})",
         {
             "graph": envelope,
             "starts": starts,
             "reuse_key": reuse_key,
             "attempts": attempts,
             "workflow": workflow,
+            "trace": trace,
         },
         list[tuple[str, bool]],
     )
@@ -82,37 +88,37 @@ def find(run_id: str | None, key: str | None) -> Query[str | None]:
     return Query(sql, {"id": run_id, "key": key}, str | None)
 
 
-def _about(run_id: str, expression: str, into: Any, **arguments: object) -> Query[Any]:
+def about(run_id: str, expression: str, into: Any, **arguments: object) -> Query[Any]:
     sql = f"SELECT {expression} FROM df.instances i LEFT JOIN df._runs r ON r.id = i.id WHERE i.id = {{id}}"
     return Query(sql, {"id": run_id, **arguments}, into | None)
 
 
 def status(run_id: str) -> Query[str | None]:
-    return _about(run_id, "i.status", str)
+    return about(run_id, "i.status", str)
 
 
 def end(run_id: str) -> Query[RunEnd | None]:
     fields = """json_build_object(
         'status', i.status, 'result', r.result, 'error', r.error, 'cancel_reason', r.cancel_reason,
         'is_uncommitted', r.started_by = pg_current_xact_id_if_assigned())"""
-    return _about(run_id, fields, RunEnd)
+    return about(run_id, fields, RunEnd)
 
 
 def signal(run_id: str, name: str, data: Value) -> Query[bool | None]:
-    return _about(run_id, "df._signal(i.id, r.handle, {name}, {data}::json)", bool, name=name, data=data)
+    return about(run_id, "df._signal(i.id, r.handle, {name}, {data}::json)", bool, name=name, data=data)
 
 
 def cancel(run_id: str, reason: str, undo: bool) -> Query[bool | None]:
-    return _about(run_id, "df._cancel(i.id, {reason}, {undo}::boolean)", bool, reason=reason, undo=undo)
+    return about(run_id, "df._cancel(i.id, {reason}, {undo}::boolean)", bool, reason=reason, undo=undo)
 
 
 def resume(run_id: str, result: Value | None) -> Query[str | None]:
-    return _about(run_id, "i.id || df._resume(i.id, r.handle, {result}::json)::text", str, result=result)
+    return about(run_id, "i.id || df._resume(i.id, r.handle, {result}::json)::text", str, result=result)
 
 
 def rows_of(function: str, run_id: str, row: Any) -> Query[list[Any] | None]:
     """The rows of one of the `df` functions that report on a run."""
-    return _about(run_id, f"to_json(ARRAY(SELECT df.{function}(i.id)))", list[row])
+    return about(run_id, f"to_json(ARRAY(SELECT df.{function}(i.id)))", list[row])
 
 
 def snapshot(run_id: str, node: Any) -> Query[tuple[str, str, str | None, str | None, list[Any]] | None]:
@@ -124,7 +130,7 @@ def snapshot(run_id: str, node: Any) -> Query[tuple[str, str, str | None, str | 
     fields = """json_build_array(
         i.root_node, i.status, i.label, (SELECT output FROM df.runs WHERE id = i.id),
         ARRAY(SELECT n FROM (SELECT id AS node_id, * FROM df.nodes) n WHERE n.instance_id = i.id ORDER BY n.id))"""
-    return _about(run_id, fields, tuple[str, str, str | None, str | None, list[node]])
+    return about(run_id, fields, tuple[str, str, str | None, str | None, list[node]])
 
 
 class Filter(Struct, frozen=True):

@@ -138,7 +138,7 @@ class Harness:
 
     def _perform(self, run: StoredRun, due: Due) -> None:
         call = due.call
-        ticket = Ticket(due.id, run.id, due.attempt, self._runtime.queue, call.idempotency_key)
+        ticket = Ticket.for_call(due.id, call, due.attempt, self._runtime.queue)
         attempt = Attempt.claim(self._runtime, ticket, due.retries)
         if isinstance(attempt, Attempt):
             names = [*_names(run.plan[int(call.node, 16)]), call.name if isinstance(call, TaskCall) else None]

@@ -41,10 +41,15 @@ class Ticket(Struct, frozen=True):
 
     id: UUID
     run: str
+    node: str
     attempt: int
     queue: str
     idempotency_key: str
     shares_chord: bool = False
+
+    @classmethod
+    def for_call(cls, work: UUID, call: AnyCall, attempt: int, queue: str) -> Ticket:
+        return cls(work, call.run, call.node, attempt, queue, call.idempotency_key)
 
     def to_header(self) -> dict[str, Any]:
         header: dict[str, Any] = msgspec.to_builtins(self)
@@ -122,7 +127,7 @@ class Attempt:
         token, seized = _take(runtime, work, "_seize", attempt, into=_Seized | None)
         if seized is None:
             return None
-        ticket = Ticket(work, seized.call.run, seized.attempt, runtime.queue, seized.call.idempotency_key)
+        ticket = Ticket.for_call(work, seized.call, seized.attempt, runtime.queue)
         return cls(runtime, ticket, token, seized.call, seized.retries)
 
     @property

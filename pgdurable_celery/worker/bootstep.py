@@ -13,7 +13,7 @@ from celery import bootsteps, signals
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
 
 from pgdurable_celery.errors import NodeError
-from pgdurable_celery.worker import guard, messages, reports, tasks
+from pgdurable_celery.worker import guard, logs, messages, reports, tasks
 from pgdurable_celery.worker.attempts import Ticket
 from pgdurable_celery.worker.leases import Keeper
 from pgdurable_celery.worker.relay import Relay
@@ -79,6 +79,7 @@ class _Step(bootsteps.StartStopStep):
         runtime, self.worker = self.runtime, worker
         os.environ[WORKER_ID] = str(uuid.uuid4())
         _prepare_process(runtime)
+        logs.install()
         for task in runtime.app.tasks.values():
             if task.name.startswith("pgdurable.") and (worker.time_limit or worker.soft_time_limit):
                 task.time_limit = task.soft_time_limit = _NO_TIME_LIMIT

@@ -15,7 +15,7 @@ import psycopg
 from msgspec import Struct
 
 from pgdurable_celery.engine.calls import AnyCall
-from pgdurable_celery.engine.state import Command, Outcome
+from pgdurable_celery.engine.state import Changes, Command, Outcome
 from pgdurable_celery.errors import DatabaseUnavailable
 from pgdurable_celery.graph.values import Value
 from pgdurable_celery.store.connections import NOTIFY, Session, begin
@@ -129,8 +129,14 @@ class Coordinator:
         except BaseException:
             dispatch.disown()
             raise
-        run.committed(locked, changes)
+        self._committed(locked, changes)
         return dispatch
+
+    def _committed(self, locked: Locked, changes: Changes) -> None:
+        self._run.committed(locked, changes)
+        if changes.absorbed:
+            with contextlib.suppress(*TRANSIENT):
+                self._runtime.database.call("_count_loop_failures", changes.absorbed)
 
     # Shortcuts, for a node that has succeeded here.
 
@@ -154,7 +160,7 @@ class Coordinator:
 
         def answered(answer: str | None) -> None:
             if answer:
-                run.committed(locked, changes)
+                self._committed(locked, changes)
                 self._next = dispatch
                 if answer == "woke" or dispatch.is_due_soon:
                     self._runtime.database.notify()

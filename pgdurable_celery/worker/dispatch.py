@@ -111,7 +111,7 @@ class Dispatch:
             row.token, row.worker, row.pid = uuid.uuid4(), runtime.worker_id, os.getpid()
             self.ahead = Ahead(message, Attempt(runtime, message.ticket, row.token, call, retries), command)
         elif message.is_opaque:
-            row.is_opaque, row.due_at = True, self.now + runtime.settings.opaque_deadline
+            row.opaque_queue, row.due_at = message.ticket.queue, self.now + runtime.settings.opaque_deadline
             self.chords[row.id].append(message)
         else:
             row.queue = message.ticket.queue

@@ -18,6 +18,7 @@ from celery.app.trace import task_has_custom
 from celery.exceptions import Ignore, Reject, Retry
 from msgspec.structs import replace
 
+from pgdurable_celery import tracing
 from pgdurable_celery.activities.failures import Abandoned, describe
 from pgdurable_celery.engine.calls import TaskCall
 from pgdurable_celery.errors import BadValue, NodeError
@@ -48,6 +49,7 @@ def install(runtime: Runtime, task: Any) -> None:
         body = task.run
         task.run = functools.wraps(body)(lambda *args, **kwargs: _run(runtime, task, body, args, kwargs))
     task.replace = functools.partial(_replace, runtime, task, task.replace)
+    task.signature_from_request = functools.partial(_signature_for_retry, task, task.signature_from_request)
 
 
 def attempt_of(request: Any) -> Attempt | None:
@@ -69,9 +71,13 @@ def _run(runtime: Runtime, task: Any, body: Callable[..., Any], args: Any, kwarg
     step = CURRENT_STEP.set(attempt.step)
     try:
         attempt.begin()
-        return _Ending(task, attempt, is_ahead=attempt is ahead).of(functools.partial(body, *args, **kwargs))
+        call = attempt.call
+        with tracing.span(task.name, call.trace, run=call.run, node=call.node, attempt=ticket.attempt):
+            return _Ending(task, attempt, is_ahead=attempt is ahead).of(
+                functools.partial(body, *args, **kwargs)
+            )
     except Abandoned as reason:
-        logger.info("Run %s node %s: %s", attempt.call.run, attempt.call.node, reason)
+        logger.info("Run %s node %s: %s", ticket.run, ticket.node, reason)
         attempt.release(died=reason.died)
         raise Ignore from None
     finally:
@@ -148,7 +154,7 @@ class _Ending:
                 request, countdown=wait, retries=attempt.next_retries, headers=headers
             )
             with messages.best_effort(ticket.run):
-                again.apply_async(kwargsrepr=request.get("kwargsrepr"))
+                again.apply_async()
         raise Retry(exc=error, when=wait) from error  # type: ignore[arg-type]
 
     def _retried_itself(self, retry: Any) -> None:
@@ -190,3 +196,12 @@ def _replace(runtime: Runtime, task: Any, replace_with: Callable[[Any], Any], si
         request.chord = request.group = request.group_index = None
         request.callbacks, request.errbacks = ([link] for link in messages.links(runtime, attempt.ticket))
     return replace_with(signature)
+
+
+def _signature_for_retry(task: Any, make: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    signature, attempt = make(*args, **options), attempt_of(task.request)
+    return (
+        signature.set(kwargsrepr=messages.searchable(attempt.call, signature.kwargs))
+        if attempt
+        else signature
+    )

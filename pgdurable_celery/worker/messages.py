@@ -85,7 +85,7 @@ class Message:
         queue = route["queue"]
         goes_elsewhere = route.get("routing_key") not in {None, queue.routing_key} and "exchange" in route
         is_opaque = isinstance(call, TaskCall) and (goes_elsewhere or not runtime.is_served(name, queue.name))
-        ticket = Ticket(work, call.run, attempt, queue.name, call.idempotency_key)
+        ticket = Ticket.for_call(work, call, attempt, queue.name)
         return cls(call, name, args, kwargs, options, route, retries, ticket, is_opaque)
 
     @property
@@ -94,11 +94,7 @@ class Message:
 
     @property
     def kwargsrepr(self) -> str:
-        """With the run's id in it, which is how a search in Flower finds a run's tasks."""
-        if not (isinstance(self.call, TaskCall) and self.kwargs):
-            return repr(self.kwargs or {"run": self.call.run})
-        name = "run" if self.kwargs.get("run", self.call.run) == self.call.run else "pgdurable_run"
-        return saferepr({name: self.call.run} | self.kwargs, 1024)
+        return searchable(self.call, self.kwargs)
 
     def send(self, runtime: Runtime, **canvas: Any) -> None:
         options: dict[str, Any] = {
@@ -120,6 +116,13 @@ class Message:
             task.apply_async(tuple(self.args), self.kwargs, **options)
         else:
             runtime.app.send_task(self.name, self.args, self.kwargs, **self.route | options)
+
+
+def searchable(call: AnyCall, kwargs: dict[str, Any]) -> str:
+    """Keyword arguments as Flower shows them, with the run's id, by which a search finds its tasks."""
+    if not (isinstance(call, TaskCall) and kwargs):
+        return repr(kwargs or {"run": call.run})
+    return saferepr({"pgdurable_run" if "run" in kwargs else "run": call.run} | kwargs, 1024)
 
 
 def _route(runtime: Runtime, name: str, args: Any, kwargs: Any, options: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,9 @@ from uuid import UUID
 
 import psycopg
 from celery import Celery
+from celery.backends.base import DisabledBackend
 from celery.backends.redis import RedisBackend
+from celery.backends.rpc import RPCBackend
 from msgspec import Struct
 
 from pgdurable_celery.errors import DatabaseUnavailable
@@ -86,11 +88,7 @@ class Runtime:
 
     @functools.cached_property
     def has_chords(self) -> bool:
-        try:
-            self.app.backend.ensure_chords_allowed()
-        except NotImplementedError:
-            return False
-        return type(self.app.backend).__name__ != "DisabledBackend"
+        return supports_chords(self.app)
 
     @functools.cached_property
     def can_ignore_results(self) -> bool:
@@ -117,6 +115,10 @@ class Runtime:
                 self._fleet.clear()
             self._fleet[call] = (time.monotonic() + (_FLEET_CACHE_SECONDS if answer else 0.2), answer)
         return answer
+
+
+def supports_chords(app: Celery) -> bool:
+    return not isinstance(app.backend, DisabledBackend | RPCBackend)
 
 
 def write_status(write: Callable[[], T]) -> T:

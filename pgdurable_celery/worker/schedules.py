@@ -80,9 +80,9 @@ class Scheduler(Service):
                 run_id = None
                 if not (at.is_running and schedule.overlap == "skip"):
                     given = Value.from_python({"tick": tick})
-                    run_id = session.call("_start", envelope, None, None, given, None, False, None, name)[
-                        "id"
-                    ]
+                    run_id = session.call(
+                        "_start", envelope, None, None, given, None, False, None, name, None
+                    )["id"]
                     at.is_running = True
                 session.call("_pass_tick", name, tick.timestamp(), run_id)
             session.execute("COMMIT")

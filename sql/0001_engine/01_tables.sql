@@ -124,6 +124,7 @@ CREATE TABLE df._runs (
     key text,
     attempts integer,
     parent_id text,
+    trace text,  -- a W3C traceparent
     -- A definer function cannot see who called it. Showing the handle, which row-level security
     -- hides from other roles, proves the caller's right to the run.
     handle uuid NOT NULL DEFAULT gen_random_uuid(),
@@ -187,7 +188,8 @@ CREATE TABLE df._attempts (
     started_at timestamptz,
     ended_at timestamptz NOT NULL,
     error json,
-    at_least_once boolean NOT NULL
+    at_least_once boolean NOT NULL,
+    input text
 );
 CREATE INDEX attempts_by_node ON df._attempts (instance_id, node, item);
 
@@ -226,6 +228,8 @@ CREATE TABLE df._due (
     is_racing boolean NOT NULL DEFAULT false,
     wins int4range,  -- the nodes of the race that this work's outcome ends
     is_opaque boolean NOT NULL DEFAULT false,  -- handed to a task that reports only by its links
+    opaque_queue text,
+    ready_at timestamptz NOT NULL DEFAULT clock_timestamp(),  -- from when work could run
     attempt integer NOT NULL DEFAULT 1,
     retries integer NOT NULL DEFAULT 0,  -- Celery's count, which a task's own retries raise
     deaths integer NOT NULL DEFAULT 0,
@@ -262,6 +266,12 @@ CREATE TABLE df._schedules (
     last_tick timestamptz NOT NULL,
     last_run text
 );
+
+-- Counters for the metrics. Sequences, because rows would be locked until each commit.
+CREATE SEQUENCE df._retries;
+CREATE SEQUENCE df._lost_claims;
+CREATE SEQUENCE df._lost_messages;
+CREATE SEQUENCE df._loop_failures;
 
 CREATE FUNCTION df._schema_version() RETURNS integer
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp

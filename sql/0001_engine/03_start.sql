@@ -61,6 +61,9 @@ BEGIN
     NEW.attempts := coalesce(NEW.attempts, df._default_attempts());
     NEW.vars := (SELECT jsonb_object_agg(name, value) FROM df.vars WHERE owner = NEW.submitted_by AND value IS NOT NULL);
     NEW.has_undo := NEW.graph @? 'strict $.**.node_type ? (@ == "COMPENSATE")' IS TRUE;
+    IF NEW.trace IS NULL OR length(NEW.trace) <> 55 THEN  -- Its nodes then share a trace with no root.
+        NEW.trace := format('00-%s-%s-01', replace(gen_random_uuid()::text, '-', ''), repeat(NEW.id, 2));
+    END IF;
     NEW.started_by := pg_current_xact_id();
     RETURN NEW;
 END $$;
@@ -88,7 +91,7 @@ $$;
 -- The one way in, for Python, SQL, child runs and schedules. Only the engine may pass another role.
 CREATE FUNCTION df._start(
     p_graph jsonb, p_label text, p_database text, p_input json, p_key text, p_reuse_key boolean,
-    p_attempts integer, p_workflow text, p_role regrole DEFAULT df._current_role(),
+    p_attempts integer, p_workflow text, p_trace text, p_role regrole DEFAULT df._current_role(),
     OUT id text, OUT created boolean
 ) LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -106,20 +109,21 @@ BEGIN
             END IF;
         END IF;
         -- A conflict is another start taking the key, or the same random id, at this moment.
-        INSERT INTO df._runs AS r (submitted_by, label, database, graph, input, workflow, key, attempts)
-        VALUES (p_role, p_label, p_database, p_graph, p_input, p_workflow, p_key, p_attempts)
+        INSERT INTO df._runs AS r (submitted_by, label, database, graph, input, workflow, key, attempts, trace)
+        VALUES (p_role, p_label, p_database, p_graph, p_input, p_workflow, p_key, p_attempts, p_trace)
         ON CONFLICT DO NOTHING RETURNING r.id, true INTO id, created;
         EXIT WHEN FOUND;
     END LOOP;
 END $$;
 
 -- p_starts is an array of objects with input, label and key.
-CREATE FUNCTION df._start_many(p_graph jsonb, p_starts json, p_reuse_key boolean, p_attempts integer, p_workflow text)
-RETURNS json LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION df._start_many(
+    p_graph jsonb, p_starts json, p_reuse_key boolean, p_attempts integer, p_workflow text, p_trace text
+) RETURNS json LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT coalesce(json_agg(json_build_array(run.id, run.created) ORDER BY s.n), '[]')
     FROM ROWS FROM (json_to_recordset(p_starts) AS (input json, label text, key text))
              WITH ORDINALITY s(input, label, key, n),
-         df._start(p_graph, s.label, NULL, s.input, s.key, p_reuse_key, p_attempts, p_workflow) run;
+         df._start(p_graph, s.label, NULL, s.input, s.key, p_reuse_key, p_attempts, p_workflow, p_trace) run;
 $$;
 
 -- Unlike a builder, a start refuses an unknown node_type instead of taking it for SQL.
@@ -182,7 +186,7 @@ CREATE FUNCTION df.start_with(
     attempts integer DEFAULT NULL, database text DEFAULT NULL, workflow text DEFAULT NULL,
     reuse_key boolean DEFAULT false
 ) RETURNS text LANGUAGE sql
-RETURN (df._start(df._root(fut), label, database, json_build_object('data', input), key, reuse_key, attempts, workflow)).id;
+RETURN (df._start(df._root(fut), label, database, json_build_object('data', input), key, reuse_key, attempts, workflow, NULL)).id;
 
 CREATE FUNCTION df.find(key text) RETURNS text LANGUAGE sql STABLE STRICT
 RETURN (SELECT r.id FROM df._runs r WHERE r.key = find.key AND r.submitted_by = df._current_role());

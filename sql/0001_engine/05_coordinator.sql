@@ -45,7 +45,7 @@ BEGIN
         'rights', CASE WHEN v_role <> session_user THEN df._rights(v_run.submitted_by) END,
         'facts', CASE WHEN v_run.handle IS DISTINCT FROM p_known THEN json_build_object(
             'handle', v_run.handle, 'graph', v_run.graph::text, 'input', v_run.input::text, 'vars', v_run.vars,
-            'label', v_run.label, 'attempts', v_run.attempts,
+            'label', v_run.label, 'attempts', v_run.attempts, 'trace', v_run.trace,
             'database', nullif(v_run.database, current_database())
         ) END,
         'has_pool', EXISTS (SELECT FROM df._due WHERE instance_id = p_id AND pooled_at IS NOT NULL),
@@ -230,7 +230,7 @@ BEGIN
     END IF;
     SELECT * INTO v_child FROM df._start(
         (p_child ->> 'graph')::jsonb, v_parent.label, v_parent.database, p_child -> 'input', p_child ->> 'key',
-        false, v_parent.attempts, p_child ->> 'workflow', v_parent.submitted_by
+        false, v_parent.attempts, p_child ->> 'workflow', v_parent.trace, v_parent.submitted_by
     );
     IF v_child.created THEN
         UPDATE df._runs SET parent_id = p_parent, vars = v_parent.vars WHERE id = v_child.id;
@@ -293,23 +293,24 @@ BEGIN
         WITH written AS (
             INSERT INTO df._due AS d (
                 id, instance_id, kind, node, item, generation, stamp, payload, due_at, queue, lost_at, pooled_at,
-                deadline, is_undo, is_racing, wins, is_opaque, token, worker, pid, claimed_at
+                deadline, is_undo, is_racing, wins, is_opaque, opaque_queue, ready_at, token, worker, pid, claimed_at
             )
             SELECT id, p_id, kind, node, item, generation, stamp, payload, to_timestamp(due_at), queue,
                    CASE WHEN pooled_at IS NOT NULL THEN df._lost_at(2) WHEN queue IS NOT NULL THEN df._lost_at(0) END,
                    to_timestamp(pooled_at),
                    to_timestamp(deadline), coalesce(is_undo, false), coalesce(is_racing, false), wins::int4range,
-                   coalesce(is_opaque, false), token, worker, pid,
+                   opaque_queue IS NOT NULL, opaque_queue,
+                   coalesce(CASE WHEN opaque_queue IS NULL THEN to_timestamp(due_at) END, clock_timestamp()), token, worker, pid,
                    CASE WHEN token IS NOT NULL THEN clock_timestamp() END
             FROM json_to_recordset(p_due) r(
                 id uuid, kind text, node integer, item integer[], generation bigint[], stamp text, payload json,
                 due_at float8, queue text, deadline float8, is_undo boolean, is_racing boolean, wins text,
-                is_opaque boolean, pooled_at float8, token uuid, worker uuid, pid integer
+                opaque_queue text, pooled_at float8, token uuid, worker uuid, pid integer
             )
             ON CONFLICT (id) DO UPDATE
-            SET (due_at, queue, pooled_at, is_opaque, token, worker, pid, claimed_at) = (
-                    excluded.due_at, excluded.queue, excluded.pooled_at, excluded.is_opaque, excluded.token, excluded.worker,
-                    excluded.pid, excluded.claimed_at),
+            SET (due_at, queue, pooled_at, is_opaque, opaque_queue, token, worker, pid, claimed_at) = (
+                    excluded.due_at, excluded.queue, excluded.pooled_at, excluded.is_opaque, excluded.opaque_queue,
+                    excluded.token, excluded.worker, excluded.pid, excluded.claimed_at),
                 lost_at = CASE WHEN excluded.queue IS NOT NULL THEN greatest(excluded.lost_at, df._lost_at(d.sends)) END
             RETURNING id, kind, payload
         )

@@ -62,13 +62,20 @@ RETURNS json LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     RETURNING json_build_object('call', payload, 'attempt', attempt, 'retries', retries);
 $$;
 
+-- The start of what a call was given, for people to read. Never a header, or a URL's credentials or query.
+CREATE FUNCTION df._input_of(p_call json) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN left(coalesce(
+    p_call ->> 'sql', p_call #>> '{arguments,data}',
+    (p_call ->> 'method') || ' ' || regexp_replace(p_call ->> 'url', '(?<=//)[^/?#]*@|[?#].*', '', 'g')
+), 500);
+
 CREATE FUNCTION df._log_attempt(p_due df._due, p_error json, p_at_least_once boolean) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     INSERT INTO df._attempts VALUES (
         p_due.instance_id, p_due.node, p_due.item, p_due.generation, p_due.stamp, p_due.attempt, p_due.id,
         (SELECT name FROM df._workers WHERE id = p_due.worker), p_due.claimed_at, clock_timestamp(), p_error,
-        p_at_least_once
+        p_at_least_once, df._input_of(p_due.payload)
     );
 END $$;
 
@@ -139,9 +146,10 @@ BEGIN
     UPDATE df._due
     SET attempt = p_attempt, retries = p_retries, payload = coalesce(p_payload, payload), queue = p_queue,
         due_at = CASE WHEN p_queue IS NULL THEN clock_timestamp() + make_interval(secs => p_delay) END,
+        ready_at = clock_timestamp() + make_interval(secs => p_delay), opaque_queue = NULL,
         lost_at = df._lost_at(0, p_delay), sends = 0, is_opaque = false, token = NULL, worker = NULL, claimed_at = NULL
     WHERE id = p_id;
-    PERFORM df._log_attempt(v_due, p_error, v_due.payload ->> 'type' <> 'SqlCall');
+    PERFORM df._log_attempt(v_due, p_error, v_due.payload ->> 'type' <> 'SqlCall'), nextval('df._retries');
     RETURN true;
 END $$;
 
@@ -185,6 +193,7 @@ BEGIN
         SET deaths = deaths + (p_max_deaths IS NOT NULL)::integer, token = NULL, worker = NULL, claimed_at = NULL,
             is_opaque = false, due_at = clock_timestamp() + interval '100 ms'
         WHERE id = v_due.id;
+        PERFORM nextval('df._lost_claims') WHERE p_max_deaths IS NOT NULL;
     END IF;
     RETURN true;
 END $$;

@@ -48,7 +48,7 @@ SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS 
         WHERE id = ANY (ARRAY(
             SELECT id FROM df._due WHERE queue = p_queue AND lost_at < to_timestamp(p_sent_at) FOR UPDATE SKIP LOCKED
         ))
-        RETURNING 1
+        RETURNING nextval('df._lost_messages')
     )
     SELECT count(*) FROM lost;
 $$;

@@ -140,10 +140,10 @@ END;
 CREATE FUNCTION df.node_attempts(instance_id text, node_id text DEFAULT NULL)
 RETURNS TABLE (
     node_id text, item integer[], execution_id text, attempt integer, task_id uuid, worker text,
-    started_at timestamptz, ended_at timestamptz, error jsonb, at_least_once boolean
+    started_at timestamptz, ended_at timestamptz, error jsonb, at_least_once boolean, input text
 ) LANGUAGE sql STABLE BEGIN ATOMIC
     SELECT df._node_id(a.node), a.item, a.stamp, a.attempt, a.task_id, a.worker, a.started_at, a.ended_at,
-           df._public_error(a.error) || jsonb_build_object('node', df._node_id(a.node)), a.at_least_once
+           df._public_error(a.error) || jsonb_build_object('node', df._node_id(a.node)), a.at_least_once, a.input
     FROM df._attempts a WHERE a.instance_id = $1 AND ($2 IS NULL OR df._node_id(a.node) = $2) ORDER BY a.ended_at;
 END;
 

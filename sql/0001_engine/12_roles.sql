@@ -33,7 +33,7 @@ CREATE POLICY own ON df._signals FOR SELECT USING ((SELECT true FROM df._runs WH
 
 -- Granted to all, so that pg_durable's grants, given by hand, are enough.
 GRANT SELECT ON df.runs, df.settings, df._migrations, df._runs, df._executions, df._attempts, df._signals TO PUBLIC;
-GRANT INSERT (submitted_by, label, database, graph, input, workflow, key, attempts) ON df._runs TO PUBLIC;
+GRANT INSERT (submitted_by, label, database, graph, input, workflow, key, attempts, trace) ON df._runs TO PUBLIC;
 
 CREATE FUNCTION df._privileges(p_http boolean, p_admin boolean) RETURNS SETOF text
 LANGUAGE sql IMMUTABLE BEGIN ATOMIC

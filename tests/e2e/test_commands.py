@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
@@ -59,6 +60,7 @@ def test_dev_runs_the_readme_example_and_leaves_no_process(tmp_path, how):
             [sys.executable, "shop.py"], cwd=tmp_path, env=os.environ | exported, text=True
         )
         assert printed.startswith("charged 120\nInstance: ")
+        assert "checkout" in httpx.get(re.search("Flower: (.*)", dev.output())[1]).text
         seen = descendants(dev)
         assert len(seen) > 5
         dev.send(how)

@@ -3,13 +3,12 @@
 import contextlib
 import json
 import shutil
-import socket
 from typing import NamedTuple
 
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from pgdurable_celery.local import binaries, servers
-from pgdurable_celery.local.processes import Process, free_port
+from pgdurable_celery.local.processes import Process, free_port, is_listening
 
 VHOSTS = [f"v{number}" for number in range(40)]
 
@@ -26,11 +25,6 @@ class Route(NamedTuple):
 
 
 DIRECT = Route()
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @contextlib.contextmanager

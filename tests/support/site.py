@@ -127,13 +127,23 @@ class Fleet(Site):
         self.workers = []
         held.callback(self.flush_broker)
 
+    def environment(self, setup="", **settings):
+        named = {f"PGDURABLE_{key.upper()}": str(given) for key, given in (self.settings | settings).items()}
+        return named | {"TEST_CELERY": json.dumps(self.celery), "TEST_SETUP": setup, "PYTHONPATH": str(ROOT)}
+
+    def flower(self, *arguments, **environment):
+        """Start `pgdurable flower`, and return its address."""
+        port, app = processes.free_port(), "tests.support.worker_app"
+        log = self.folder / f"flower{port}.log"
+        self.held.enter_context(
+            processes.flower(app, log, self.environment() | environment, port, *arguments)
+        )
+        return f"http://127.0.0.1:{port}"
+
     def worker(self, *arguments, app="tests.support.worker_app", setup="", concurrency=4, **settings):
         """Start one more."""
         name = f"w{len(self.workers)}"
-        environment = {
-            f"PGDURABLE_{key.upper()}": str(given) for key, given in (self.settings | settings).items()
-        }
-        environment |= {"TEST_CELERY": json.dumps(self.celery), "TEST_SETUP": setup}
+        environment = self.environment(setup, **settings)
         options = (f"--hostname={name}@test", f"--concurrency={concurrency}", *arguments)
         process = processes.worker(app, self.folder / f"{name}.log", environment, *options, cwd=ROOT)
         self.workers.append(process)

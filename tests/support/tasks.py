@@ -11,6 +11,7 @@ import pydantic
 from celery import Celery, Task, signals
 from celery.exceptions import Ignore
 from celery.result import ResultBase
+from celery.utils.log import get_task_logger
 
 from pgdurable_celery import NonRetryable, current_step
 from tests.support import random_graphs
@@ -19,7 +20,7 @@ app = Celery("tests", set_as_current=False)
 
 
 def database():
-    return psycopg.connect(os.environ["PGDURABLE_DATABASE_URL"], autocommit=True)
+    return psycopg.connect(os.environ["PGDURABLE_DATABASE_URL"], autocommit=True, prepare_threshold=None)
 
 
 def write_mark(tag, note=None):
@@ -120,7 +121,7 @@ def inspect(self, *_):
         "group": request.group,
         "chord": request.chord and request.chord["task"],
         "is_eager": request.is_eager,
-        "is_ahead": "delivery_tag" not in request.properties,
+        "is_ahead": request.reply_to is None,
         "queue": request.delivery_info["routing_key"],
         "priority": request.delivery_info["priority"],
         "headers": request.headers,
@@ -177,7 +178,7 @@ def hard_limited():
 
 @app.task(name="rate_limited", bind=True, rate_limit="1000/s")
 def rate_limited(self):
-    return "delivery_tag" in self.request.properties
+    return self.request.reply_to is not None
 
 
 class Wrapping(Task):
@@ -227,3 +228,8 @@ def _around(sender, signal, args, **_):
 @app.task(name="detailed_errback")
 def detailed_errback(request, error, traceback, tag):
     write_mark(tag, f"{request.id} {error!r} {'in boom' in traceback}")
+
+
+@app.task(name="chatty")
+def chatty():
+    get_task_logger(__name__).info("100%% of %s", "it")

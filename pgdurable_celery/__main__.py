@@ -1,0 +1,3 @@
+from pgdurable_celery.cli import main
+
+main(prog_name="pgdurable")

@@ -1,0 +1,99 @@
+"""`pgdurable doctor`."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import click
+
+from pgdurable_celery.cli.context import json_option, load_durable, print_json
+from pgdurable_celery.cli.drawing import coloured, printable
+from pgdurable_celery.durable import Durable
+from pgdurable_celery.errors import DurableError
+from pgdurable_celery.store import migrations, operations, queries
+from pgdurable_celery.worker.runtime import supports_chords
+
+#: Seconds by which a timer may be late before that is a problem.
+OVERDUE = 10
+
+
+class _Checks:
+    """Each returns what it found, or raises what is wrong."""
+
+    NAMES = ("database", "schema", "broker", "result_backend", "workers", "queues", "timers")
+
+    def __init__(self, durable: Durable) -> None:
+        self.durable = durable
+        self.app: Any = durable.app
+
+    @functools.cached_property
+    def health(self) -> operations.Health:
+        return self.durable._gateway.ask(operations.health())
+
+    def database(self) -> str:
+        with self.durable._database.session() as session:
+            info = session.connection.info
+            return f"{info.dbname} as {info.user}, PostgreSQL {info.server_version // 10_000}"
+
+    def schema(self) -> str:
+        if (version := self.durable._gateway.ask(queries.schema_version())) < migrations.LATEST:
+            raise DurableError(f"version {version} of {migrations.LATEST}: run `pgdurable migrate`")
+        return f"version {version}"
+
+    def broker(self) -> str:
+        if not self.app.conf.broker_url:
+            raise DurableError("none is set: give your app with -A, or set PGDURABLE_BROKER_URL")
+        with self.app.connection_for_write() as connection:
+            return str(connection.ensure_connection(max_retries=0).as_uri())
+
+    def result_backend(self) -> str:
+        if not supports_chords(self.app):
+            raise DurableError(
+                "none that supports chords: set result_backend, for example to redis://localhost"
+            )
+        self.app.backend.get_task_meta("pgdurable-doctor")
+        return str(self.app.backend.as_uri())
+
+    def workers(self) -> str:
+        if not self.health.workers:
+            raise DurableError("none is alive: start `celery -A your_app worker`, with this same database")
+        return ", ".join(sorted(self.health.workers))
+
+    def queues(self) -> str:
+        queued = self.health.queued
+        unserved = queued.keys() - {queue for queues in self.health.workers.values() for queue in queues}
+        if unserved:  # Workers without this package are known only to the broker.
+            self.broker()
+            answers = self.app.control.inspect(timeout=1).active_queues() or {}
+            unserved -= {queue["name"] for queues in answers.values() for queue in queues}
+        if unserved:
+            waiting = ", ".join(f"{queue} ({queued[queue]} waiting)" for queue in sorted(unserved))
+            raise DurableError(f"no worker consumes {waiting}: start one with --queues")
+        return f"{sum(queued.values())} waiting, the oldest for {self.health.oldest_ready:.0f} s"
+
+    def timers(self) -> str:
+        if (lag := self.health.timer_lag) > OVERDUE:
+            raise DurableError(
+                f"one is overdue by {lag:.0f} s: the workers are stopped, or have no free slot"
+            )
+        return "none is overdue"
+
+
+@click.command()
+@json_option
+def doctor(as_json: bool) -> None:
+    """Check the database, the broker and the workers. Exits with 1 if anything is wrong."""
+    checks, findings = _Checks(load_durable()), {}
+    for name in checks.NAMES:
+        try:
+            findings[name] = {"ok": True, "detail": getattr(checks, name)()}
+        except Exception as error:  # noqa: BLE001 - each broker and backend fails in its own way
+            findings[name] = {"ok": False, "detail": str(error).partition("\n")[0]}
+    if as_json:
+        print_json(findings)
+    for name, found in {} if as_json else findings.items():
+        verdict = coloured("ok  ", "completed") if found["ok"] else coloured("FAIL", "failed")
+        click.echo(f"{verdict}  {name.replace('_', ' '):15} {printable(found['detail'])}")
+    sys.exit(not all(found["ok"] for found in findings.values()))

@@ -1,0 +1,87 @@
+"""A run as a coloured tree, or as a Mermaid flowchart."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+import click
+
+from pgdurable_celery.reporting.explain import MARKERS
+from pgdurable_celery.views import RunView, StepView
+
+_COLOURS = {"completed": "green", "failed": "red", "running": "blue", "cancelled": "yellow"}
+_FILLS = {
+    "completed": "#d3f0d8",
+    "failed": "#fbd5d1",
+    "running": "#d6e4ff",
+    "pending": "#ffffff",
+    "skipped": "#eeeeee",
+}
+
+
+def printable(text: str) -> str:
+    """Users' text must not move the cursor, or start a line of its own."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+
+
+def coloured(text: str, status: str) -> str:
+    return click.style(printable(text), fg=_COLOURS.get(status), dim=status == "skipped")
+
+
+def tree(run: RunView) -> str:
+    about = run.overview
+    facts = {"workflow": about.workflow, "key": about.key, "label": run.label, "parent": about.parent_id}
+    lines = [
+        f"{click.style(run.id, bold=True)}  {coloured(run.status, run.status)}  "
+        + printable("  ".join(f"{name}={fact}" for name, fact in facts.items() if fact)),
+        *([printable(run.output)[:300]] if run.output else []),
+        *(
+            ["No worker has taken it up yet. `pgdurable doctor` says whether one is running."]
+            * (run.status == "pending")
+        ),
+        *(["An undo step failed."] * bool(about.undo_failed)),
+        "",
+    ]
+    return "\n".join([*lines, *_lines(run.steps, "")])
+
+
+def _lines(steps: list[StepView], indent: str) -> Iterator[str]:
+    for step in steps:
+        name = f" as {step.name}" if step.name else ""
+        note = click.style(f"  {printable(step.note)}", dim=step.status != "failed") if step.note else ""
+        number = click.style(f"  #{int(step.id, 16)}", dim=True) if step.branches else ""
+        yield indent + coloured(f"{MARKERS[step.status]} {step.text}{name}", step.status) + number + note
+        for branch in step.branches:
+            is_last = branch is step.branches[-1]
+            yield f"{indent}{'└─' if is_last else '├─'} {branch.title}"
+            yield from _lines(branch.steps, indent + ("   " if is_last else "│  "))
+
+
+def mermaid(run: RunView) -> str:
+    lines = ["flowchart TD"]
+    for step in run.walk():
+        # Everything but letters and digits as an entity, so that text stays text.
+        text = re.sub(r"[^\w ]", lambda found: f"#{ord(found[0])};", printable(step.text))
+        lines.append(
+            f'  n{step.id}{"{{" if step.branches else "["}"{text}"{"}}" if step.branches else "]"}:::{step.status}'
+        )
+    _link(run.steps, [], "", lines)
+    return "\n".join(
+        [*lines, *(f"  classDef {status} fill:{fill},color:#000" for status, fill in _FILLS.items())]
+    )
+
+
+def _link(steps: list[StepView], ends: list[str], title: str, lines: list[str]) -> list[str]:
+    """Adds the arrows of a sequence that follows `ends`, and returns where it ends."""
+    for step in steps:
+        lines += [f"  n{end} -->{f'|{title}|' if title else ''} n{step.id}" for end in ends]
+        ends, title = [], ""
+        for branch in step.branches:
+            last = _link(branch.steps, [step.id], branch.title, lines)
+            if step.type == "LOOP" or branch.title == "condition":
+                lines += [f"  n{end} -.-> n{step.id}" for end in last]
+            elif branch.title != "undo":
+                ends += last
+        ends = ends or [step.id]
+    return ends

@@ -1,0 +1,64 @@
+"""Prometheus figures for the whole fleet, read from PostgreSQL at each scrape."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+
+import psycopg
+from prometheus_client import registry
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from pgdurable_celery.errors import DurableError
+from pgdurable_celery.store import operations
+from pgdurable_celery.store.gateway import Gateway
+
+logger = logging.getLogger(__name__)
+
+
+class Collector(registry.Collector):
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    def describe(self) -> list[Metric]:
+        """Nothing, so that registering reads nothing."""
+        return []
+
+    def collect(self) -> Iterator[Metric]:
+        try:
+            figures = list(self._read())
+        except (DurableError, psycopg.Error) as error:
+            logger.warning("The pgdurable metrics cannot be read: %s", error)
+            figures = []
+        yield GaugeMetricFamily("pgdurable_up", "Whether the database could be read", bool(figures))
+        yield from figures
+
+    def _read(self) -> Iterator[Metric]:
+        health = self._gateway.ask(operations.health())
+        runs = GaugeMetricFamily("pgdurable_runs", "Runs that are kept, by status", labels=["status"])
+        for status, count in self._gateway.ask(operations.counts()).items():
+            runs.add_metric([status], count)
+        recoveries = CounterMetricFamily(
+            "pgdurable_recoveries", "Work done or sent again, by what was lost", labels=["lost"]
+        )
+        recoveries.add_metric(["worker"], health.lost_claims)
+        recoveries.add_metric(["message"], health.lost_messages)
+        yield from (
+            runs,
+            recoveries,
+            CounterMetricFamily("pgdurable_retries", "Failed attempts that another follows", health.retries),
+            CounterMetricFamily(
+                "pgdurable_absorbed_loop_failures",
+                "Failed iterations that a loop outlived",
+                health.loop_failures,
+            ),
+            GaugeMetricFamily(
+                "pgdurable_oldest_ready_node_seconds",
+                "How long it has waited for a slot",
+                health.oldest_ready,
+            ),
+            GaugeMetricFamily(
+                "pgdurable_timer_lag_seconds", "How late the most overdue timer is", health.timer_lag
+            ),
+            GaugeMetricFamily("pgdurable_workers", "Workers with a live lease", len(health.workers)),
+        )

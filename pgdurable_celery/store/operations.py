@@ -1,0 +1,120 @@
+"""The queries behind the command line, the Flower pages and the metrics."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Any
+from uuid import UUID
+
+from msgspec import Struct
+
+from pgdurable_celery.errors import NodeError
+from pgdurable_celery.store.queries import Query, about
+
+STATUSES = ("pending", "running", "completed", "failed", "cancelled")
+MAX_SPANS = 500
+
+
+class Wait(Struct, frozen=True):
+    """What a running node is waiting for."""
+
+    node_id: str
+    item: tuple[int, ...]
+    #: `worker` (which is running it), `slot`, `retry`, `timer`, `child` or `report`.
+    waits_for: str
+    #: The worker's name, the queue, or the child's id.
+    detail: str | None
+    until: datetime | None
+    since: datetime
+    task_id: UUID | None
+    input: str | None
+
+
+class Span(Struct, frozen=True):
+    """An attempt or a wait, for a timeline."""
+
+    node_id: str
+    started_at: datetime
+    ended_at: datetime | None
+    failed: bool
+
+
+class Overview(Struct, frozen=True):
+    workflow: str | None
+    key: str | None
+    parent_id: str | None
+    created_at: datetime
+    ended_at: datetime | None
+    now: datetime
+    input: str | None
+    error: NodeError | None
+    undo_failed: bool | None
+    has_undone: bool
+    spans: list[Span]
+
+
+class Health(Struct, frozen=True):
+    workers: dict[str, list[str]]  # their queues, by name
+    queued: dict[str, int]
+    oldest_ready: float
+    timer_lag: float
+    retries: int
+    lost_claims: int
+    lost_messages: int
+    loop_failures: int
+
+
+def overview(run_id: str) -> Query[Overview | None]:
+    fields = f"""json_build_object(
+        'workflow', r.workflow, 'key', r.key, 'parent_id', r.parent_id, 'created_at', i.created_at,
+        'ended_at', r.ended_at, 'now', now(), 'input', left((r.input -> 'data')::text, 2000), 'error', r.error,
+        'undo_failed', r.undo_failed, 'has_undone', r.progress ->> 'undo_begun' IS NOT NULL,
+        'spans', ARRAY(SELECT span FROM (
+            SELECT df._node_id(node) AS node_id, coalesce(started_at, ended_at) AS started_at, ended_at,
+                   error IS NOT NULL AS failed
+            FROM df._attempts WHERE instance_id = i.id
+            UNION ALL
+            SELECT df._node_id(node), to_timestamp((progress ->> 'waiting_since')::float8),
+                   to_timestamp((progress ->> 'waited_until')::float8), status = 'failed'
+            FROM df._executions WHERE instance_id = i.id AND progress ->> 'waiting_since' IS NOT NULL
+            ORDER BY 2 DESC LIMIT {MAX_SPANS}) span))"""
+    return about(run_id, fields, Overview)
+
+
+def first_rows(function: str, run_id: str, row: Any, limit: int) -> Query[list[Any] | None]:
+    return about(run_id, f"to_json(ARRAY(SELECT df.{function}(i.id) LIMIT {limit}))", list[row])
+
+
+def last_attempts(run_id: str, node_id: str, row: Any) -> Query[list[Any] | None]:
+    attempts = "SELECT a FROM df.node_attempts(i.id, {node}) a ORDER BY ended_at DESC LIMIT 20"
+    return about(run_id, f"to_json(ARRAY({attempts}))", list[row], node=node_id)
+
+
+def counts(most: int | None = None) -> Query[dict[str, int]]:
+    """Runs by status, each counted up to `most`."""
+    sql = """SELECT json_object_agg(wanted, (
+        SELECT count(*) FROM (SELECT FROM df.instances WHERE status = wanted ORDER BY created_at DESC LIMIT {most}::bigint) few
+    )) FROM json_array_elements_text({statuses}::json) wanted"""
+    return Query(sql, {"most": most, "statuses": STATUSES}, dict[str, int])
+
+
+def workflow_names() -> Query[list[str]]:
+    """One index probe for each name, however many runs there are."""
+    sql = """WITH RECURSIVE names(name) AS (
+        SELECT min(workflow) FROM df._runs
+        UNION ALL SELECT (SELECT min(workflow) FROM df._runs WHERE workflow > name) FROM names WHERE name IS NOT NULL
+    ) SELECT to_json(ARRAY(SELECT name FROM names WHERE name IS NOT NULL LIMIT 500))"""
+    return Query(sql, {}, list[str])
+
+
+def health() -> Query[Health]:
+    return Query("SELECT df._health()", {}, Health)
+
+
+def purge(age: float, limit: int) -> Query[int]:
+    return Query("SELECT df._purge({age}::float8, {limit}::integer)", {"age": age, "limit": limit}, int)
+
+
+def envelope_of(expression: str) -> Query[str]:
+    """The graph that a SQL expression such as `'a' ~> 'b'` makes."""
+    return Query("SELECT df._root(df._evaluate({expression}))::text", {"expression": expression}, str)

@@ -1,0 +1,25 @@
+"""One OpenTelemetry trace for each run, where the program has set OpenTelemetry up."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def span(name: str, parent: str | None = None, **attributes: str | int) -> Iterator[str | None]:
+    """Yields the span's `traceparent`, as `parent` is one. Without that, its parent is the current span."""
+    if "opentelemetry.trace" not in sys.modules:
+        yield None
+        return
+    from opentelemetry import trace  # noqa: PLC0415 - optional
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator  # noqa: PLC0415
+
+    propagator = TraceContextTextMapPropagator()
+    context = propagator.extract({"traceparent": parent}) if parent else None
+    named = {f"pgdurable.{key}": attribute for key, attribute in attributes.items()}
+    with trace.get_tracer("pgdurable").start_as_current_span(name, context, attributes=named):
+        carrier: dict[str, str] = {}
+        propagator.inject(carrier)
+        yield carrier.get("traceparent")

@@ -1,0 +1,156 @@
+"""A run as an operator sees it. The command line and the Flower pages both draw this."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from msgspec import Struct
+
+from pgdurable_celery.reporting import explain
+from pgdurable_celery.reporting.inference import NodeReport, children, config_of
+from pgdurable_celery.runs import LoopReport, MapReport, Run
+from pgdurable_celery.store import operations
+from pgdurable_celery.store.operations import Overview, Wait
+
+_MAX_ROWS = 2000
+
+
+class Branch(Struct):
+    title: str
+    steps: list[StepView]
+
+
+class StepView(Struct, omit_defaults=True):
+    id: str
+    type: str
+    text: str
+    name: str | None
+    status: str
+    #: Why it was skipped or failed, what it waits for, or how far it has come.
+    note: str = ""
+    decided_by: str | None = None
+    signal: str | None = None
+    progress: MapReport | None = None
+    branches: list[Branch] = []
+
+
+class RunView(Struct):
+    id: str
+    status: str
+    label: str | None
+    output: str | None
+    overview: Overview
+    waits: list[Wait]
+    #: Sequences are flattened into their steps.
+    steps: list[StepView]
+
+    def walk(self) -> Iterator[StepView]:
+        pending = self.steps[::-1]
+        while pending:
+            yield (step := pending.pop())
+            pending += [each for branch in step.branches for each in branch.steps][::-1]
+
+
+def view(run: Run) -> RunView:
+    root, status, label, output, nodes = run._snapshot()
+    waits, loops, maps = (
+        run._ask(operations.first_rows(function, run.id, row, _MAX_ROWS))
+        for function, row in (("node_waits", Wait), ("loop_metrics", LoopReport), ("map_progress", MapReport))
+    )
+    steps = _Tree(nodes, waits, loops, maps).steps(root)
+    return RunView(
+        run.id, status, label, output and output[:2000], run._ask(operations.overview(run.id)), waits, steps
+    )
+
+
+class _Tree:
+    def __init__(
+        self, nodes: list[NodeReport], waits: list[Wait], loops: list[LoopReport], maps: list[MapReport]
+    ) -> None:
+        self.nodes = {node.node_id: node for node in nodes}
+        self.loops = {each.node_id: each for each in loops}
+        self.maps = {each.node_id: each for each in maps}
+        self.waits: dict[str, list[Wait]] = defaultdict(list)
+        for wait in waits:
+            self.waits[wait.node_id].append(wait)
+
+    def steps(self, node_id: str) -> list[StepView]:
+        node = self.nodes[node_id]
+        if node.node_type == "THEN":
+            return [step for _, child in children(node) for step in self.steps(child)]
+        slots = list(children(node))
+        return [
+            StepView(
+                node_id,
+                node.node_type,
+                explain.text_of(node),
+                node.result_name,
+                node.inferred_status,
+                self._note(node),
+                node.inferred_status_from_ancestor_id,
+                config_of(node).get("signal_name"),
+                self.maps.get(node_id) if node.inferred_status != "pending" else None,
+                [
+                    Branch(explain.heading(node.node_type, slot)[2:-1], self.steps(child))
+                    for slot, child in (slots[::-1] if node.node_type == "LOOP" else slots)
+                ],
+            )
+        ]
+
+    def _note(self, node: NodeReport) -> str:
+        status, waits = node.inferred_status, self.waits[node.node_id]
+        if status == "skipped":
+            return self._why_skipped(self.nodes.get(node.inferred_status_from_ancestor_id or ""))
+        if status == "pending":
+            return ""
+        notes = [self._how_far(node)]
+        if status == "failed" and not node.left_node:
+            notes.append(str(node.result).partition("\n")[0][:300])
+        elif status == "running" and node.node_type == "SIGNAL":
+            notes.append("waiting for the signal" + (f" until {_time(waits[0].until)}" if waits else ""))
+        elif status == "running" and waits:
+            notes.append(
+                _waiting(node, waits[0]) + (f" (and {len(waits) - 1} more items)" if waits[1:] else "")
+            )
+        return "; ".join(filter(None, notes))
+
+    def _how_far(self, node: NodeReport) -> str:
+        if loop := self.loops.get(node.node_id):
+            iteration = loop.total_iterations + (
+                node.inferred_status == "running" and not self.waits[node.node_id]
+            )
+            streak = f", {loop.consecutive_failures} in a row" if loop.consecutive_failures else ""
+            return f"iteration {iteration}: {loop.total_successes} ok, {loop.total_failures} failed{streak}"
+        if items := self.maps.get(node.node_id):
+            return f"{items.completed:,} of {items.total:,} done" + (
+                f", {items.failed:,} failed" if items.failed else ""
+            )
+        return ""
+
+    def _why_skipped(self, decider: NodeReport | None) -> str:
+        if decider is None:
+            return "skipped: the run ended"
+        kind = "the sequence" if decider.node_type == "THEN" else decider.node_type
+        how = (
+            "failed" if decider.status == "failed" else {"IF": "chose", "RACE": "was won"}.get(kind, "ended")
+        )
+        return f"skipped: {kind} #{int(decider.node_id, 16)} {how}"
+
+
+def _waiting(node: NodeReport, wait: Wait) -> str:
+    until = _time(wait.until)
+    timers = {"LOOP": f"next at {until}", "TIMEOUT": f"times out at {until}"}
+    return {
+        "worker": f"running on {wait.detail or 'a worker'}",
+        "slot": f"waiting for a worker on the queue {wait.detail}" if wait.detail else "waiting for a worker",
+        "retry": f"retrying at {until}",
+        "timer": timers.get(node.node_type, f"waiting until {until}"),
+        "child": f"waiting for run {wait.detail}",
+        "report": f"waiting for a report from the queue {wait.detail or 'it went to'} until {until}",
+    }[wait.waits_for]
+
+
+def _time(moment: datetime | None) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC" if moment else ""
