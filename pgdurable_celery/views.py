@@ -132,11 +132,11 @@ class _Tree:
     def _why_skipped(self, decider: NodeReport | None) -> str:
         if decider is None:
             return "skipped: the run ended"
-        kind = "the sequence" if decider.node_type == "THEN" else decider.node_type
-        how = (
-            "failed" if decider.status == "failed" else {"IF": "chose", "RACE": "was won"}.get(kind, "ended")
-        )
-        return f"skipped: {kind} #{int(decider.node_id, 16)} {how}"
+        name = f"{decider.node_type} #{int(decider.node_id, 16)}"
+        if decider.node_type == "THEN":
+            return f"skipped: an earlier step {'failed' if decider.status == 'failed' else 'broke off'} ({name})"
+        hows = {"IF": "chose the other arm", "RACE": "was won by another"}
+        return f"skipped: {name} {'failed' if decider.status == 'failed' else hows.get(decider.node_type, 'ended')}"
 
 
 def _waiting(node: NodeReport, wait: Wait) -> str:

@@ -138,8 +138,9 @@ def test_a_large_graph(fleet, page):
     until(lambda: statuses(run)["go"] == "running")
     page.goto(f"{fleet.address}/workflows/{run.id}")
     expect(node(page, "JOIN (70)")).to_contain_text("0 of 70 done")
+    expect(node(page, "SIGNAL")).to_be_in_viewport()
+    photograph(page, "large")
     page.get_by_role("button", name="Fit").click()
     picture, frame = (page.locator(each).bounding_box() for each in ("#graph svg", "#graph"))
     assert picture["width"] <= frame["width"]
     assert picture["height"] <= frame["height"]
-    photograph(page, "large")

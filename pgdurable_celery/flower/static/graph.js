@@ -108,8 +108,10 @@ function column(blocks) {
 // A long one goes on in further columns.
 function sequence(steps) {
   const perColumn = Math.max(STEPS_PER_COLUMN, Math.ceil(Math.sqrt(steps.length * 3)));
-  const count = Math.ceil(steps.length / perColumn);
-  const columns = chunks(steps.map(node), Math.ceil(steps.length / count)).map(column);
+  const blocks = steps.map(node);
+  const [widest, length] = [Math.max(...blocks.map((block) => block.width)), sum(blocks.map((block) => block.height + GAP))];
+  const count = Math.min(Math.ceil(steps.length / perColumn), Math.ceil(Math.sqrt(length / widest)));
+  const columns = chunks(blocks, Math.ceil(steps.length / count)).map(column);
   if (count === 1) return columns[0];
   let x = 0;
   const placed = columns.map((block, index) => {

@@ -47,9 +47,15 @@ function showHeader() {
 function resize() {
   const picture = byId("graph").firstChild;
   const { width } = picture.viewBox.baseVal;
-  const scale = zoom ?? Math.min(1, Math.max((byId("graph").clientWidth - 32) / width, 0.5));
+  const scale = zoom ?? Math.min(1, Math.max((byId("graph").clientWidth - 32) / width, 0.85));
   picture.style.width = `${width * scale}px`;
   return scale;
+}
+
+function centre() {
+  const box = byId("graph").querySelector(".selected > .wf-box")?.getBoundingClientRect();
+  const view = byId("graph").getBoundingClientRect();
+  if (box) byId("graph").scrollBy(box.x + box.width / 2 - view.x - view.width / 2, box.y - view.y - view.height / 2);
 }
 
 function showGraph() {
@@ -61,11 +67,7 @@ function showGraph() {
     node.classList.toggle("selected", node.dataset.id === selected);
     node.classList.toggle("decider", node.dataset.id === decider);
   }
-  if (!drawn) {
-    const box = byId("graph").querySelector(".selected > .wf-box")?.getBoundingClientRect();
-    const view = byId("graph").getBoundingClientRect();
-    if (box && box.bottom > view.bottom) byId("graph").scrollTop = box.top - view.top - view.height / 2;
-  }
+  if (!drawn) centre();
   drawn = text;
 }
 
@@ -92,7 +94,7 @@ async function showDetails() {
         wait?.waits_for === "child" && html("p", {}, "Child run ", runLink(wait.detail)),
         wait?.task_id && html("p", {}, html("a", { href: `${root}task/${wait.task_id}` }, "Flower task")),
         section("Step", node.sql ?? step.text),
-        section("Input", wait?.input ?? node.attempts[0]?.input),
+        section(step.type === "TASK" ? "Input: args and kwargs" : "Input", wait?.input ?? node.attempts[0]?.input),
         section("Result", node.result),
         section("Error", node.error),
         node.attempts.length > 0 && [html("h3", {}, "Attempts, latest first"), html("ul", {}, node.attempts.map(attempt))],
@@ -106,7 +108,7 @@ async function refresh() {
   try {
     run = await request("state");
     steps = new Map([...walk(run.steps)].map((step) => [step.id, step]));
-    if (!drawn) selected ||= run.overview.error?.node;
+    if (!drawn) selected ||= run.overview.error?.node ?? [...steps.values()].find((step) => step.status === "running" && !step.branches)?.id;
     showHeader();
     showGraph();
     byId("timeline").replaceChildren(...timeline(run, steps));
@@ -154,6 +156,7 @@ for (const button of document.querySelectorAll("[data-zoom]")) {
     const whole = Math.min(1, (byId("graph").clientWidth - 32) / width, (byId("graph").clientHeight - 32) / height);
     zoom = button.dataset.zoom === "fit" ? whole : resize() * button.dataset.zoom;
     resize();
+    centre();
   };
 }
 
