@@ -1,0 +1,134 @@
+"""The examples, run as their README says, each in a copy with a database and a worker of its own."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from urllib.parse import urlencode
+from urllib.request import urlopen
+
+import pytest
+
+from pgdurable_celery.local import processes, servers
+from tests.support.programs import psql
+from tests.support.site import ROOT, error_of
+from tests.support.waiting import PATIENCE, until
+
+
+class Project:
+    def __init__(self, folder, environment, held):
+        self.folder, self.environment, self.held = folder, environment, held
+
+    def python(self, *arguments):
+        options = {"cwd": self.folder, "env": os.environ | self.environment, "capture_output": True}
+        ran = subprocess.run([sys.executable, *arguments], check=False, text=True, **options)
+        assert ran.returncode == 0, ran.stdout + ran.stderr
+        return ran.stdout
+
+    def server(self, *arguments, ready):
+        process = processes.Process(
+            [sys.executable, "-u", *arguments],
+            self.folder / "server.log",
+            is_ready=lambda: ready in process.output(),
+            environment=self.environment,
+            cwd=self.folder,
+        )
+        return self.held.enter_context(process)
+
+    def worker(self, app):
+        log = self.folder / "worker.log"
+        worker = processes.worker(app, log, self.environment, "--concurrency=2", cwd=self.folder)
+        self.held.callback(worker.kill)
+        worker.start()
+        return worker
+
+
+@pytest.fixture
+def project(empty_site, redis, tmp_path, tag):
+    shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.pyc"))
+    (tmp_path / "example_config.py").write_text(f"globals().update({servers.key_prefix_settings(tag)})")
+    environment = {
+        "PGDURABLE_DATABASE_URL": empty_site.url,
+        "CELERY_BROKER_URL": redis.url,
+        "CELERY_RESULT_BACKEND": redis.url,
+        "CELERY_CONFIG_MODULE": "example_config",
+        "PYTHONPATH": str(tmp_path),
+    }
+    with contextlib.ExitStack() as held:
+        held.callback(servers.flush_redis, redis.url, tag)
+        yield lambda folder, **more: Project(tmp_path / folder, environment | more, held)
+
+
+def test_the_shop_ships_an_approved_order_and_refunds_a_rejected_one(project, empty_site):
+    shop = project("django_shop", DJANGO_SETTINGS_MODULE="shop.settings")
+    address = f"127.0.0.1:{processes.free_port()}"
+    shop.python("-m", "django", "migrate")
+    shop.server("-m", "django", "runserver", "--noreload", address, ready="Quit the server")
+
+    def request(path, **form):
+        with urlopen(f"http://{address}{path}", urlencode(form).encode() or None, PATIENCE) as response:
+            return json.load(response)
+
+    assert request("/orders", item="tea", quantity=3) == {"id": 1, "state": "placed"}
+    assert request("/orders", item="teapot", quantity=1) == {"id": 2, "state": "placed"}
+    shop.worker("shop")
+    until(lambda: empty_site.value("SELECT count(*) FROM shop_payment") == 2)
+    assert request("/orders/1/review", approve="yes") == {"in_time": True}
+    assert request("/orders/2/review", approve="no") == {"in_time": True}
+
+    assert empty_site.durable.get(key="order-1").wait(PATIENCE) == "completed"
+    assert error_of(empty_site.durable.get(key="order-2")).message == "not approved"
+    assert [request(f"/orders/{n}")["state"] for n in (1, 2)] == ["shipped", "refunded"]
+    payments = empty_site.rows("SELECT order_id, cents FROM shop_payment ORDER BY 1, 2")
+    assert payments == [(1, 1800), (2, -3250), (2, 3250)]
+
+
+def test_the_ingest_starts_on_its_schedule_and_resumes_after_the_fix(project, empty_site):
+    port = processes.free_port()
+    ingest = project(
+        "ingest",
+        INGEST_API=f"http://127.0.0.1:{port}",
+        INGEST_CRON="* * * * * *",
+        PGDURABLE_HTTP_ALLOW="127.0.0.1",
+    )
+    empty_site.durable.migrate()
+    empty_site.rows((ingest.folder / "schema.sql").read_text())
+    api = ingest.server("api.py", str(port), ready="Serving")
+    worker = ingest.worker("ingest")
+    run = until(lambda: empty_site.durable.list(workflow="ingest"))[-1]
+    assert "InvalidOperation" in str(error_of(run))
+
+    # Later ticks would fetch pages too: leave only the first run, and no tick in the near future.
+    worker.kill()
+    empty_site.rows("SELECT df.cancel(id) FROM df.runs WHERE status IN ('pending', 'running')")
+    ingest.environment["INGEST_CRON"] = "0 0 29 2 *"
+    source = ingest.folder / "ingest.py"
+    source.write_text(source.read_text().replace("Decimal(price)", 'Decimal(price.replace(",", ""))'))
+    seen = len(api.output())
+    ingest.worker("ingest")
+
+    assert run.resume().wait(PATIENCE) == "completed"
+    assert empty_site.rows("SELECT count(*), max(cents) FROM products") == [(12, 125_000)]
+    assert [page for page in (1, 2, 3) if f"page={page}" in api.output()[seen:]] == [3]
+
+
+def test_the_dba_script_backfills_schedules_a_vacuum_and_starts_runs_from_a_trigger(
+    project, empty_site, redis
+):
+    dba = project(".", PGDURABLE_BROKER_URL=redis.url)
+    empty_site.durable.migrate()
+    dba.worker("pgdurable_celery.app")
+    ran = psql(empty_site, dba.folder / "dba.sql")
+    assert ran.returncode == 0, ran.stderr
+
+    batches = "SELECT count(*) FROM accounts WHERE id <= 5000 AND domain = 'example.com' GROUP BY xmin::text"
+    assert empty_site.rows(batches) == [(1000,)] * 5
+    assert empty_site.rows("SELECT key FROM df.runs WHERE key ~ 'welcome'") == [("welcome-5002",)]
+    assert empty_site.rows("SELECT account_id FROM welcomes") == [(5002,)]
+
+    vacuum = empty_site.durable.get(key="vacuum-accounts")
+    until(lambda: ("WAIT_SCHEDULE", "running") in [(n.node_type, n.inferred_status) for n in vacuum.nodes()])
+    vacuum.signal("now")
+    until(lambda: empty_site.value("SELECT pg_stat_get_vacuum_count('accounts'::regclass)"))
