@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/.ready
 
-.PHONY: demo dev test browser chaos bench growth soak compat check format lock
+.PHONY: demo dev test browser chaos bench growth soak compat installs check format lock
 
 demo: $(READY)  ## Run the demo on private servers
 	$(BIN)/pgdurable demo
@@ -13,7 +13,7 @@ dev: $(READY)  ## Keep private servers and a worker running
 
 # The tests mostly wait on other processes, so more of them than cores run at once.
 test: $(READY)  ## Run the tests on private servers
-	$(BIN)/pytest -n 3 --dist loadscope --ignore tests/browser $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadscope --ignore tests/browser --ignore tests/installs $(ARGS)
 
 browser: $(READY)  ## Test the Flower pages (needs Chromium on the PATH)
 	$(BIN)/pytest tests/browser $(ARGS)
@@ -37,6 +37,9 @@ compat: $(READY)  ## Other servers (needs pgbouncer on the PATH)
 	TEST_POSTGRES_VERSION=18 $(MAKE) test
 	TEST_BROKER=rabbitmq $(BIN)/pytest -n 2 --dist loadscope tests/e2e
 	TEST_POOLER=pgbouncer $(BIN)/pytest -n 2 --dist loadscope tests/e2e -k "not few_connections and not be_dropped"
+
+installs: $(READY)  ## Install outside the checkout, from a wheel and from git, and run the demo
+	$(BIN)/pytest tests/installs $(ARGS)
 
 check: $(READY)  ## Lint, and check types and the direction of imports
 	$(BIN)/ruff check .

@@ -134,7 +134,9 @@ class _Tree:
             return "skipped: the run ended"
         name = f"{decider.node_type} #{int(decider.node_id, 16)}"
         if decider.node_type == "THEN":
-            return f"skipped: an earlier step {'failed' if decider.status == 'failed' else 'broke off'} ({name})"
+            return (
+                f"skipped: an earlier step {'failed' if decider.status == 'failed' else 'broke off'} ({name})"
+            )
         hows = {"IF": "chose the other arm", "RACE": "was won by another"}
         return f"skipped: {name} {'failed' if decider.status == 'failed' else hows.get(decider.node_type, 'ended')}"
 

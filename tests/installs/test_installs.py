@@ -1,0 +1,37 @@
+"""Installing as a user would: outside the checkout, in a new environment, with the newest dependencies."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from pgdurable_celery.local import binaries
+from tests.support.site import ROOT
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_migrates_and_runs_the_demo(source, empty_site, tmp_path):
+    def run(*command, **environment):
+        return subprocess.check_output(command, cwd=tmp_path, env=os.environ | environment, text=True)
+
+    python = sys.executable if source == "wheel" else binaries.fetch("python=3.13") / "python"
+    run(python, "-m", "venv", "env")
+    pip, url = tmp_path / "env/bin/pip", f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run(pip, "wheel", "--no-deps", ROOT)
+        url = next(tmp_path.glob("*.whl")).as_uri()
+
+    run(pip, "install", f"pgdurable-celery @ {url}")
+    installed = {line.split()[0].lower() for line in run(pip, "list").splitlines()}
+    assert installed.isdisjoint(
+        {"pytest", "flower", "tornado", "py-rattler", "py_rattler", "django", "sqlalchemy"}
+    )
+    (package,) = tmp_path.glob("env/lib/python3.??/site-packages/pgdurable_celery")
+    assert (package / "py.typed").exists()
+    assert (package / "flower/static/run.js").exists()
+    assert "to 2" in run("env/bin/pgdurable", "migrate", PGDURABLE_DATABASE_URL=empty_site.url)
+
+    run(pip, "install", f"pgdurable-celery[servers] @ {url}")
+    assert run("env/bin/pgdurable", "demo").count("  ok") == 7
