@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from celery import bootsteps, signals
+import billiard
+from celery import bootsteps, current_app, signals
+from celery.app.trace import build_tracer
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
 
 from pgdurable_celery.errors import NodeError
+from pgdurable_celery.settings import Settings
+from pgdurable_celery.store.connections import Database
 from pgdurable_celery.worker import guard, logs, messages, reports, tasks
 from pgdurable_celery.worker.attempts import Ticket
 from pgdurable_celery.worker.leases import Keeper
@@ -25,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 #: Celery has no way to say "no limit" for one task when the app or the worker has one.
 _NO_TIME_LIMIT = 7 * 86_400
+_SETTINGS = "_PGDURABLE_SETTINGS"
 
 
 def install(runtime: Runtime, scheduled: Mapping[str, tuple[Schedule, str]]) -> None:
@@ -35,7 +41,24 @@ def install(runtime: Runtime, scheduled: Mapping[str, tuple[Schedule, str]]) -> 
     app.steps["worker"].add(step)
 
 
+@signals.worker_process_init.connect
+def _prepare_spawned_child(sender: str, **_: object) -> None:
+    """A child that is not forked has a copy of the app, and has imported only the modules of its tasks."""
+    if not (os.environ.get("FORKED_BY_MULTIPROCESSING") and _SETTINGS in os.environ):
+        return
+    app: Any = current_app._get_current_object()  # type: ignore[attr-defined]
+    settings = Settings.model_validate_json(os.environ[_SETTINGS])
+    runtime = Runtime(app, settings, functools.cache(lambda: Database(settings.database_url or "")))
+    for name in [name for name in app.tasks if name.startswith("pgdurable.")]:
+        del app.tasks[name]
+    tasks.register(runtime, lazy=False)
+    _prepare_process(runtime)
+    for name, task in app.tasks.items():
+        task.__trace__ = build_tracer(name, task, app.loader, sender, app=app)
+
+
 def _prepare_process(runtime: Runtime) -> None:
+    logs.install()
     for task in runtime.app.tasks.values():
         guard.install(runtime, task)
 
@@ -78,8 +101,9 @@ class _Step(bootsteps.StartStopStep):
         super().__init__(worker, **options)
         runtime, self.worker = self.runtime, worker
         os.environ[WORKER_ID] = str(uuid.uuid4())
+        if worker.pool_start_method == "spawn" or billiard.get_start_method() != "fork":
+            os.environ[_SETTINGS] = runtime.settings.model_dump_json()
         _prepare_process(runtime)
-        logs.install()
         for task in runtime.app.tasks.values():
             if task.name.startswith("pgdurable.") and (worker.time_limit or worker.soft_time_limit):
                 task.time_limit = task.soft_time_limit = _NO_TIME_LIMIT

@@ -8,7 +8,7 @@ from uuid import UUID
 
 import celery
 
-from pgdurable_celery.activities import http, sql
+from pgdurable_celery.activities import sql
 from pgdurable_celery.engine.calls import HttpCall, SqlCall
 from pgdurable_celery.errors import DurableError
 from pgdurable_celery.worker import guard, reports
@@ -18,7 +18,7 @@ from pgdurable_celery.worker.coordinator import Coordinator
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
 
 
-def register(runtime: Runtime) -> None:
+def register(runtime: Runtime, *, lazy: bool = True) -> None:
     app: Any = runtime.app
 
     def engine_task(name: str, **options: object) -> Callable[[Callable[..., Any]], Any]:
@@ -26,6 +26,7 @@ def register(runtime: Runtime) -> None:
         decorator: Callable[[Callable[..., Any]], Any] = app.task(
             name=name,
             shared=False,
+            lazy=lazy,
             base=celery.Task,
             ignore_result=True,
             store_errors_even_if_ignored=False,
@@ -52,6 +53,8 @@ def register(runtime: Runtime) -> None:
     def http_node(task: Any, *, run: str, node: str) -> str:
         attempt = _attempt(task, run, node)
         assert isinstance(attempt.call, HttpCall)
+        from pgdurable_celery.activities import http  # noqa: PLC0415 - httpx is a tenth of the package's import time
+
         value = http.run(attempt.call, runtime.settings)
         attempt.succeed(value)
         return f"HTTP {value.data['status']}"

@@ -9,11 +9,12 @@ from tests.support.waiting import PATIENCE, until
 
 
 @pytest.mark.parametrize(
-    "option", ["--max-tasks-per-child=3", "--pool=threads", "--pool=solo", "--pool=gevent"]
+    "option", ["--max-tasks-per-child=3", "--pool=threads", "--pool=solo", "--pool=gevent", "spawn"]
 )
 def test_nothing_is_lost(own_fleet, tag, option):
-    fleet = own_fleet()
-    fleet.worker(option, concurrency=3)
+    is_spawned = option == "spawn"
+    fleet = own_fleet(celery={"worker_pool_start_method": "spawn"} if is_spawned else {})
+    fleet.worker(*[option] * (not is_spawned), concurrency=3)
     graph = seq(
         insert(tag), join(*[task(tasks.add, 1, 2), insert(tag)] * 2), sleep(0.01), task(tasks.add, 2, 2)
     )
