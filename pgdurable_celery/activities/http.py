@@ -51,20 +51,10 @@ class HttpStatusError(HttpError):
 
 
 def run(call: HttpCall, settings: Settings) -> Value:
-    secrets = Secrets(call)
-    try:
-        response = _run(secrets.revealed, settings)
-    except DurableError as error:
-        error.args = (secrets.hide(str(error)),)
-        raise
-    return Value(secrets.hide(response.data), response.shape)
-
-
-def _run(call: HttpCall, settings: Settings) -> Value:
-    began = time.monotonic()
-    url = _parse(call.url)
+    began, secrets = time.monotonic(), Secrets(call)
+    call, url = secrets.revealed, _parse(secrets.revealed.url)
     # Credentials and the query, where tokens travel, stay out of errors and logs.
-    shown = f"{call.method} {url.copy_with(userinfo=b'', query=None, fragment=None)}"
+    shown = f"{call.method} {re.sub(r'(?<=//)[^/?#]*@|[?#].*', '', secrets.masked_url)}"
     try:
         with _time_limit(call.timeout) as trace:
             response, content = _exchange(call, url, settings, trace)
@@ -78,12 +68,13 @@ def _run(call: HttpCall, settings: Settings) -> Value:
         raise HttpError(f"HTTP request failed: {shown}: {error}") from None
 
     body, encoding = _decode(response, content)
-    status = response.status_code
+    body, status = secrets.hide(body), response.status_code
     if status >= 500 or status in call.retry_statuses or (call.raise_for_status and not response.is_success):
         failure = HttpStatusError(f"HTTP {shown} returned {status}: {body[:512]}")
         failure.retry_after = _retry_after(response.headers.get("retry-after", ""))
         raise failure
-    return envelope(status, body, encoding, dict(response.headers.items()), time.monotonic() - began)
+    headers = {name: secrets.hide(text) for name, text in response.headers.items()}
+    return envelope(status, body, encoding, headers, time.monotonic() - began)
 
 
 def envelope(status: int, body: str, encoding: str, headers: dict[str, str], seconds: float) -> Value:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
-from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
 from msgspec.structs import replace
 
@@ -22,6 +22,7 @@ class Secrets:
         stand_in = secrets.pattern(call.secret_mark)
         if stand_in.search(f"{call.body}{call.parts}"):
             raise BadValue("a secret can go only in the URL or a header")
+        self.masked_url = stand_in.sub("***", call.url)
         self.revealed = replace(
             call,
             url=stand_in.sub(self._in_url, call.url),
@@ -34,20 +35,22 @@ class Secrets:
             raise BadValue("secrets are only for runs started by the workers' own role")
         if not (secret := os.environ.get(variable, "").strip()):
             raise BadValue(f"the secret {found[1]} is not set: give the workers {variable}")
-        self._used.add(secret)
+        escaped = json.dumps(secret)[1:-1]
+        self._used |= {
+            secret,
+            escaped,
+            escaped.replace("/", "\\/"),
+            quote(secret, safe=""),
+            quote_plus(secret),
+        }
         return secret
 
     def _in_url(self, found: re.Match[str]) -> str:
-        secret = self._read(found)
-        # An error shows a URL without its query, and so a whole secret one in a shorter form.
-        written = quote(secret, safe="") if found.start() else secret
-        self._used |= {written, written.partition("?")[0]}
-        return written
+        """One that begins the URL is a URL itself."""
+        return quote(self._read(found), safe="") if found.start() else self._read(found)
 
-    def hide(self, data: Any) -> Any:
+    def hide(self, text: str) -> str:
         """A server may echo what it was sent."""
-        if isinstance(data, dict):
-            return {key: self.hide(each) for key, each in data.items()}
-        for secret in sorted(self._used, key=len, reverse=True) if isinstance(data, str) else ():
-            data = data.replace(secret, "***")
-        return data
+        for secret in sorted(self._used, key=len, reverse=True):
+            text = text.replace(secret, "***")
+        return text

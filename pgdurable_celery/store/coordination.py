@@ -68,7 +68,6 @@ class Due(Struct):
     attempt: int
     retries: int
     is_opaque: bool
-    is_pooled: bool
 
     @property
     def call(self) -> AnyCall:

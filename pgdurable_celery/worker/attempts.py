@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 HEADER = "pgdurable"
 #: A longer wait is left to the relay, so that no worker holds a message through it.
 MAX_COUNTDOWN = 2.0
+_FRESH = 0.05
 REFUSED = "DF003"
 
 
@@ -136,9 +137,15 @@ class Attempt:
         return Step(call.run, call.node, call.item, self.ticket.attempt, call.idempotency_key)
 
     def begin(self) -> None:
-        """A process that was frozen since its claim may have lost the lease, and must not start now."""
-        if time.monotonic() - self._claimed_at > self.settings.lease / 2:
-            raise Abandoned("the claim is too old to act on")
+        """Publishing, or a frozen process, can leave time for a cancel or a lost lease since the claim."""
+        if time.monotonic() - self._claimed_at < _FRESH:
+            return
+        try:
+            is_unwanted = self.database.call("_unwanted", {str(self.ticket.id): self.token})
+        except TRANSIENT as error:
+            raise Abandoned(error) from error
+        if is_unwanted:
+            raise Abandoned("the node is no longer wanted, and does not start")
 
     def watching(self, session: Session) -> contextlib.AbstractContextManager[None]:
         return self.runtime.watchdog.watching(self.ticket.id, self.token, session)

@@ -1,7 +1,8 @@
 """Where each piece of ready work goes: this slot, a chord, or the run's pool.
 
 A pool is for a fan-out with more nodes than the fleet has slots. Its nodes get no message each.
-Instead one *lane* is sent for each slot, and works through them as run-ahead does.
+Instead one *lane* is sent for each slot, and works through them as run-ahead does. What is
+still there after some seconds, being slow or having lost its lanes, gets messages after all.
 """
 
 from __future__ import annotations
@@ -71,9 +72,10 @@ class Dispatch:
         for command in changes.commands:
             self.rows.append(row := DueRow.of(command, uuid.uuid4()))
             if command.call and not (command.due_at and command.due_at > self.now):
-                self._place(row, command.call, command=command, is_fanned_out=command.is_fanned_out)
-        # A pool whose rows are overdue may have lost its lanes.
-        self._plan_pool(has_lanes=locked.has_pool and not any(due.is_pooled for due in locked.due))
+                self._place(row, command.call, command=command)
+        self._plan_pool(has_lanes=locked.has_pool)
+        if locked.has_pool and any(due.kind == "work" for due in locked.due):
+            self.lanes = max(self.lanes, 1)  # That work may be all that is left of a lane.
 
     def _plan_again(self, due: Due) -> None:
         if due.is_opaque:
@@ -84,7 +86,7 @@ class Dispatch:
             self.failures.append((due.id, due.attempt, NodeError("TaskLost", message), True))
         else:
             self.rows.append(DueRow(due.id, "work"))
-            self._place(self.rows[-1], due.call, due.attempt, due.retries, is_fanned_out=due.is_pooled)
+            self._place(self.rows[-1], due.call, due.attempt, due.retries)
 
     def _place(
         self,
@@ -94,7 +96,6 @@ class Dispatch:
         retries: int = 0,
         *,
         command: Command | None = None,
-        is_fanned_out: bool,
     ) -> None:
         runtime = self.runtime
         try:
@@ -117,7 +118,7 @@ class Dispatch:
             row.queue = message.ticket.queue
             # A lane's shortcut is for the workers' own role, and ignores priorities.
             is_plain = row.queue == runtime.queue and not (call.role or message.route.get("priority"))
-            if can_run_here and is_fanned_out and is_plain:
+            if can_run_here and command and command.is_fanned_out and is_plain:
                 self._poolable.append((row, message, chord))
             else:
                 self.chords[chord].append(message)

@@ -20,6 +20,7 @@ from pgdurable_celery.store.connections import Database, Session
 logger = logging.getLogger(__name__)
 
 INTERVAL = 0.25
+_LONGEST_COMMIT = 3600  # It can wait for a synchronous replica.
 
 
 @dataclass
@@ -30,6 +31,13 @@ class _Statement:
     was_interrupted: bool = False
 
 
+@dataclass
+class _Disowned:
+    died: bool
+    wait: float = INTERVAL
+    next_look: float = 0
+
+
 class Watchdog:
     """Interrupts unwanted statements, gives back claims, and closes idle guest connections."""
 
@@ -38,7 +46,7 @@ class Watchdog:
         self._settings = settings
         self._lock = threading.Lock()
         self._statements: dict[UUID, _Statement] = {}
-        self._disowned: dict[UUID, bool] = {}
+        self._disowned: dict[UUID, _Disowned] = {}
         self._thread = threading.Thread(target=self._run, name="pgdurable-watchdog", daemon=True)
 
     @contextlib.contextmanager
@@ -72,7 +80,7 @@ class Watchdog:
         """
         with self._lock:
             self._start()
-            self._disowned[token] = died
+            self._disowned[token] = _Disowned(died)
 
     def _start(self) -> None:
         if self._thread.ident is None:
@@ -84,11 +92,22 @@ class Watchdog:
             try:
                 self._database.close(only_idle_guests=True)
                 self._interrupt_unwanted()
-                for token, died in list(self._disowned.items()):
-                    self._database.call("_release", token, self._settings.max_deaths if died else None)
-                    del self._disowned[token]
+                self._give_back()
             except (DatabaseUnavailable, psycopg.Error) as error:
                 logger.debug("The watchdog will try again: %s", error)
+
+    def _give_back(self) -> None:
+        """A claim that is not there may be still committing, so it is looked for again, ever more rarely."""
+        now = time.monotonic()
+        for token, claim in list(self._disowned.items()):
+            if claim.next_look <= now:
+                was_held = self._database.call(
+                    "_release", token, self._settings.max_deaths if claim.died else None
+                )
+                claim.wait *= 2
+                claim.next_look = now + claim.wait
+                if was_held or claim.wait > _LONGEST_COMMIT:
+                    del self._disowned[token]
 
     def _interrupt_unwanted(self) -> None:
         slow = {

@@ -51,8 +51,7 @@ BEGIN
         'has_pool', EXISTS (SELECT FROM df._due WHERE instance_id = p_id AND pooled_at IS NOT NULL),
         'due', (
             SELECT coalesce(json_agg(d), '[]') FROM (
-                SELECT id, kind, node, item, generation, payload::text, attempt, retries, is_opaque,
-                       pooled_at IS NOT NULL AS is_pooled
+                SELECT id, kind, node, item, generation, payload::text, attempt, retries, is_opaque
                 FROM df._due WHERE instance_id = p_id AND due_at <= v_now ORDER BY due_at FOR UPDATE
             ) d
         )
@@ -311,7 +310,7 @@ BEGIN
             SET (due_at, queue, pooled_at, is_opaque, opaque_queue, token, worker, pid, claimed_at) = (
                     excluded.due_at, excluded.queue, excluded.pooled_at, excluded.is_opaque, excluded.opaque_queue,
                     excluded.token, excluded.worker, excluded.pid, excluded.claimed_at),
-                lost_at = CASE WHEN excluded.queue IS NOT NULL THEN greatest(excluded.lost_at, df._lost_at(d.sends)) END
+                lost_at = CASE WHEN excluded.queue IS NOT NULL THEN df._lost_at(d.sends) END
             RETURNING id, kind, payload
         )
         SELECT json_object_agg(id, payload) INTO v_children FROM written WHERE kind = 'child';

@@ -16,7 +16,8 @@ BEGIN
         END IF;
     END IF;
     PERFORM FROM df._runs WHERE id = p_due.instance_id
-        AND (cancel_reason IS NULL OR p_due.is_undo AND has_undo OR cancelled_by = pg_current_xact_id_if_assigned());
+        AND (cancel_reason IS NULL OR p_due.is_undo AND has_undo
+             OR p_due.token IS NOT NULL AND cancelled_by = pg_current_xact_id_if_assigned());
     RETURN FOUND AND coalesce(p_due.deadline > clock_timestamp(), true);
 END $$;
 

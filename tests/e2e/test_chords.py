@@ -84,3 +84,12 @@ def test_run_ahead_lets_a_plain_task_past_endless_loops(own_fleet, tag):
     until(lambda: all(run.loop_metrics() for run in runs))
     fleet.app.send_task("mark", [tag], ignore_result=True)
     until(lambda: fleet.marks(tag))
+
+
+def test_a_lane_whose_statement_cancels_the_run_takes_no_further_node(own_fleet, tag):
+    fleet = own_fleet()
+    fleet.worker(concurrency=1)
+    run = fleet.durable.start(join("SELECT df.cancel('{sys_instance_id}')", *[task(flaky, tag, 0)] * 4))
+    assert run.wait(PATIENCE) == "cancelled"
+    until(lambda: not fleet.rows("SELECT FROM df._due"))
+    assert fleet.marks(tag) == []

@@ -151,8 +151,10 @@ def test_loopback_is_blocked_unless_it_is_listed(own_fleet, web):
 def test_a_secret_reaches_the_server_and_nothing_else(own_fleet, web):
     secret = "t0p s3cret/value"
     fleet = own_fleet()
-    fleet.worker(secret_token=secret, secret_hook=f"{web.url}/private-path", concurrency=1)
-    web.answer(200, secret.encode()).answer(500, secret.encode())
+    fleet.worker(
+        secret_token=secret, secret_hook=web.url.replace("//", "//u:p@") + "/private-path", concurrency=1
+    )
+    web.answer(200, secret.replace("/", "\\/").encode()).answer(500, secret.encode())
     headers = {"Authorization": "Bearer {secret.TOKEN}", "X-Given": "$input"}
     response = fleet.result(http(web.url + "/?key={secret.TOKEN}", headers=headers), "{secret.TOKEN}")
     (request,) = web.requests

@@ -3,11 +3,13 @@
 import signal
 import sys
 import time
+import uuid
 
 import psycopg
 import pytest
 
 from pgdurable_celery import join, seq, sleep, task
+from pgdurable_celery.worker.watchdog import Watchdog
 from tests.support import tasks
 from tests.support.site import error_of, insert, sized, wait_until_running
 from tests.support.waiting import PATIENCE, until
@@ -136,3 +138,24 @@ def test_runs_wait_while_postgresql_is_out_of_connections(own_postgres, own_flee
         hog.close()
     until(lambda: "is working again" in fleet.log() or "Task pgdurable.sql" in fleet.log())
     assert ({run.wait(PATIENCE) for run in runs}, len(fleet.marks(tag))) == ({"completed"}, 4)
+
+
+def test_a_pool_outlives_its_lanes(own_fleet, tag):
+    fleet = own_fleet(lease=1)
+    worker = fleet.worker(concurrency=1)
+    run = fleet.durable.start(join(*[task(tasks.gated, tag, number) for number in range(6)]))
+    until(lambda: fleet.marks(tag))
+    worker.kill()
+    fleet.open_gate(tag)
+    worker.start()
+    assert (run.result(PATIENCE), len(fleet.marks(tag))) == (list(range(6)), 7)
+
+
+def test_a_claim_that_commits_after_its_answer_was_given_up_on_is_released(site):
+    run = site.durable.start("SELECT 1")
+    token, watchdog = uuid.uuid4(), Watchdog(site.durable._database, site.durable.settings)
+    with site.connect() as slow:
+        slow.execute("UPDATE df._due SET token = %s WHERE instance_id = %s", [token, run.id])
+        watchdog.disown(token)
+        until(lambda: watchdog._disowned[token].next_look)
+    until(lambda: site.value("SELECT token IS NULL FROM df._due"))

@@ -70,3 +70,18 @@ def test_an_uncommitted_signal_holds_up_nothing(own_fleet):
         run.signal("go", "late", connection=app)
         wait_until_running(run, "later", timeout=PATIENCE + 60)
     assert run.result(PATIENCE)["data"] == "late"
+
+
+def test_a_cancel_between_a_claim_and_its_start_stops_the_node(own_fleet, tag):
+    held_up = "from celery import signals; from tests.support.tasks import gated\n"
+    held_up += (
+        "signals.before_task_publish.connect(lambda **_: gated.run('broker'), sender='mark', weak=False)"
+    )
+    fleet = own_fleet()
+    fleet.worker(setup=held_up, concurrency=1)
+    run = fleet.durable.start(task(tasks.mark, tag))
+    until(lambda: fleet.value("SELECT max(claimed_at) < now() - interval '0.1 s' FROM df._due"))
+    run.cancel()
+    fleet.open_gate("broker")
+    until(lambda: "does not start" in fleet.log())
+    assert fleet.marks(tag) == []
