@@ -58,6 +58,10 @@ class Durable:
     """
 
     def __init__(self, app: Celery | None = None, *, connection: object = None, **settings: Any) -> None:
+        if not isinstance(app, Celery | None):
+            raise ConfigurationError(
+                "Durable takes a Celery app first; give a URL as Durable(app, database_url=...)"
+            )
         self.settings = load_settings(**settings)
         self.app = app or self._make_app()
         self.workflows: dict[str, Workflow] = {}
@@ -112,6 +116,10 @@ class Durable:
             raise GraphError(f"a workflow needs a name of its own, and {name!r:.60} is not one")
         envelope = to_envelope(graph if timeout is None else as_node(graph).timeout(timeout))
         schedule = Schedule(schedule) if isinstance(schedule, str) else schedule
+        if not isinstance(schedule, Schedule | None):
+            raise GraphError(
+                f'a schedule is a cron expression such as "30 2 * * *", or a Schedule, not {schedule!r:.60}'
+            )
         if schedule:
             configs.Schedule.checked({"cron_expr": schedule.cron, "tz": schedule.tz})
             self._scheduled[name] = (schedule, envelope)
@@ -265,9 +273,10 @@ def find_query(run_id: str | None, key: object) -> Query[str | None]:
 
 def found(answer: str | None, run_id: str | None, key: object) -> str:
     if answer is None:
-        raise RunNotFound(
-            f"this role has no run with the {f'id {run_id!r}' if key is None else f'key {key!r}'}"
+        wanted = (
+            f"key {key!r}" if run_id is None else f"id {run_id!r}; to find one by its key, use get(key=...)"
         )
+        raise RunNotFound(f"this role has no run with the {wanted}")
     return answer
 
 

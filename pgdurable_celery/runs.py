@@ -86,6 +86,10 @@ class BaseRun:
         return hash(self.id)
 
     def _found(self, answer: Any) -> Any:
+        if answer is None and self.created:
+            raise RunNotFound(
+                f"run {self.id} does not exist until the transaction that started it commits: commit first"
+            )
         if answer is None:
             raise RunNotFound(
                 f"there is no run {self.id}: it belongs to another role, has been purged, "
@@ -109,7 +113,7 @@ class BaseRun:
             cure = (
                 "no worker has taken it up; is one running?"
                 if end.status == "pending"
-                else "explain() shows where it is"
+                else f"`pgdurable show {self.id}` says what it waits for"
             )
             raise WaitTimeout(f"run {self.id} is still {end.status} after {limit:g} s: {cure}")
         return min(0.005 + waited / 10, 0.25)

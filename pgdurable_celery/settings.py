@@ -48,7 +48,9 @@ class Settings(BaseSettings):
     @field_validator("database_url")
     @classmethod
     def _drop_driver(cls, url: str | None) -> str | None:
-        """Accept SQLAlchemy's postgresql+driver:// spelling."""
+        """Accept SQLAlchemy's postgresql+driver:// spelling, and asyncpg's ssl=."""
+        if url and "+asyncpg:" in url:
+            url = re.sub(r"([?&])ssl=", r"\1sslmode=", url)
         return url and re.sub(r"^(postgres(?:ql)?)\+\w+://", r"\1://", url.strip())
 
     @field_validator("http_allow", mode="before")

@@ -147,6 +147,7 @@ def _waiting(node: NodeReport, wait: Wait) -> str:
     return {
         "worker": f"running on {wait.detail or 'a worker'}",
         "slot": f"waiting for a worker on the queue {wait.detail}" if wait.detail else "waiting for a worker",
+        "deploy": "no worker knows this task yet: check its name, and that a worker imports it",
         "retry": f"retrying at {until}",
         "timer": timers.get(node.node_type, f"waiting until {until}"),
         "child": f"waiting for run {wait.detail}",

@@ -11,6 +11,10 @@ from pgdurable_celery.graph.values import storable_text
 
 _MAX_MESSAGE = 4000
 _MAX_TRACEBACK = 16_000
+_CURES = {
+    'syntax error at or near "$"': "; no earlier step has bound that $name",
+    "cannot insert multiple commands": "; a node is one statement, so join them with >> or ~>",
+}
 
 
 class Abandoned(Exception):
@@ -34,6 +38,7 @@ def describe(error: BaseException, call: AnyCall) -> NodeError:
             f"SQL execution failed: error returned from database: {diag.message_primary}",
             message,
         )
+        message += next((cure for phrase, cure in _CURES.items() if phrase in message), "")
     return NodeError(
         type=type(error).__name__,
         message=storable_text(message[:_MAX_MESSAGE]),

@@ -58,7 +58,9 @@ class _Checks:
 
     def workers(self) -> str:
         if not self.health.workers:
-            raise DurableError("none is alive: start `celery -A your_app worker`, with this same database")
+            raise DurableError(
+                "none is alive: start a worker whose app has `Durable(app)`, on this same database"
+            )
         return ", ".join(sorted(self.health.workers))
 
     def queues(self) -> str:

@@ -61,6 +61,9 @@ class Names:
             return secrets.stand_in(facts.handle, name.removeprefix("secret."))
         return {"sys_instance_id": facts.id, "sys_label": facts.label or ""}.get(name, facts.vars.get(name))
 
+    def binds(self, name: str) -> bool:
+        return name in self.turn.plan.binders
+
     def lookup(self, name: str) -> Value | None:
         step = self.place.undo_of
         # Another step may have bound the name since.

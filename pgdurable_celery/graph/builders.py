@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import warnings
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Any, Literal
@@ -12,7 +14,7 @@ from celery.canvas import Signature
 from pgdurable_celery.errors import GraphError
 from pgdurable_celery.graph import configs
 from pgdurable_celery.graph.nodes import DurationLike, Node, NodeLike, as_node, duration, signature_node
-from pgdurable_celery.graph.refs import Ref
+from pgdurable_celery.graph.refs import NAME, Ref
 from pgdurable_celery.graph.templates import Template
 
 
@@ -40,12 +42,22 @@ def task(target: celery.Task[Any, Any] | Signature[Any] | str, /, *args: object,
         if args or kwargs:
             raise GraphError("give the arguments to the signature or to task(), not to both")
         return signature_node(target)
-    if not isinstance(target, str | celery.Task):
+    if not (isinstance(target, celery.Task) or (isinstance(target, str) and len(target.split()) == 1)):
         raise GraphError(
             f"task() needs a Celery task, its name or a signature, not {target!r:.80}; "
             "pass the task instead of calling it: task(add, 1, 2)"
         )
     name = target if isinstance(target, str) else target.name
+    if getattr(target, "typing", False):  # As Celery checks when a task is sent.
+        try:
+            getattr(target, "__header__", lambda *_, **__: None)(*args, **kwargs)
+        except TypeError as error:
+            raise GraphError(f"{error}; to also pass the result of the step before, use .s()") from None
+    for given in (*args, *kwargs.values()):
+        if isinstance(given, str) and re.fullmatch(rf"\${NAME}(\.\w+)+", given):
+            warnings.warn(
+                f"{name} will get the text {given!r}; for its value, pass ref({given[1:]!r})", stacklevel=2
+            )
     return _node("TASK", task=name, arguments=Template.of([args, kwargs], f"an argument of {name}"))
 
 

@@ -17,6 +17,7 @@ from pgdurable_celery.graph.values import NULL, Value
 MAX_EXPANDED_ROWS = 10_000
 
 PLACEHOLDER = re.compile(rf"\$(?P<name>{NAME})(?!\w)|\{{(?P<variable>(?:secret\.)?{NAME})\}}")
+_OPTIONAL = re.compile(rf"\${NAME}(\.\w+)*\?")
 _KEY = re.compile(r"\.(\w+)")
 _SUFFIX = re.compile(r"\.[\w*]|\?")
 
@@ -62,7 +63,10 @@ def read(match: re.Match[str], scope: Scope) -> Placeholder | None:
         )
     value = scope.lookup(match["name"])
     if value is None:
-        return None
+        optional = _OPTIONAL.match(match.string, match.start())
+        return (
+            Placeholder(optional[0], NULL, match.start()) if optional and scope.binds(match["name"]) else None
+        )
     text, start, position = match.string, match.start(), match.end()
     problem = None
     while key := _KEY.match(text, position):

@@ -32,6 +32,9 @@ class Scope(Protocol):
     def lookup(self, name: str) -> Value | None:
         """A named result, or one of the names that are provided."""
 
+    def binds(self, name: str) -> bool:
+        """Whether some node of the graph has this name, though it may not have run."""
+
     def variable(self, name: str) -> str | None:
         """A variable captured at start, or a system variable."""
 
@@ -136,6 +139,14 @@ class Ref:
     def __invert__(self) -> Ref:
         return self._apply("not")
 
+    def __getitem__(self, key: str | int) -> Ref:
+        if self.expression.op != "ref" or self.expression.value is not None:
+            raise TypeError("only a ref with no default can be indexed; write the whole path in ref()")
+        return ref(f"{self.expression.path}.{key}")
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(f"{self!r} has no value until the workflow runs: go through it with map_()")
+
     def __hash__(self) -> int:
         return id(self)
 
@@ -147,7 +158,8 @@ class Ref:
 
     def __format__(self, _: str) -> NoReturn:
         raise TypeError(
-            f"{self!r} has no value until the workflow runs: in text, write ${self.expression.path}"
+            f"{self!r} has no value until the workflow runs: pass it as an argument of its own, "
+            f"or in the text of SQL or HTTP write ${self.expression.path}"
         )
 
     def __repr__(self) -> str:

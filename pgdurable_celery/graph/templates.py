@@ -82,7 +82,7 @@ def _resolve_text(data: object, scope: Scope) -> Value:
     if not isinstance(data, str):
         return Value(data)
     whole = _WHOLE_REFERENCE.fullmatch(data)
-    if whole and scope.lookup(whole["name"]):
+    if whole and (scope.lookup(whole["name"]) or (whole["optional"] and scope.binds(whole["name"]))):
         default = {"data": None} if whole["optional"] else None
         return Expression(op="ref", path=whole["path"], value=default).evaluate(scope)
     return Value(placeholders.fill(data, scope))

@@ -20,7 +20,7 @@ class Wait(Struct, frozen=True):
 
     node_id: str
     item: tuple[int, ...]
-    #: `worker` (which is running it), `slot`, `retry`, `timer`, `child` or `report`.
+    #: `worker` (which is running it), `slot`, `retry`, `timer`, `child`, `deploy` or `report`.
     waits_for: str
     #: The worker's name, the queue, or the child's id.
     detail: str | None

@@ -4,7 +4,8 @@ CREATE FUNCTION df._waits(p_id text, p_handle uuid)
 RETURNS TABLE (node_id text, item integer[], waits_for text, detail text, until timestamptz, since timestamptz, task_id uuid, input text)
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp BEGIN ATOMIC
     SELECT df._node_id(d.node), d.item,
-           CASE WHEN d.kind <> 'work' THEN d.kind WHEN d.token IS NOT NULL THEN 'worker' WHEN d.is_opaque THEN 'report'
+           CASE WHEN d.kind <> 'work' THEN d.kind WHEN d.token IS NOT NULL THEN 'worker'
+                WHEN d.unknown_since IS NOT NULL THEN 'deploy' WHEN d.is_opaque THEN 'report'
                 WHEN d.ready_at <= now() THEN 'slot' WHEN d.attempt > 1 OR d.retries > 0 THEN 'retry' ELSE 'timer' END,
            coalesce(d.child_id, (SELECT name FROM df._workers WHERE id = d.worker), d.opaque_queue, d.queue),
            CASE WHEN d.kind = 'timer' OR d.is_opaque THEN d.due_at WHEN d.ready_at > now() THEN d.ready_at END,
@@ -16,7 +17,7 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp BEGIN
 END;
 
 -- What each running node is waiting for: a worker that is running it, a slot on a queue, a retry,
--- a timer, a child run, or the report of a worker without this package.
+-- a timer, a child run, a deploy that brings its task, or the report of a worker without this package.
 CREATE FUNCTION df.node_waits(instance_id text)
 RETURNS TABLE (node_id text, item integer[], waits_for text, detail text, until timestamptz, since timestamptz, task_id uuid, input text)
 LANGUAGE sql STABLE STRICT BEGIN ATOMIC

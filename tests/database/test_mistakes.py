@@ -5,6 +5,7 @@ from urllib.parse import quote, urlencode
 import pytest
 from celery import Celery
 from celery.result import AsyncResult
+from celery.schedules import crontab
 
 from pgdurable_celery import (
     BadValue,
@@ -93,7 +94,7 @@ def test_an_input_that_is_not_json(site):
 def test_waiting_inside_the_transaction_that_started_the_run(site):
     with site.connect() as connection:
         run = site.durable.start("SELECT 1", connection=connection)
-        with pytest.raises(RunNotFound, match="the transaction that started it has not committed"):
+        with pytest.raises(RunNotFound, match="commit first"):
             run.result(5)
 
 
@@ -109,10 +110,39 @@ def test_chaining_with_a_pipe():
 
 
 def test_a_ref_in_an_f_string():
-    with pytest.raises(TypeError, match=r"in text, write \$order.id"):
+    with pytest.raises(TypeError, match=r"SQL or HTTP write \$order.id"):
         sql(f"SELECT {ref('order.id')}")
 
 
 def test_a_ref_in_a_python_condition():
     with pytest.raises(TypeError, match=r"branch on it with if_\(\)"):
         bool(ref("order.id"))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: task(double), "missing 1 required positional argument: 'number'"),
+        (lambda: task("charged 3"), "pass the task instead of calling it"),
+        (lambda: Durable("postgresql:///shop"), r"Durable\(app, database_url="),
+        (
+            lambda: Durable().workflow("nightly", "SELECT 1", schedule=crontab(hour=2)),
+            "a cron expression such as",
+        ),
+        (lambda: list(ref("input")), r"go through it with map_\(\)"),
+    ],
+)
+def test_a_slip_in_the_api_names_its_cure(mistake, message):
+    with pytest.raises((GraphError, ConfigurationError, TypeError), match=message):
+        mistake()
+
+
+def test_a_reference_written_as_text_in_a_tasks_arguments():
+    with pytest.warns(UserWarning, match=r"pass ref\('order.id'\)"):
+        task(double, "$order.id")
+    assert ref("order")["lines"][0].expression == ref("order.lines.0").expression
+
+
+def test_asyncpgs_spelling_of_ssl():
+    settings = Durable(database_url="postgresql+asyncpg://db/shop?ssl=require").settings
+    assert settings.database_url == "postgresql://db/shop?sslmode=require"

@@ -87,7 +87,9 @@ def scope(text, **variables):
         "object": Value({"c": text}),
         "row": Value({"rows": [{"c": text, "list": [text], "j": text}], "row_count": 1}, Shape(rows=columns)),
     }
-    return SimpleNamespace(lookup=names.get, variable={"x": text, "sys_label": text, **variables}.get)
+    return SimpleNamespace(
+        lookup=names.get, binds=names.__contains__, variable={"x": text, "sys_label": text, **variables}.get
+    )
 
 
 @pytest.fixture(scope="module")

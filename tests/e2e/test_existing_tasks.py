@@ -100,7 +100,7 @@ def test_an_error_that_cannot_be_stored_is_kept_as_far_as_it_can(fleet):
 
 def test_ignore_and_wrong_arguments_fail_clearly(fleet):
     assert "raised Ignore" in fleet.failure(task(tasks.ignoring))[1].message
-    assert fleet.failure(task(tasks.add, 1))[1].type == "TypeError"
+    assert fleet.failure(task("add", 1), attempts=1)[1].type == "TypeError"
 
 
 def test_a_task_knows_its_step(fleet, tag):
@@ -136,7 +136,7 @@ def test_a_worker_without_this_package_and_a_rolling_deploy(own_fleet):
     assert (error.type, error.attempts) == ("TaskFailed", 2)
 
     run = fleet.durable.start(task("new"))
-    until(lambda: "Received unregistered task of type 'new'" in fleet.log())
+    until(lambda: [wait.waits_for for wait in run.waits()] == ["deploy"])
     fleet.worker(setup="@app.task(name='new')\ndef new(): return 'deployed'", concurrency=1)
     assert run.result(PATIENCE) == "deployed"
 

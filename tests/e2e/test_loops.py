@@ -84,3 +84,10 @@ def test_metrics_outlive_the_worker(own_fleet):
     until(lambda: counts(run) == (4, 1, 3, 3))
     run.signal("go", "stop")
     assert (run.wait(PATIENCE), counts(run)) == ("completed", (5, 2, 3, 0))
+
+
+def test_an_optional_reference_is_null_until_its_step_has_run(fleet):
+    count = sql("SELECT coalesce($count.n?, 0) + 1 AS n").named("count")
+    assert fleet.result(loop(count, ref("count.n") < 3, min_interval=0)) == [{"n": 3}]
+    _, error = fleet.failure(loop(sql("SELECT $count.n").named("count"), max_failures=1), attempts=1)
+    assert error.message.endswith("no earlier step has bound that $name")

@@ -115,7 +115,8 @@ def test_a_role_sees_and_touches_only_its_own(fleet, new_role):
     ) == [(False, None)]
     with pytest.raises(InsufficientPrivilege, match="row-level security"):
         bob.rows(
-            "SELECT df._start(df.sql('SELECT 1')::jsonb, NULL, NULL, NULL, NULL, false, 1, NULL, %s::regrole)",
+            "SELECT df._start(df.sql('SELECT 1')::jsonb, NULL, NULL, NULL, NULL, false, 1, NULL, NULL, "
+            "%s::regrole)",
             alice.quoted,
         )
     run.signal("go", "hers")

@@ -47,7 +47,7 @@ A, B = sql("SELECT 1"), sql("SELECT 2")
     [
         (A.named("order") >> "SELECT $ordr.id", "root.right", "did you mean 'order'"),
         (A >> if_(ref("x"), B), "root.right", "nothing binds the name 'x'"),
-        (join(A, B, task(add, [{"n": ref("x", default=1)}])), "root.extra_nodes[0]", "nothing binds"),
+        (join(A, B, task(add, [{"n": ref("x", default=1)}], [])), "root.extra_nodes[0]", "nothing binds"),
         (A.named("x") & "SELECT $x", "root.right", "cannot be seen from here"),
         (sql("SELECT $x") >> A.named("x"), "root.left", "cannot be seen from here"),
         (map_([1], A.named("x")) >> "SELECT $x", "root.right", "cannot be seen from here"),
@@ -75,7 +75,7 @@ def test_a_bad_graph_is_refused_with_the_path_of_the_bad_node(graph, path, probl
         (lambda: A >> add(1, 2), "instead of calling it"),
         (lambda: A >> add, r"write task\(add"),
         (lambda: task(add(1, 2)), "instead of calling it"),
-        (lambda: task(add, {"when": object()}), r"\['when'\] cannot be stored: object is not"),
+        (lambda: task(add, 1, {"when": object()}), r"\['when'\] cannot be stored: object is not"),
         (lambda: task(add.s(1) | add.s(2)), "from_canvas"),
         (lambda: task("celery.backend_cleanup"), "own tasks"),
         (lambda: A.named("no way"), "not a valid identifier"),

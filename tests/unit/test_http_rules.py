@@ -46,7 +46,9 @@ def scope(value=NASTY):
         "v": Value.from_python(value),
         "o": Value.from_python({"n": Decimal("1.50"), "none": None, "name": "f"}),
     }
-    return SimpleNamespace(lookup=names.get, variable={"base": "https://h/v1", "sys_label": NASTY}.get)
+    return SimpleNamespace(
+        lookup=names.get, binds=names.__contains__, variable={"base": "https://h/v1", "sys_label": NASTY}.get
+    )
 
 
 @pytest.mark.parametrize(
