@@ -39,7 +39,9 @@ def test_random_canvases_give_what_celery_gives(fleet, run_ahead, block):
     for seed in range(first, first + 15):
         ours, theirs = (random_canvas(random.Random(seed), 3, fleet.app) for _ in range(2))
         assert fleet.result(from_canvas(ours)) == theirs.apply_async().get(PATIENCE, interval=0.01), seed
-    gc.collect()  # Celery's results unsubscribe as they go, which needs Redis to be up.
+    # Celery's results unsubscribe as they go, which needs Redis to be up. It keeps those never read.
+    fleet.app.backend._pending_results.concrete.clear()
+    gc.collect()
 
 
 def test_nested_groups_flatten_and_a_chain_unrolls_a_group_of_one(fleet):
