@@ -10,10 +10,11 @@ from collections.abc import Iterator
 @contextlib.contextmanager
 def span(name: str, parent: str | None = None, **attributes: str | int) -> Iterator[str | None]:
     """Yields the span's `traceparent`, as `parent` is one. Without that, its parent is the current span."""
-    if "opentelemetry.trace" not in sys.modules:
+    trace = sys.modules.get("opentelemetry.trace")
+    # Other libraries import the API, and a span that goes nowhere still costs a tenth of a step.
+    if trace is None or isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         yield None
         return
-    from opentelemetry import trace  # noqa: PLC0415 - optional
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator  # noqa: PLC0415
 
     propagator = TraceContextTextMapPropagator()
