@@ -16,6 +16,7 @@ from uuid import UUID
 
 import msgspec
 import psycopg
+from billiard.common import terminate_handler_fired  # type: ignore[attr-defined]
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -279,6 +280,15 @@ class Attempt:
             self.database.call("_release", self.token, self.settings.max_deaths if died else None)
         except TRANSIENT:
             self.runtime.watchdog.disown(self.token, died=died)
+
+    def close(self) -> None:
+        """Give the claim back if nothing has settled it, as after a `SystemExit` that ends no process.
+
+        One that is being terminated leaves that to the main process, which knows whether the cause
+        is a time limit or a revoke.
+        """
+        if not (self.is_settled or terminate_handler_fired()):
+            self.release(died=True)
 
     def _record_arguments(self, outcome: Recorded, *, is_atomic: bool) -> tuple[object, ...]:
         return (

@@ -82,8 +82,7 @@ def _run(runtime: Runtime, task: Any, body: Callable[..., Any], args: Any, kwarg
         raise Ignore from None
     finally:
         CURRENT_STEP.reset(step)
-        if not attempt.is_settled:  # SystemExit, for one, which need not end the process.
-            attempt.release(died=True)
+        attempt.close()
 
 
 def _claim(runtime: Runtime, ticket: Ticket, retries: int) -> Attempt:

@@ -21,8 +21,8 @@ def _seized(runtime: Runtime, work: UUID, number: int | None) -> Iterator[Attemp
         with contextlib.suppress(Abandoned):
             yield attempt
     finally:
-        if attempt and not attempt.is_settled:
-            attempt.release(died=True)
+        if attempt:
+            attempt.close()
 
 
 def record_success(runtime: Runtime, work: UUID, number: int, result: object) -> None:

@@ -54,8 +54,7 @@ def run(runtime: Runtime, message: Message, attempt: Attempt) -> None:
             events.announce_end(runtime, request, *traced)
     finally:
         guard.AHEAD.reset(ahead)
-        if not attempt.is_settled:  # It never reached the guard.
-            attempt.release(died=True)
+        attempt.close()  # It may not have reached the guard.
 
 
 def _deliver(runtime: Runtime, task: Any, message: Message, *, is_announced: bool) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from tests.support import tasks
 from tests.support.site import error_of
 from tests.support.waiting import PATIENCE, until
 
+RECOVERIES = "SELECT pg_sequence_last_value('df._lost_claims')"
+
 
 def test_a_task_that_retries_itself_is_not_retried_on_top(fleet, tag):
     assert fleet.result(task(tasks.self_retrying, tag, 2)) == 2
@@ -39,8 +41,24 @@ def test_a_task_can_replace_itself(fleet):
     [(tasks.soft_limited, "SoftTimeLimitExceeded"), (tasks.hard_limited, "TimeLimitExceeded")],
 )
 def test_time_limits_fail_the_attempt(fleet, limited, kind):
+    recoveries = fleet.value(RECOVERIES)
     _, error = fleet.failure(task(limited), attempts=1)
-    assert (error.type, error.attempts) == (kind, 1)
+    assert (error.type, error.attempts, fleet.value(RECOVERIES)) == (kind, 1, recoveries)
+
+
+def test_a_task_that_is_terminated_by_a_revoke_is_not_recovered(fleet, tag):
+    recoveries, run = fleet.value(RECOVERIES), fleet.durable.start(task(tasks.gated, tag).set(expires=600))
+    until(lambda: fleet.marks(tag))
+    work = fleet.value("SELECT id::text FROM df._due WHERE instance_id = %s", run.id)
+    fleet.app.control.revoke(work, terminate=True)
+    assert (error_of(run).type, fleet.value(RECOVERIES)) == ("TaskRevokedError", recoveries)
+
+
+def test_a_task_that_calls_exit_counts_as_a_death(own_fleet, tag):
+    fleet = own_fleet(max_deaths=2)
+    fleet.worker(concurrency=1)
+    _, error = fleet.failure(task(tasks.exiting, tag))
+    assert (error.type, len(fleet.marks(tag))) == ("WorkerLost", 2)
 
 
 def test_a_rate_limited_task_goes_through_the_broker(fleet):

@@ -176,6 +176,12 @@ def hard_limited():
     time.sleep(60)
 
 
+@app.task(name="exiting")
+def exiting(tag):
+    write_mark(tag)
+    raise SystemExit
+
+
 @app.task(name="rate_limited", bind=True, rate_limit="1000/s")
 def rate_limited(self):
     return self.request.reply_to is not None
