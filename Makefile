@@ -11,8 +11,10 @@ demo: $(READY)  ## Run the demo on private servers
 dev: $(READY)  ## Keep private servers and a worker running
 	$(BIN)/pgdurable dev
 
-# The tests mostly wait on other processes, so more of them than cores run at once.
+# The tests mostly wait on other processes, so more of them than cores run at once. They start many
+# workers, each of which would compile the package where Python is told not to keep bytecode.
 test: $(READY)  ## Run the tests on private servers
+	$(BIN)/python -m compileall -q pgdurable_celery tests/support
 	$(BIN)/pytest -n 3 --dist loadscope --ignore tests/browser --ignore tests/installs $(ARGS)
 
 browser: $(READY)  ## Test the Flower pages (needs Chromium on the PATH)
