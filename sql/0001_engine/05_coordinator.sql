@@ -288,24 +288,25 @@ BEGIN
     END IF;
     IF p_due IS NOT NULL THEN
         -- A row that exists is work being sent again, and keeps its counts. Every marker overtakes a
-        -- pool, so that is given longer.
+        -- pool, so that is given longer, and 5 ms more for each node that is to be taken before.
         WITH written AS (
             INSERT INTO df._due AS d (
                 id, instance_id, kind, node, item, generation, stamp, payload, due_at, queue, lost_at, pooled_at,
                 deadline, is_undo, is_racing, wins, is_opaque, opaque_queue, ready_at, token, worker, pid, claimed_at
             )
             SELECT id, p_id, kind, node, item, generation, stamp, payload, to_timestamp(due_at), queue,
-                   CASE WHEN pooled_at IS NOT NULL THEN df._lost_at(2) WHEN queue IS NOT NULL THEN df._lost_at(0) END,
+                   CASE WHEN pooled_at IS NOT NULL THEN df._lost_at(2, 0.005 * ordinality)
+                        WHEN queue IS NOT NULL THEN df._lost_at(0) END,
                    to_timestamp(pooled_at),
                    to_timestamp(deadline), coalesce(is_undo, false), coalesce(is_racing, false), wins::int4range,
                    opaque_queue IS NOT NULL, opaque_queue,
                    coalesce(CASE WHEN opaque_queue IS NULL THEN to_timestamp(due_at) END, clock_timestamp()), token, worker, pid,
                    CASE WHEN token IS NOT NULL THEN clock_timestamp() END
-            FROM json_to_recordset(p_due) r(
+            FROM ROWS FROM (json_to_recordset(p_due) AS (
                 id uuid, kind text, node integer, item integer[], generation bigint[], stamp text, payload json,
                 due_at float8, queue text, deadline float8, is_undo boolean, is_racing boolean, wins text,
                 opaque_queue text, pooled_at float8, token uuid, worker uuid, pid integer
-            )
+            )) WITH ORDINALITY r
             ON CONFLICT (id) DO UPDATE
             SET (due_at, queue, pooled_at, is_opaque, opaque_queue, token, worker, pid, claimed_at) = (
                     excluded.due_at, excluded.queue, excluded.pooled_at, excluded.is_opaque, excluded.opaque_queue,

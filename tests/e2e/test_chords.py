@@ -93,3 +93,13 @@ def test_a_lane_whose_statement_cancels_the_run_takes_no_further_node(own_fleet,
     assert run.wait(PATIENCE) == "cancelled"
     until(lambda: not fleet.rows("SELECT FROM df._due"))
     assert fleet.marks(tag) == []
+
+
+def test_the_back_of_a_long_pool_is_given_time_to_get_its_turn(own_fleet, tag):
+    fleet = own_fleet()
+    fleet.worker(concurrency=1)
+    fleet.durable.start(join(*[task(gated, tag, number) for number in range(1000)]))
+    until(lambda: fleet.marks(tag))
+    first, *_, last = fleet.rows("SELECT lost_at FROM df._due WHERE pooled_at IS NOT NULL ORDER BY node")
+    fleet.open_gate(tag)
+    assert (last[0] - first[0]).total_seconds() > 4
