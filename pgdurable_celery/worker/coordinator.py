@@ -23,6 +23,7 @@ from pgdurable_celery.store.coordination import Locked, Overtaken, StoredRun
 from pgdurable_celery.worker import messages, run_ahead
 from pgdurable_celery.worker.attempts import Attempt, Shortcut
 from pgdurable_celery.worker.dispatch import Ahead, Dispatch
+from pgdurable_celery.worker.events import Announcer
 from pgdurable_celery.worker.messages import Message
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
 
@@ -40,6 +41,7 @@ class Coordinator:
     def __init__(self, runtime: Runtime, run_id: str) -> None:
         self._runtime = runtime
         self._run = StoredRun(run_id)
+        self._announcer = Announcer(runtime, run_id)
         self._slice_ends = time.monotonic() + runtime.settings.run_ahead
         #: What follows from the node that is running here, once its record has settled that too.
         self._next: Dispatch | None = None
@@ -69,6 +71,7 @@ class Coordinator:
         finally:
             if self._next:
                 self._next.disown()
+            self._announcer.flush()
 
     @property
     def _is_in_slice(self) -> bool:
@@ -80,7 +83,7 @@ class Coordinator:
             dispatch.publish()
             if ahead := dispatch.ahead:
                 ahead.attempt.shortcut = self._shortcut_for(ahead)
-                run_ahead.run(self._runtime, ahead.message, ahead.attempt)
+                run_ahead.run(self._runtime, ahead.message, ahead.attempt, self._announcer)
                 if ahead.is_lane and not (self._next or self._has_emptied_pool):
                     messages.send_lane(self._runtime, self._run.id)
             elif not dispatch.failures:

@@ -3,48 +3,60 @@
 from __future__ import annotations
 
 import functools
+import time
 from typing import Any
 
 from celery import states
 from celery.utils.saferepr import saferepr
 
 from pgdurable_celery.worker import messages
-from pgdurable_celery.worker.attempts import HEADER
 from pgdurable_celery.worker.runtime import Runtime
 
 
-def announce_start(runtime: Runtime, request: dict[str, Any]) -> None:
-    received = {name: request[name] for name in ("root_id", "parent_id", "retries", "eta", "expires")}
-    received |= {
-        "name": request["shadow"] or request["task"],
-        "args": request["argsrepr"],
-        "kwargs": request["kwargsrepr"],
-    }
-    _send(runtime, request, {"task-received": received, "task-started": {}})
+class Announcer:
+    """A success waits for the next start, or for `flush`: a message costs a third of a step."""
 
+    def __init__(self, runtime: Runtime, run_id: str) -> None:
+        self._app: Any = runtime.app
+        self._run_id = run_id
+        self._unsent: list[tuple[str, dict[str, Any]]] = []
 
-def announce_end(
-    runtime: Runtime, request: dict[str, Any], returned: Any, info: Any, seconds: float, shown: str
-) -> None:
-    """The arguments after `request` are what Celery's tracer returns."""
-    if info is None:
-        _send(runtime, request, {"task-succeeded": {"result": shown, "runtime": seconds}})
-    elif info.state in {states.FAILURE, states.RETRY}:
-        failure = {
-            "exception": saferepr(getattr(info.retval, "exc", None) or info.retval),
-            "traceback": returned.traceback,
-        }
-        _send(runtime, request, {"task-failed" if info.state == states.FAILURE else "task-retried": failure})
+    def started(self, request: dict[str, Any]) -> None:
+        self._add(
+            "task-received",
+            request,
+            name=request["shadow"] or request["task"],
+            args=request["argsrepr"],
+            kwargs=request["kwargsrepr"],
+            **{name: request[name] for name in ("root_id", "parent_id", "retries", "eta", "expires")},
+        )
+        self._add("task-started", request)
 
+    def ended(self, request: dict[str, Any], returned: Any, info: Any, seconds: float, shown: str) -> None:
+        """The arguments after `request` are what Celery's tracer returns."""
+        if info is None:
+            self._add("task-succeeded", request, result=shown, runtime=seconds)
+        elif info.state in {states.FAILURE, states.RETRY}:
+            self._add(
+                "task-failed" if info.state == states.FAILURE else "task-retried",
+                request,
+                exception=saferepr(getattr(info.retval, "exc", None) or info.retval),
+                traceback=returned.traceback,
+            )
+            self.flush()  # Ahead of the events of a retry.
 
-def _send(runtime: Runtime, request: dict[str, Any], events: dict[str, dict[str, Any]]) -> None:
-    """Several go in one message, as the main process sends them."""
-    app: Any = runtime.app
-    with messages.best_effort(request[HEADER]["run"]), app.producer_or_acquire() as producer:
-        dispatcher = _dispatcher(app, producer, request["hostname"])
-        for kind, fields in events.items():
-            dispatcher.send(kind, uuid=request["id"], **fields)
-        dispatcher.flush(errors=False)
+    def flush(self) -> None:
+        """Several go in one message, as the main process sends them."""
+        events, self._unsent, app = self._unsent, [], self._app
+        if events:
+            with messages.best_effort(self._run_id), app.producer_or_acquire() as producer:
+                dispatcher = _dispatcher(app, producer, app.current_worker_task.request.hostname)
+                for kind, fields in events:
+                    dispatcher.send(kind, **fields)
+                dispatcher.flush(errors=False)
+
+    def _add(self, kind: str, request: dict[str, Any], **fields: object) -> None:
+        self._unsent.append((kind, {"uuid": request["id"], "timestamp": time.time(), **fields}))
 
 
 @functools.lru_cache(16)

@@ -10,8 +10,9 @@ from celery.app.trace import trace_task
 from kombu import serialization
 
 from pgdurable_celery.engine.calls import TaskCall
-from pgdurable_celery.worker import events, guard
+from pgdurable_celery.worker import guard
 from pgdurable_celery.worker.attempts import Attempt
+from pgdurable_celery.worker.events import Announcer
 from pgdurable_celery.worker.messages import Message
 from pgdurable_celery.worker.runtime import Runtime
 
@@ -38,7 +39,7 @@ _TASK: Any = celery.Task
 _PLAIN = (_TASK.Request, _TASK.Strategy, _TASK.apply_async)
 
 
-def run(runtime: Runtime, message: Message, attempt: Attempt) -> None:
+def run(runtime: Runtime, message: Message, attempt: Attempt, announcer: Announcer) -> None:
     """Run a claimed attempt through Celery's tracer, as a pool child does with a message."""
     task: Any = runtime.app.tasks[message.name]
     ahead = guard.AHEAD.set(attempt)
@@ -46,12 +47,13 @@ def run(runtime: Runtime, message: Message, attempt: Attempt) -> None:
         is_announced = task.send_events and runtime.profile().sends_events
         request = _deliver(runtime, task, message, is_announced=is_announced)
         if is_announced:
-            events.announce_start(runtime, request)
+            announcer.started(request)
+        announcer.flush()
         traced: Any = trace_task(
             task, request["id"], request["args"], request["kwargs"], request, app=runtime.app
         )
         if is_announced:
-            events.announce_end(runtime, request, *traced)
+            announcer.ended(request, *traced)
     finally:
         guard.AHEAD.reset(ahead)
         attempt.close()  # It may not have reached the guard.
