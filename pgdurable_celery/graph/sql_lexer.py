@@ -12,18 +12,19 @@ from typing import NamedTuple
 from pgdurable_celery.graph.placeholders import PLACEHOLDER
 
 _LETTER = "A-Za-z_\x80-\U0010ffff"
+# Repeated groups are atomic, not possessive: before Python 3.11.5 a possessive one matches wrongly.
 # Two quoted parts with only a line break between them are one string, of the first part's kind.
-_CONTINUATION = r"'(?:[ \t\f\v]|--[^\n\r]*+)*+[\n\r](?:[ \t\n\r\f\v]|--[^\n\r]*+[\n\r])*+'"
-_PLAIN_BODY = rf"(?:[^']++|''|{_CONTINUATION})*+"
+_CONTINUATION = r"'(?>(?:[ \t\f\v]|--[^\n\r]*+)*)[\n\r](?>(?:[ \t\n\r\f\v]|--[^\n\r]*+[\n\r])*)'"
+_PLAIN_BODY = rf"(?>(?:[^']++|''|{_CONTINUATION})*)"
 _TOKEN = re.compile(
     rf"""
       (?P<space>[ \t\n\r\f\v]++)
     | (?P<comment>--[^\n\r]*+)
     | (?P<block_comment>/\*)
-    | (?P<escape_string>[eE]'(?:[^'\\]++|\\.|''|{_CONTINUATION})*+')
+    | (?P<escape_string>[eE]'(?>(?:[^'\\]++|\\.|''|{_CONTINUATION})*)')
     | (?P<other_string>(?:[bBxX]|[uU]&)'{_PLAIN_BODY}')
     | (?P<string>[nN]?'{_PLAIN_BODY}')
-    | (?P<identifier>"(?:[^"]++|"")*+")
+    | (?P<identifier>"(?>(?:[^"]++|"")*)")
     | (?P<unterminated>[eE]?'.*|".*)
     | (?P<dollar_string>\$(?:[{_LETTER}][{_LETTER}0-9]*+)?\$)
     | (?P<word>[{_LETTER}][{_LETTER}0-9$]*+)

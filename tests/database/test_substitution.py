@@ -1,12 +1,15 @@
 """Whatever text goes in as a value comes back from PostgreSQL as that value, wherever it stands."""
 
+import inspect
 import random
+import re
 from types import SimpleNamespace
 
 import psycopg
 import pytest
 
 from pgdurable_celery import BadValue
+from pgdurable_celery.graph import sql_lexer
 from pgdurable_celery.graph.sql_text import substitute
 from pgdurable_celery.graph.values import Shape, Value
 
@@ -143,3 +146,7 @@ def test_a_value_after_an_escape_string_does_not_take_on_its_rules():
 def test_a_reference_that_cannot_be_made_safe_says_why(template, text, reason):
     with pytest.raises(BadValue, match=reason):
         substitute(template, scope(text, quote="'", dashes="1 --", e="E"))
+
+
+def test_the_lexer_has_no_possessive_group_which_early_python_3_11_matches_wrongly():
+    assert not re.findall(r"\)[*+?]\+", inspect.getsource(sql_lexer))

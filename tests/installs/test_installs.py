@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 
 import pytest
 
@@ -11,13 +10,12 @@ from tests.support.site import ROOT
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_migrates_and_runs_the_demo(source, empty_site, tmp_path):
+@pytest.mark.parametrize(("source", "python"), [("wheel", "3.11.0"), ("git", "3.14")])
+def test_it_migrates_and_runs_the_demo(source, python, empty_site, tmp_path):
     def run(*command, **environment):
         return subprocess.check_output(command, cwd=tmp_path, env=os.environ | environment, text=True)
 
-    python = sys.executable if source == "wheel" else binaries.fetch("python=3.13") / "python"
-    run(python, "-m", "venv", "env")
+    run(binaries.fetch(f"python={python}") / "python", "-m", "venv", "env")
     pip, url = tmp_path / "env/bin/pip", f"git+{ROOT.as_uri()}"
     if source == "wheel":
         run(pip, "wheel", "--no-deps", ROOT)
