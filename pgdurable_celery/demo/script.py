@@ -62,21 +62,23 @@ def run() -> bool:
             f"Started {ORDERS} orders. {len(UNAPPROVED)} will get no approval, and be refunded when their timers win.\n"
         )
 
-        _show_progress(database, until=lambda paid, _: paid >= ORDERS // 2)
+        _show_progress(durable, database, until=lambda paid, _: paid >= ORDERS // 2)
         worker.kill()
         servers.flush_redis(local.redis.url, prefix)
         click.secho(
             "  Killed the worker with SIGKILL and flushed Redis. Starting a new worker.", fg="red", bold=True
         )
         worker.start()
-        _show_progress(database, until=lambda _, ended: ended == ORDERS)
+        _show_progress(durable, database, until=lambda _, ended: ended == ORDERS)
 
         click.echo("\n" + "\n".join(line.rstrip() for line in runs[1].explain().splitlines()))
         click.echo("\n✓ completed  ⊘ skipped\n")
         return _check(database, api)
 
 
-def _show_progress(database: psycopg.Connection[Any], until: Callable[[int, int], bool]) -> None:
+def _show_progress(
+    durable: Durable, database: psycopg.Connection[Any], until: Callable[[int, int], bool]
+) -> None:
     began = time.monotonic()
     shown, shown_at = None, 0.0
     while time.monotonic() < began + _PATIENCE:
@@ -87,6 +89,8 @@ def _show_progress(database: psycopg.Connection[Any], until: Callable[[int, int]
             click.echo(
                 f"  {'█' * ended}{'▒' * (paid - ended)}{'·' * (ORDERS - paid)}  {paid:2} paid, {ended:2} finished"
             )
+        for failed in durable.list(status="failed"):
+            failed.result()  # Raises its error.
         if until(paid, ended):
             return
         time.sleep(0.02)

@@ -13,6 +13,8 @@ import httpx
 import psutil
 import pytest
 
+from pgdurable_celery import RunFailed, fail
+from pgdurable_celery.demo import script, shop
 from pgdurable_celery.local.processes import Process
 from tests.support.documents import blocks
 from tests.support.waiting import until
@@ -47,6 +49,12 @@ def test_the_demo_survives_its_faults_and_leaves_no_process(tmp_path):
         assert "⊘" in demo.output().partition("✗ else:")[2]
         assert demo.output().count("  ok") == 7
         until(lambda: are_gone(seen))
+
+
+def test_the_demo_stops_with_the_error_of_an_order_that_fails(monkeypatch):
+    monkeypatch.setattr(shop, "fulfilment", lambda _: fail("out of stock"))
+    with pytest.raises(RunFailed, match="out of stock"):
+        script.run()
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
