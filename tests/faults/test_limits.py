@@ -3,8 +3,9 @@
 import psutil
 import pytest
 
-from pgdurable_celery import BadValue, DurableError, ref, task, wait_for_signal
+from pgdurable_celery import BadValue, DurableError, RunFailed, ref, sql, task, wait_for_signal
 from tests.support import tasks
+from tests.support.waiting import PATIENCE
 
 
 def test_ten_million_rows_are_refused_without_being_loaded(own_fleet):
@@ -42,6 +43,16 @@ def test_odd_values_from_sql_come_back_right_or_fail_clearly(fleet):
     row = fleet.result("SELECT 'NaN'::float8 AS f, 'NaN'::numeric AS n, 10::numeric ^ 5000 AS big")[0]
     assert (row["f"], row["n"].is_nan(), row["big"] == 10**5000) == (None, True, True)
     assert fleet.result(task(tasks.add, ref("input"), 1), 10**100) == 10**100 + 1
-    for json in (r'"\u0000"', r'"\ud800"', "1" + "0" * 5000, "[" * 3000 + "]" * 3000):
+    for json in (r'"\u0000"', r'"\ud800"', "1" + "0" * 5000):
         run = fleet.durable.start(f"SELECT '{json}'::json AS j", attempts=1)
         assert run.wait(45) == "failed", json[:9]
+
+
+def test_deep_json_from_sql_is_kept_whole_or_fails_clearly(fleet):
+    deep = sql("SELECT (repeat('[', 3000) || repeat(']', 3000))::json AS j").named("deep")
+    run = fleet.durable.start(deep >> "SELECT length($deep.j::text) AS n", attempts=1)
+    if run.wait(PATIENCE) == "completed":  # How deep Python parses depends on its version.
+        assert run.result() == [{"n": 6000}]
+    else:
+        with pytest.raises(RunFailed, match="recursion depth"):
+            run.result()
