@@ -27,6 +27,19 @@ SELECT df.start(
 SELECT pg_temp.same(df.await_instance(:'id', 60), 'cancelled');
 SELECT pg_temp.same(pg_temp.outcome(output) -> 'data', '5') FROM df.instance_info(:'id');
 
+-- Undo steps run latest first. The step that failed is undone only with if_started.
+CREATE TABLE undone (turn serial, step text);
+SELECT df.start_with(
+    df.compensate($$SELECT 'held' AS step$$ |=> 'hold', 'INSERT INTO undone (step) VALUES ($hold.step)')
+    ~> df.join(
+        df.compensate('SELECT 1 / 0', $$INSERT INTO undone (step) VALUES ('started')$$, if_started => true),
+        df.compensate('SELECT 1 / 0', $$INSERT INTO undone (step) VALUES ('never')$$)
+    ),
+    attempts => 1
+) AS id \gset
+SELECT pg_temp.same(df.await_instance(:'id', 60), 'failed');
+SELECT pg_temp.same(array_agg(step ORDER BY turn), '{started,held}') FROM undone;
+
 -- Resume, with the failed step's result supplied.
 SELECT df.start_with('SELECT 1 / 0' |=> 'n' ~> 'SELECT $n + 1 AS n', attempts => 1) AS id \gset
 SELECT df.await_instance(:'id', 60);
