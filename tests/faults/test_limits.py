@@ -1,5 +1,7 @@
 """What is too large or cannot be stored is refused by name, and never sticks a run."""
 
+import sys
+
 import psutil
 import pytest
 
@@ -51,7 +53,8 @@ def test_odd_values_from_sql_come_back_right_or_fail_clearly(fleet):
 def test_deep_json_from_sql_is_kept_whole_or_fails_clearly(fleet):
     deep = sql("SELECT (repeat('[', 3000) || repeat(']', 3000))::json AS j").named("deep")
     run = fleet.durable.start(deep >> "SELECT length($deep.j::text) AS n", attempts=1)
-    if run.wait(PATIENCE) == "completed":  # How deep Python parses depends on its version.
+    if run.wait(PATIENCE) == "completed":
+        assert sys.version_info >= (3, 12)  # Only these can parse past the recursion limit.
         assert run.result() == [{"n": 6000}]
     else:
         with pytest.raises(RunFailed, match="recursion depth"):

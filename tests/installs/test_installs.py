@@ -10,7 +10,7 @@ from tests.support.site import ROOT
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("source", "python"), [("wheel", "3.11.0"), ("git", "3.14")])
+@pytest.mark.parametrize(("source", "python"), [("wheel", "3.11.0"), ("git", "3.13"), ("git", "3.14")])
 def test_it_migrates_and_runs_the_demo(source, python, empty_site, tmp_path):
     def run(*command, **environment):
         return subprocess.check_output(command, cwd=tmp_path, env=os.environ | environment, text=True)
