@@ -24,7 +24,12 @@ PGDURABLE = Path(sys.executable).with_name("pgdurable")
 
 def started(tmp_path, prompt, *arguments):
     process = Process(
-        [PGDURABLE, *arguments], tmp_path / "log", is_ready=lambda: prompt in process.output(), cwd=tmp_path
+        [PGDURABLE, *arguments],
+        tmp_path / "log",
+        is_ready=lambda: prompt in process.output(),
+        cwd=tmp_path,
+        # As in a terminal. A suite that a script starts with `&` ignores SIGINT, and children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     return process
 
