@@ -65,6 +65,7 @@ class Due(Struct):
     item: Item | None
     generation: Generation | None
     payload: str | None
+    due_at: float
     attempt: int
     retries: int
     is_opaque: bool
@@ -76,7 +77,7 @@ class Due(Struct):
 
 
 class DueRow(Struct, omit_defaults=True):
-    """A due row to write. The columns are explained at `df._due`."""
+    """A due row to write, or with no `node` the new way for one that exists. See `df._due`."""
 
     id: UUID
     kind: Literal["work", "timer", "child"]
@@ -86,6 +87,7 @@ class DueRow(Struct, omit_defaults=True):
     stamp: str | None = None
     payload: Any = None
     due_at: float | None = None
+    ready_at: float | None = None
     deadline: float | None = None
     is_undo: bool = False
     is_racing: bool = False
@@ -109,6 +111,7 @@ class DueRow(Struct, omit_defaults=True):
             at.generation,
             at.stamp,
             payload,
+            command.due_at,
             command.due_at,
             command.deadline,
             command.is_undo,
@@ -230,9 +233,11 @@ class StoredRun:
     def save(self, changes: Changes, consumed: Sequence[UUID], rows: Sequence[DueRow]) -> bool:
         """Returns whether some other run has become due."""
         ids = "{" + ",".join(map(str, consumed)) + "}"
-        answer = self._caller.call(
-            "_save", self.id, ids, changes.abandoned or None, *self.writes(changes, rows)
-        )
+        resent = {row.id: row for row in rows if row.node is None}
+        children = {row.id: row.payload for row in rows if row.kind == "child"}
+        rare = (each or None for each in (changes.abandoned, resent, children))
+        new = [row for row in rows if row.node]
+        answer = self._caller.call("_save", self.id, ids, *rare, *self.writes(changes, new))
         if answer == "overtaken":
             raise Overtaken
         return bool(answer == "woke")
@@ -242,8 +247,8 @@ class StoredRun:
         """The last arguments of `df._save`."""
         written = (list(changes.executions.values()), list(changes.bindings.values()))
         return (
-            *(each or None for each in (changes.cleared, changes.pruned, *written, rows)),
             changes.progress,
+            *(each or None for each in (changes.cleared, changes.pruned, *written, rows)),
             changes.ending,
         )
 

@@ -132,7 +132,7 @@ class Harness:
         rows = [DueRow.of(command, uuid.uuid4()) for command in changes.commands]
         for order, row in enumerate(rows):
             ready = now - 1e-6 * (len(rows) - order) if row.kind == "work" else None
-            row.due_at = row.due_at - self._skipped if row.due_at else ready
+            row.due_at = row.ready_at = row.due_at - self._skipped if row.due_at else ready
             row.deadline = row.deadline and row.deadline - self._skipped
         run.save(changes, consumed, rows)
 

@@ -108,7 +108,11 @@ class _Step(bootsteps.StartStopStep):
             if task.name.startswith("pgdurable.") and (worker.time_limit or worker.soft_time_limit):
                 task.time_limit = task.soft_time_limit = _NO_TIME_LIMIT
         self.keeper = Keeper(runtime, worker.hostname, self.profile)
-        self.services = [Relay(runtime, self.profile), Scheduler(runtime, self.scheduled), Retention(runtime)]
+        self.services = [
+            Relay(runtime, self.profile, worker.concurrency),
+            Scheduler(runtime, self.scheduled),
+            Retention(runtime),
+        ]
 
     def start(self, worker: Any) -> None:
         if not self.runtime.has_chords:

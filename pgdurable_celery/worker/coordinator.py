@@ -25,6 +25,7 @@ from pgdurable_celery.worker.attempts import Attempt, Shortcut
 from pgdurable_celery.worker.dispatch import Ahead, Dispatch
 from pgdurable_celery.worker.events import Announcer
 from pgdurable_celery.worker.messages import Message
+from pgdurable_celery.worker.relay import take_due_runs
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
 
 logger = logging.getLogger(__name__)
@@ -33,6 +34,23 @@ logger = logging.getLogger(__name__)
 class _Pooled(Struct):
     id: uuid.UUID
     call: AnyCall
+
+
+def coordinate(runtime: Runtime, run_id: str) -> None:
+    """Coordinate a run and, while the fleet is behind and the slice lasts, those that wait after it."""
+    slice_ends = time.monotonic() + runtime.settings.run_ahead
+    while True:
+        coordinator = Coordinator(runtime, run_id)
+        coordinator.coordinate()
+        if not (coordinator.is_behind and time.monotonic() < slice_ends):
+            return
+        try:
+            waiting = take_due_runs(runtime, 1).runs
+        except TRANSIENT:
+            return
+        if not waiting:
+            return
+        run_id = waiting[0]
 
 
 class Coordinator:
@@ -46,6 +64,8 @@ class Coordinator:
         #: What follows from the node that is running here, once its record has settled that too.
         self._next: Dispatch | None = None
         self._has_emptied_pool = False
+        #: The run waited longer than a slice for this coordinator, so no slot is likely to be free.
+        self.is_behind = False
 
     def coordinate(self) -> None:
         with self._leaving_it_to_recovery():
@@ -124,7 +144,8 @@ class Coordinator:
     def _commit(self, session: Session, locked: Locked, fault: Exception | None) -> Dispatch:
         run = self._run
         changes, consumed = run.give_up(locked, fault) if fault else run.advance(locked)
-        dispatch = Dispatch(self._runtime, run.id, self._is_in_slice)
+        self.is_behind |= locked.now - locked.due[-1].due_at > self._runtime.settings.run_ahead
+        dispatch = Dispatch(self._runtime, run.id, self._is_in_slice, self.is_behind)
         dispatch.plan(changes, locked)
         try:
             woke = run.save(changes, consumed, dispatch.rows)
@@ -148,11 +169,14 @@ class Coordinator:
             return None
         if ahead.is_lane:
             return self._record_and_take
-        return functools.partial(self._record_and_save, ahead.command) if ahead.command else None
+        command = ahead.command
+        return (
+            functools.partial(self._record_and_save, command) if command and not command.is_racing else None
+        )
 
     def _record_and_save(self, command: Command, session: Session, value: Value) -> Shortcut | None:
         run, at = self._run, command.execution
-        dispatch = Dispatch(self._runtime, run.id, self._is_in_slice)
+        dispatch = Dispatch(self._runtime, run.id, self._is_in_slice, self.is_behind)
         try:
             locked, changes = run.foresee(session, Outcome(at.key, at.generation, value))
             dispatch.plan(changes, locked)

@@ -3,6 +3,9 @@
 A pool is for a fan-out with more nodes than the fleet has slots. Its nodes get no message each.
 Instead one *lane* is sent for each slot, and works through them as run-ahead does. What is
 still there after some seconds, being slow or having lost its lanes, gets messages after all.
+
+While the fleet is behind, a message would only queue. So a small fan-out is pooled for this slot
+alone, and what that has not reached within a slice is due for messages.
 """
 
 from __future__ import annotations
@@ -24,6 +27,9 @@ from pgdurable_celery.worker.attempts import Attempt
 from pgdurable_celery.worker.messages import Message
 from pgdurable_celery.worker.relay import POLL
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime
+
+#: The most nodes that are left to one slot.
+FEW = 16
 
 
 @dataclass
@@ -48,6 +54,7 @@ class Dispatch:
     runtime: Runtime
     run_id: str
     may_run_ahead: bool = True
+    is_behind: bool = False
     now: float = 0
     rows: list[DueRow] = field(default_factory=list)
     chords: dict[object, list[Message]] = field(default_factory=lambda: defaultdict(list))
@@ -60,7 +67,7 @@ class Dispatch:
     @property
     def is_due_soon(self) -> bool:
         """Sooner than a relay would look by itself."""
-        return any(row.due_at and row.due_at < self.now + POLL for row in self.rows)
+        return any(row.due_at and row.due_at < self.now + POLL for row in self.rows if not row.pooled_at)
 
     def plan(self, changes: Changes, locked: Locked) -> None:
         self.now = locked.now
@@ -124,19 +131,26 @@ class Dispatch:
                 self.chords[chord].append(message)
 
     def _plan_pool(self, *, has_lanes: bool) -> None:
-        slots = self.runtime.fleet_slots() if self._poolable else 1
-        is_pooling = has_lanes or len(self._poolable) >= slots
-        for row, message, chord in self._poolable:
-            if is_pooling:
+        ahead, count = self.ahead, len(self._poolable)
+        is_branch_ahead = bool(ahead and ahead.command and ahead.command.is_fanned_out)
+        if self.is_behind and is_branch_ahead and 0 < count <= FEW and not has_lanes:
+            for row, _, _ in self._poolable:
+                row.pooled_at, row.queue, row.due_at = (
+                    self.now,
+                    None,
+                    self.now + self.runtime.settings.run_ahead,
+                )
+        elif has_lanes or (count and count >= self.runtime.fleet_slots()):
+            for row, _, _ in self._poolable:
                 row.pooled_at = self.now
-            else:
+            if count:
+                self.lanes = (1 if has_lanes else self.runtime.fleet_slots()) - is_branch_ahead
+        else:
+            for _, message, chord in self._poolable:
                 self.chords[chord].append(message)
-        ahead = self.ahead
-        is_lane = bool(is_pooling and ahead and ahead.command and ahead.command.is_fanned_out)
-        if ahead and is_lane:
+            return
+        if ahead and is_branch_ahead:
             self.ahead = Ahead(ahead.message, ahead.attempt, is_lane=True)
-        if is_pooling and self._poolable:
-            self.lanes = (1 if has_lanes else slots) - is_lane
 
     def publish(self) -> None:
         try:

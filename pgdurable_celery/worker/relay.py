@@ -1,4 +1,8 @@
-"""The relay: it turns due rows into coordinator messages, and finds messages that were lost."""
+"""The relay: it turns due rows into coordinator messages, and finds messages that were lost.
+
+While its worker has more coordinators than slots, it slows down and leaves the backlog in the
+database. An idle worker's relay finds it there, or a coordinator with time to spare, which needs no message.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import psycopg
+from celery.worker import state
 from msgspec import Struct
 
 from pgdurable_celery.worker import messages
@@ -16,7 +21,8 @@ from pgdurable_celery.worker.service import Service
 
 #: The longest that a due row waits when no notification comes, as behind PgBouncer.
 POLL = 0.5
-BATCH = 200
+BATCH = 16
+_LONGEST_PAUSE = 1.0
 _MARKER_INTERVAL = 1.0
 
 
@@ -25,10 +31,17 @@ class _Taken(Struct):
     next_in: float | None
 
 
+def take_due_runs(runtime: Runtime, limit: int) -> _Taken:
+    """The caller owes each of them a coordinator. If it fails to, a marker finds that out."""
+    taken: _Taken = runtime.database.call("_relay", runtime.queue, limit, into=_Taken)
+    return taken
+
+
 class Relay(Service):
-    def __init__(self, runtime: Runtime, profile: Callable[[], Profile]) -> None:
+    def __init__(self, runtime: Runtime, profile: Callable[[], Profile], slots: int) -> None:
         super().__init__(runtime)
         self._profile = profile
+        self._slots = slots
         self._listener: psycopg.Connection[Any] | None = None
         self._producer: Any = None
         self._next_markers = 0.0
@@ -44,7 +57,8 @@ class Relay(Service):
         if self._listener is None:
             self._listener = runtime.database.open()
             self._listener.execute("LISTEN pgdurable")
-        taken: _Taken = runtime.database.call("_relay", runtime.queue, BATCH, into=_Taken)
+        self._wait_for_room()
+        taken = take_due_runs(runtime, BATCH)
         for run_id in taken.runs:
             messages.send(runtime, COORDINATOR, {"run": run_id}, producer=self._producer)
         self._send_markers()
@@ -53,6 +67,15 @@ class Relay(Service):
         for _ in self._listener.notifies(timeout=wait, stop_after=1):
             pass
         return 0
+
+    def _wait_for_room(self) -> None:
+        """Never for long, so that no run depends on Celery's count being right."""
+        give_up_at = time.monotonic() + _LONGEST_PAUSE
+        while time.monotonic() < give_up_at:
+            received = list(state.requests.values())  # A copy, since the consumer's thread changes it.
+            if sum(request.name == COORDINATOR for request in received) <= self._slots:
+                return
+            time.sleep(0.02)
 
     def _send_markers(self) -> None:
         """Only down queues that this worker consumes, so that they never pile up unread."""

@@ -14,7 +14,7 @@ from pgdurable_celery.errors import DurableError
 from pgdurable_celery.worker import guard, reports
 from pgdurable_celery.worker import runtime as names
 from pgdurable_celery.worker.attempts import Attempt
-from pgdurable_celery.worker.coordinator import Coordinator
+from pgdurable_celery.worker.coordinator import Coordinator, coordinate
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
 
 
@@ -61,7 +61,7 @@ def register(runtime: Runtime, *, lazy: bool = True) -> None:
 
     @engine_task(names.COORDINATOR)
     def coordinator(*, run: str) -> None:
-        Coordinator(runtime, run).coordinate()
+        coordinate(runtime, run)
 
     @engine_task(names.LANE)
     def lane(*, run: str, pooled_by: float | None) -> None:

@@ -38,7 +38,7 @@ CREATE TABLE df.instances (
     CONSTRAINT instances_id_format_chk CHECK (id ~ '^[0-9a-f]{8}$'),
     CONSTRAINT instances_root_node_format_chk CHECK (root_node ~ '^[0-9a-f]{8}$'),
     CONSTRAINT instances_status_chk
-        CHECK (status IN ('pending', 'running', 'completed', 'failed', 'cancelled')),
+        CHECK (status = ANY ('{pending,running,completed,failed,cancelled}')),
     CONSTRAINT instances_identity_key UNIQUE (id, submitted_by)
 );
 CREATE INDEX instances_newest ON df.instances (created_at DESC, id);
@@ -63,19 +63,6 @@ RETURN CASE
     ELSE p_query AND NOT p_left AND NOT p_right
 END;
 
--- Every step updates this table, and PostgreSQL parses a table's CHECKs anew for each statement.
--- Behind a PL/pgSQL function the rules are parsed once for each connection.
-CREATE FUNCTION df._is_valid_node(
-    p_id text, p_instance text, p_type text, p_left text, p_right text, p_query text, p_name text
-) RETURNS boolean LANGUAGE plpgsql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    RETURN p_id ~ '^[0-9a-f]{8}$' AND p_instance ~ '^[0-9a-f]{8}$'
-       AND coalesce(p_left ~ '^[0-9a-f]{8}$', true) AND coalesce(p_right ~ '^[0-9a-f]{8}$', true)
-       AND coalesce(p_name ~ '^[A-Za-z_][A-Za-z0-9_]*$', true)
-       AND p_type = ANY (df._node_types())
-       AND df._is_well_formed(p_type, p_left IS NOT NULL, p_right IS NOT NULL, p_query IS NOT NULL);
-END $$;
-
 -- One row for each node as written, showing its latest execution.
 CREATE TABLE df.nodes (
     id varchar(8) NOT NULL,
@@ -93,10 +80,6 @@ CREATE TABLE df.nodes (
     created_at timestamptz DEFAULT now(),
     updated_at timestamptz DEFAULT now(),
     PRIMARY KEY (instance_id, id),
-    -- A row that the engine has updated was checked as it was inserted.
-    CONSTRAINT nodes_structure_chk CHECK (
-        (updated_at > created_at) IS TRUE
-        OR df._is_valid_node(id, instance_id, node_type, left_node, right_node, query, result_name)),
     CONSTRAINT nodes_status_chk CHECK (status = ANY ('{pending,running,completed,failed}')),
     CONSTRAINT nodes_result_status_chk CHECK (result IS NULL OR status = ANY ('{completed,failed}')),
     CONSTRAINT nodes_left_node_same_instance_fkey FOREIGN KEY (instance_id, left_node)
@@ -106,6 +89,24 @@ CREATE TABLE df.nodes (
     CONSTRAINT nodes_instance_identity_fkey FOREIGN KEY (instance_id, submitted_by)
         REFERENCES df.instances (id, submitted_by) ON DELETE CASCADE DEFERRABLE INITIALLY DEFERRED
 ) WITH (fillfactor = 70);
+
+-- Not a CHECK, which PostgreSQL would parse anew for every step's update.
+CREATE FUNCTION df._check_node() RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF EXISTS (SELECT FROM unnest(ARRAY[NEW.id, NEW.left_node, NEW.right_node]) id WHERE id !~ '^[0-9a-f]{8}$')
+       OR NEW.result_name !~ '^[A-Za-z_][A-Za-z0-9_]*$' OR NEW.node_type <> ALL (df._node_types())
+       OR NOT df._is_well_formed(NEW.node_type, NEW.left_node IS NOT NULL, NEW.right_node IS NOT NULL, NEW.query IS NOT NULL)
+    THEN
+        RAISE check_violation USING CONSTRAINT = 'nodes_structure_chk',
+            MESSAGE = 'new row for relation "nodes" violates check constraint "nodes_structure_chk"',
+            HINT = 'Ids are 8 hex digits, a name is an identifier, and children and query must fit the node_type.';
+    END IF;
+    RETURN NEW;
+END $$;
+
+-- A start's own rows, which come from a trigger of the owner's, have been checked by df._flatten.
+CREATE TRIGGER check_node BEFORE INSERT ON df.nodes FOR EACH ROW
+WHEN (pg_trigger_depth() = 0 OR row_security_active('df.nodes'::regclass)) EXECUTE FUNCTION df._check_node();
 
 ALTER TABLE df.instances ADD CONSTRAINT instances_root_node_same_instance_fkey
     FOREIGN KEY (id, root_node) REFERENCES df.nodes DEFERRABLE INITIALLY DEFERRED;

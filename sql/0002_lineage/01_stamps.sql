@@ -12,7 +12,7 @@ FROM df.instances i JOIN df._executions e ON e.instance_id = i.id
 WHERE i.status = 'running' AND (n.instance_id, n.id) = (i.id, df._node_id(e.node))
   AND df._is_last_item(i.id, e.node, e.item);
 
-CREATE OR REPLACE FUNCTION df._show(p_executions df._executions[]) RETURNS void LANGUAGE plpgsql
+CREATE OR REPLACE FUNCTION df._show(p_executions df._executions[]) RETURNS integer LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off AS $$
 BEGIN
     UPDATE df.nodes n
@@ -22,4 +22,5 @@ BEGIN
     FROM unnest(p_executions) e
     WHERE (n.instance_id, n.id) = (e.instance_id, df._node_id(e.node))
       AND (e.item = '{}' OR df._is_last_item(e.instance_id, e.node, e.item));
+    RETURN coalesce(cardinality(p_executions), 0);
 END $$;

@@ -11,7 +11,7 @@ import redis
 SABOTAGE = {
     "tokens": {
         "_claim": (" AND token IS NULL", ""),
-        "_record": ("RAISE SQLSTATE 'DF003' USING MESSAGE = c_refusal", "RETURN true"),
+        "_record": ("PERFORM df._refuse_outcome()", "RETURN true"),
     },
     "recovery": {"_reap": ("token IS NOT NULL", "false"), "_marker_arrived": ("queue = p_queue", "false")},
 }

@@ -2,35 +2,39 @@
 -- df._record and a later call would, and falls back on df._record alone.
 
 -- Record a success, and save the advance that the coordinator has worked out from it ahead of time.
--- That holds only if nothing else has happened to the run since p_version.
+-- That holds only if nothing else has happened to the run since p_version, and the work is in no race.
 CREATE FUNCTION df._record_and_save(
     p_work uuid, p_token uuid, p_outcome json, p_atomic boolean, p_queue text, p_id text, p_version bigint,
-    p_cleared json, p_pruned json, p_executions json, p_bindings json, p_due json, p_progress json, p_end json
-) RETURNS json LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+    p_progress json, p_cleared json, p_pruned json, p_executions json, p_bindings json, p_due json, p_end json
+) RETURNS text LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    v_due df._due;
     v_now timestamptz := clock_timestamp();
+    v_is_logged boolean;
 BEGIN
-    PERFORM FROM df.instances WHERE id = p_id FOR NO KEY UPDATE SKIP LOCKED;
-    IF FOUND THEN
-        DELETE FROM df._due
-        WHERE id = p_work AND token = p_token AND coalesce(deadline > v_now, true) AND NOT is_racing
-          AND EXISTS (SELECT FROM df._runs WHERE id = p_id AND version = p_version AND cancel_reason IS NULL)
-          AND NOT EXISTS (SELECT FROM df._due WHERE instance_id = p_id AND due_at <= v_now)
-        RETURNING * INTO v_due;
-    END IF;
+    -- What commits between the snapshot and the lock has changed this row, which is then tested again.
+    UPDATE df._runs SET version = version + 1, progress = coalesce(p_progress, progress)
+    WHERE id = (SELECT id FROM df.instances WHERE id = p_id FOR NO KEY UPDATE SKIP LOCKED)
+      AND version = p_version AND cancel_reason IS NULL
+      AND NOT EXISTS (SELECT FROM df._due WHERE instance_id = p_id AND due_at <= v_now);
     IF NOT FOUND THEN
         PERFORM df._record(p_work, p_token, p_outcome, NULL, p_atomic, p_queue, false);
         RETURN NULL;
     END IF;
-    PERFORM df._log_attempt(v_due, NULL, NOT p_atomic);
-    RETURN to_json(df._save(p_id, NULL, NULL, p_cleared, p_pruned, p_executions, p_bindings, p_due, p_progress, p_end));
+    DELETE FROM df._due d WHERE id = p_work AND token = p_token AND (deadline <= v_now) IS NOT TRUE
+    RETURNING df._log_attempt(d, NULL, NOT p_atomic) INTO v_is_logged;
+    IF NOT FOUND THEN
+        PERFORM df._refuse_outcome();
+    END IF;
+    RETURN df._write_advance(p_id, p_cleared, p_pruned, p_executions, p_bindings, p_due, p_end);
 END $$;
 
 -- Claim the oldest work in a run's pool, if it was pooled by the time p_by.
 CREATE FUNCTION df._take_pooled(p_id text, p_by double precision, p_token uuid, p_worker uuid, p_pid integer)
 RETURNS json LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_due df._due;
 BEGIN
@@ -54,6 +58,6 @@ CREATE FUNCTION df._record_and_take(
     p_id text, p_next_token uuid, p_worker uuid, p_pid integer
 ) RETURNS json LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM df._record(p_work, p_token, p_outcome, NULL, p_atomic, p_queue, true);
-    RETURN df._take_pooled(p_id, NULL, p_next_token, p_worker, p_pid);
+    RETURN CASE WHEN df._record(p_work, p_token, p_outcome, NULL, p_atomic, p_queue, true)
+                THEN df._take_pooled(p_id, NULL, p_next_token, p_worker, p_pid) END;
 END $$;

@@ -9,6 +9,7 @@ DECLARE
     v_now timestamptz := clock_timestamp();
     v_runs json;
 BEGIN
+    SET LOCAL synchronous_commit = off;  -- If a crash loses this, the rows are only taken again.
     WITH taken AS (
         UPDATE df._due SET queue = p_queue, lost_at = df._lost_at(sends)
         WHERE id = ANY (ARRAY(

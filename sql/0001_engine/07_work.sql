@@ -70,7 +70,7 @@ RETURN left(coalesce(
     (p_call ->> 'method') || ' ' || regexp_replace(p_call ->> 'url', '(?<=//)[^/?#]*@|[?#].*', '', 'g')
 ), 500);
 
-CREATE FUNCTION df._log_attempt(p_due df._due, p_error json, p_at_least_once boolean) RETURNS void
+CREATE FUNCTION df._log_attempt(p_due df._due, p_error json, p_at_least_once boolean) RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     INSERT INTO df._attempts VALUES (
@@ -78,6 +78,12 @@ BEGIN
         (SELECT name FROM df._workers WHERE id = p_due.worker), p_due.claimed_at, clock_timestamp(), p_error,
         p_at_least_once, df._input_of(p_due.payload)
     );
+    RETURN true;
+END $$;
+
+CREATE FUNCTION df._refuse_outcome() RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RAISE SQLSTATE 'DF003' USING MESSAGE = 'the outcome is dropped: its attempt is over, or no longer wanted';
 END $$;
 
 -- Record a node's last attempt. This is all that another role's connection may call, and a SQL
@@ -91,44 +97,40 @@ CREATE FUNCTION df._record(
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    c_refusal CONSTANT text := 'the outcome is dropped: its attempt is over, or no longer wanted';
     v_due df._due;
-    v_shown df._executions;
+    v_outcome jsonb := p_outcome::jsonb;  -- If it cannot be, fail the node now, not the coordinator later.
+    v_count integer;
 BEGIN
     SELECT * INTO v_due FROM df._due WHERE id = p_id AND token = p_token;
     IF NOT FOUND OR v_due.deadline <= clock_timestamp() THEN
-        RAISE SQLSTATE 'DF003' USING MESSAGE = c_refusal;
+        PERFORM df._refuse_outcome();
     END IF;
     IF p_atomic AND v_due.is_racing THEN
         -- Rivals commit one at a time, so that the later sees the earlier.
         PERFORM FROM df._runs WHERE id = v_due.instance_id AND pg_try_advisory_xact_lock(uuid_hash_extended(handle, 0));
         IF NOT FOUND THEN
-            RAISE SQLSTATE 'DF003' USING MESSAGE = c_refusal;
+            PERFORM df._refuse_outcome();
         END IF;
     END IF;
     IF p_atomic THEN
         IF NOT df._pin_run(v_due) THEN
-            RAISE SQLSTATE 'DF003' USING MESSAGE = c_refusal;
+            PERFORM df._refuse_outcome();
         END IF;
     END IF;
-    PERFORM p_outcome::jsonb;  -- Fail the node now, not the coordinator later.
     UPDATE df._due
     SET kind = 'outcome', payload = p_outcome, due_at = clock_timestamp(), queue = p_queue,
         lost_at = df._lost_at(0), token = NULL, worker = NULL
     WHERE id = p_id AND token = p_token;
     IF NOT FOUND THEN
-        RAISE SQLSTATE 'DF003' USING MESSAGE = c_refusal;
+        PERFORM df._refuse_outcome();
     END IF;
-    PERFORM df._log_attempt(v_due, p_error, NOT p_atomic AND (p_error IS NULL OR v_due.payload ->> 'type' <> 'SqlCall'));
     IF p_show THEN
-        SELECT * INTO v_shown FROM df._executions
-        WHERE (instance_id, node, item, generation) = (v_due.instance_id, v_due.node, v_due.item, v_due.generation);
-        v_shown.status := CASE WHEN p_error IS NULL THEN 'completed' ELSE 'failed' END;
-        v_shown.value := p_outcome -> 'value';
-        v_shown.error := p_error;
-        PERFORM df._show(ARRAY[v_shown]);
+        v_count := df._show(ARRAY[(
+            v_due.instance_id, v_due.node, v_due.item, v_due.generation, v_due.stamp,
+            CASE WHEN p_error IS NULL THEN 'completed' ELSE 'failed' END, p_outcome -> 'value', p_error, NULL
+        )::df._executions]);
     END IF;
-    RETURN true;
+    RETURN df._log_attempt(v_due, p_error, NOT p_atomic AND (p_error IS NULL OR v_due.payload ->> 'type' <> 'SqlCall'));
 END $$;
 
 -- Record a failed attempt that will be followed by another after p_delay. With p_queue, a message
