@@ -73,9 +73,7 @@ class Session:
 
     def results(self) -> list[PGresult]:
         results: list[PGresult] = self.connection.wait(generators.execute(self.pgconn))
-        for result in results:
-            if result.status == pq.ExecStatus.FATAL_ERROR:
-                raise error_from_result(result)
+        raise_for_error(results)
         return results
 
     def first_value(self, query: str) -> bytes | None:
@@ -100,6 +98,12 @@ class Session:
     @property
     def is_idle(self) -> bool:
         return self.pgconn.transaction_status == pq.TransactionStatus.IDLE
+
+
+def raise_for_error(results: Sequence[PGresult]) -> None:
+    for result in results:
+        if result.status == pq.ExecStatus.FATAL_ERROR:
+            raise error_from_result(result)
 
 
 def _answer(results: Sequence[PGresult], into: Any) -> Any:

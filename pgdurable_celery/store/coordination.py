@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 from uuid import UUID
 
+import psycopg
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -45,6 +46,7 @@ from pgdurable_celery.store.connections import Caller
 logger = logging.getLogger(__name__)
 
 _CACHED_RUNS = 32
+_OVERTAKEN = "DF004"
 
 
 class Recorded(Struct, omit_defaults=True):
@@ -230,17 +232,19 @@ class StoredRun:
         ending = Ending(status, error=NodeError(type(error).__name__, message, is_fatal=True))
         return Changes(abandoned=[Subtree(1, MAX_NODES, ())], ending=ending), [due.id for due in locked.due]
 
-    def save(self, changes: Changes, consumed: Sequence[UUID], rows: Sequence[DueRow]) -> bool:
+    def save(self, changes: Changes, consumed: Sequence[UUID], rows: Sequence[DueRow], **how: str) -> bool:
         """Returns whether some other run has become due."""
         ids = "{" + ",".join(map(str, consumed)) + "}"
         resent = {row.id: row for row in rows if row.node is None}
         children = {row.id: row.payload for row in rows if row.kind == "child"}
         rare = (each or None for each in (changes.abandoned, resent, children))
         new = [row for row in rows if row.node]
-        answer = self._caller.call("_save", self.id, ids, *rare, *self.writes(changes, new))
-        if answer == "overtaken":
-            raise Overtaken
-        return bool(answer == "woke")
+        try:
+            return bool(self._caller.call("_save", self.id, ids, *rare, *self.writes(changes, new), **how))
+        except psycopg.Error as error:
+            if error.sqlstate == _OVERTAKEN:
+                raise Overtaken from None
+            raise
 
     @staticmethod
     def writes(changes: Changes, rows: Sequence[DueRow]) -> tuple[object, ...]:

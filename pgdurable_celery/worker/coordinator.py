@@ -148,19 +148,21 @@ class Coordinator:
         dispatch = Dispatch(self._runtime, run.id, self._is_in_slice, self.is_behind)
         dispatch.plan(changes, locked)
         try:
-            woke = run.save(changes, consumed, dispatch.rows)
-            session.execute("COMMIT", NOTIFY if woke or dispatch.is_due_soon else "")
+            woke = run.save(changes, consumed, dispatch.rows, after="COMMIT")
         except BaseException:
             dispatch.disown()
             raise
-        self._committed(locked, changes)
+        self._committed(session, locked, changes, notify=woke or dispatch.is_due_soon)
         return dispatch
 
-    def _committed(self, locked: Locked, changes: Changes) -> None:
+    def _committed(self, session: Session, locked: Locked, changes: Changes, *, notify: bool) -> None:
         self._run.committed(locked, changes)
-        if changes.absorbed:
-            with contextlib.suppress(*TRANSIENT):
-                self._runtime.database.call("_count_loop_failures", changes.absorbed)
+        if notify or changes.absorbed:
+            with contextlib.suppress(*TRANSIENT):  # Neither is worth failing for.
+                if notify:
+                    session.execute(NOTIFY)
+                if changes.absorbed:
+                    session.call("_count_loop_failures", changes.absorbed)
 
     # Shortcuts, for a node that has succeeded here.
 
@@ -185,12 +187,10 @@ class Coordinator:
         except Exception:  # noqa: BLE001 - the general way will meet it again, and deal with it
             return None
 
-        def answered(answer: str | None) -> None:
-            if answer:
-                self._committed(locked, changes)
+        def answered(woke: bool | None) -> None:
+            if woke is not None:
                 self._next = dispatch
-                if answer == "woke" or dispatch.is_due_soon:
-                    self._runtime.database.notify()
+                self._committed(session, locked, changes, notify=woke or dispatch.is_due_soon)
 
         arguments = (run.id, locked.version, *run.writes(changes, dispatch.rows))
         return Shortcut("_record_and_save", arguments, Any, answered, dispatch.disown)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import time
 from typing import Any
 
@@ -12,14 +13,20 @@ from celery.utils.saferepr import saferepr
 from pgdurable_celery.worker import messages
 from pgdurable_celery.worker.runtime import Runtime
 
+#: The longest that an event waits for others to share its message, which costs a third of a step.
+_DELAY = 0.1
+
 
 class Announcer:
-    """A success waits for the next start, or for `flush`: a message costs a third of a step."""
+    """Its owner calls `flush` last."""
 
     def __init__(self, runtime: Runtime, run_id: str) -> None:
         self._app: Any = runtime.app
         self._run_id = run_id
         self._unsent: list[tuple[str, dict[str, Any]]] = []
+        self._hostname = ""
+        self._timer: threading.Timer | None = None
+        self._lock = threading.Lock()  # held while sending, which keeps the order
 
     def started(self, request: dict[str, Any]) -> None:
         self._add(
@@ -47,16 +54,23 @@ class Announcer:
 
     def flush(self) -> None:
         """Several go in one message, as the main process sends them."""
-        events, self._unsent, app = self._unsent, [], self._app
-        if events:
-            with messages.best_effort(self._run_id), app.producer_or_acquire() as producer:
-                dispatcher = _dispatcher(app, producer, app.current_worker_task.request.hostname)
+        with self._lock:
+            if not self._timer:
+                return
+            self._timer.cancel()
+            events, self._unsent, self._timer = self._unsent, [], None
+            with messages.best_effort(self._run_id), self._app.producer_or_acquire() as producer:
+                dispatcher = _dispatcher(self._app, producer, self._hostname)
                 for kind, fields in events:
                     dispatcher.send(kind, **fields)
                 dispatcher.flush(errors=False)
 
     def _add(self, kind: str, request: dict[str, Any], **fields: object) -> None:
-        self._unsent.append((kind, {"uuid": request["id"], "timestamp": time.time(), **fields}))
+        with self._lock:
+            self._unsent.append((kind, {"uuid": request["id"], "timestamp": time.time(), **fields}))
+            if not self._timer:
+                self._hostname, self._timer = request["hostname"], threading.Timer(_DELAY, self.flush)
+                self._timer.start()
 
 
 @functools.lru_cache(16)

@@ -48,7 +48,6 @@ def run(runtime: Runtime, message: Message, attempt: Attempt, announcer: Announc
         request = _deliver(runtime, task, message, is_announced=is_announced)
         if is_announced:
             announcer.started(request)
-        announcer.flush()
         traced: Any = trace_task(
             task, request["id"], request["args"], request["kwargs"], request, app=runtime.app
         )

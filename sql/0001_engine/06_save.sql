@@ -51,9 +51,9 @@ BEGIN
     RETURN df._show(v_written);
 END $$;
 
--- Void whatever is due in some subtrees. False if an outcome was recorded there since the run was
+-- Void whatever is due in some subtrees. Raises if an outcome was recorded there since the run was
 -- locked: it has taken effect, so the advance must be redone with it.
-CREATE FUNCTION df._abandon(p_id text, p_subtrees json) RETURNS boolean LANGUAGE plpgsql
+CREATE FUNCTION df._abandon(p_id text, p_subtrees json) RETURNS void LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_overtaken boolean;
@@ -66,9 +66,11 @@ BEGIN
     )
     SELECT bool_or(kind = 'outcome'), array_agg(child_id) FILTER (WHERE child_id IS NOT NULL)
     INTO v_overtaken, v_children FROM voided;
+    IF v_overtaken THEN
+        RAISE SQLSTATE 'DF004' USING MESSAGE = 'an outcome has overtaken this advance, which will be redone';
+    END IF;
     PERFORM df._cancel(id, format('its parent %s no longer waits for it', p_id), true)
     FROM df._runs WHERE id = ANY (v_children) AND parent_id = p_id;
-    RETURN v_overtaken IS NOT TRUE;
 END $$;
 
 -- Tell the nodes that wait for a run how it ended. This only inserts: a parent locks its children,
@@ -134,11 +136,11 @@ BEGIN
     PERFORM df._report_to_parents(p_id);
 END $$;
 
--- What any advance may write; arguments with nothing to say are NULL. Returns 'woke' if some run has
--- become due and the relays should hear of it, or else 'saved'.
+-- What any advance may write; arguments with nothing to say are NULL. Returns whether some run
+-- has become due, which the relays should hear of.
 CREATE FUNCTION df._write_advance(
     p_id text, p_cleared json, p_pruned json, p_executions json, p_bindings json, p_due json, p_end json
-) RETURNS text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+) RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_count integer;
 BEGIN
@@ -184,21 +186,21 @@ BEGIN
     IF p_end IS NOT NULL THEN
         PERFORM df._end_run(p_id, p_end);
     END IF;
-    RETURN CASE WHEN current_setting('df.woke', true) = 'true' THEN 'woke' ELSE 'saved' END;
+    RETURN current_setting('df.woke', true) IS NOT DISTINCT FROM 'true';
 END $$;
 
--- Save one advance of a locked run. Returns 'overtaken' (see df._abandon), or else as above.
+-- Save one advance of a locked run. Returns as above.
 -- p_resent is work that is sent again, by id, and keeps its counts. p_children are runs to start, by the
 -- id of the due row that waits for each.
 CREATE FUNCTION df._save(
     p_id text, p_consumed uuid[], p_abandoned json, p_resent jsonb, p_children json, p_progress json,
     p_cleared json, p_pruned json, p_executions json, p_bindings json, p_due json, p_end json
-) RETURNS text LANGUAGE plpgsql
+) RETURNS boolean LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_version bigint;
-    v_answer text;
+    v_woke boolean;
 BEGIN
     SET LOCAL df.in_workflow = true;
     UPDATE df._runs SET version = version + 1, progress = coalesce(p_progress, progress)
@@ -208,9 +210,7 @@ BEGIN
     END IF;
     DELETE FROM df._due WHERE id = ANY (p_consumed);
     IF p_abandoned IS NOT NULL THEN
-        IF NOT df._abandon(p_id, p_abandoned) THEN
-            RETURN 'overtaken';
-        END IF;
+        PERFORM df._abandon(p_id, p_abandoned);
     END IF;
     IF p_resent IS NOT NULL THEN
         UPDATE df._due d
@@ -221,10 +221,9 @@ BEGIN
                 r(due_at float8, queue text, opaque_queue text, token uuid, worker uuid, pid integer))
         WHERE id = ANY (ARRAY(SELECT jsonb_object_keys(p_resent)::uuid));
     END IF;
-    v_answer := df._write_advance(p_id, p_cleared, p_pruned, p_executions, p_bindings, p_due, p_end);
-    IF p_children IS NULL THEN
-        RETURN v_answer;
+    v_woke := df._write_advance(p_id, p_cleared, p_pruned, p_executions, p_bindings, p_due, p_end);
+    IF p_children IS NOT NULL THEN
+        PERFORM df._start_child(p_id, key::uuid, value) FROM json_each(p_children);
     END IF;
-    PERFORM df._start_child(p_id, key::uuid, value) FROM json_each(p_children);
-    RETURN 'woke';
+    RETURN v_woke OR p_children IS NOT NULL;
 END $$;

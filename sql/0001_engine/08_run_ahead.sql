@@ -3,10 +3,11 @@
 
 -- Record a success, and save the advance that the coordinator has worked out from it ahead of time.
 -- That holds only if nothing else has happened to the run since p_version, and the work is in no race.
+-- Returns as df._save does, or NULL if it has only recorded.
 CREATE FUNCTION df._record_and_save(
     p_work uuid, p_token uuid, p_outcome json, p_atomic boolean, p_queue text, p_id text, p_version bigint,
     p_progress json, p_cleared json, p_pruned json, p_executions json, p_bindings json, p_due json, p_end json
-) RETURNS text LANGUAGE plpgsql
+) RETURNS boolean LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
