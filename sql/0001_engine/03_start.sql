@@ -119,12 +119,15 @@ END $$;
 -- p_starts is an array of objects with input, label and key.
 CREATE FUNCTION df._start_many(
     p_graph jsonb, p_starts json, p_reuse_key boolean, p_attempts integer, p_workflow text, p_trace text
-) RETURNS json LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT coalesce(json_agg(json_build_array(run.id, run.created) ORDER BY s.n), '[]')
-    FROM ROWS FROM (json_to_recordset(p_starts) AS (input json, label text, key text))
-             WITH ORDINALITY s(input, label, key, n),
-         df._start(p_graph, s.label, NULL, s.input, s.key, p_reuse_key, p_attempts, p_workflow, p_trace) run;
-$$;
+) RETURNS json LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(json_agg(json_build_array(run.id, run.created) ORDER BY s.n), '[]')
+        FROM ROWS FROM (json_to_recordset(p_starts) AS (input json, label text, key text))
+                 WITH ORDINALITY s(input, label, key, n),
+             df._start(p_graph, s.label, NULL, s.input, s.key, p_reuse_key, p_attempts, p_workflow, p_trace) run
+    );
+END $$;
 
 -- Unlike a builder, a start refuses an unknown node_type instead of taking it for SQL.
 CREATE FUNCTION df._root(p_fut text) RETURNS jsonb

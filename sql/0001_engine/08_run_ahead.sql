@@ -37,21 +37,19 @@ RETURNS json LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    v_due df._due;
+    v_taken json;
 BEGIN
-    PERFORM FROM df.instances WHERE id = p_id FOR KEY SHARE SKIP LOCKED;
-    IF FOUND THEN
-        SELECT * INTO v_due FROM df._due WHERE instance_id = p_id AND pooled_at <= coalesce(to_timestamp(p_by), 'infinity')
-        ORDER BY pooled_at, item, node LIMIT 1 FOR UPDATE SKIP LOCKED;
-    END IF;
-    IF NOT FOUND OR NOT df._is_wanted(v_due) THEN
-        RETURN NULL;
-    END IF;
-    UPDATE df._due
+    UPDATE df._due d
     SET token = p_token, worker = p_worker, pid = p_pid, claimed_at = clock_timestamp(),
         due_at = NULL, queue = NULL, lost_at = NULL, pooled_at = NULL, sends = 0
-    WHERE id = v_due.id;
-    RETURN json_build_object('id', v_due.id, 'call', v_due.payload);
+    WHERE id = (
+        SELECT id FROM df._due
+        WHERE instance_id = (SELECT id FROM df.instances WHERE id = p_id FOR KEY SHARE SKIP LOCKED)
+          AND pooled_at <= coalesce(to_timestamp(p_by), 'infinity')
+        ORDER BY pooled_at, item, node LIMIT 1 FOR UPDATE SKIP LOCKED
+    ) AND df._is_wanted(d)
+    RETURNING json_build_object('id', id, 'call', payload) INTO v_taken;
+    RETURN v_taken;
 END $$;
 
 CREATE FUNCTION df._record_and_take(
