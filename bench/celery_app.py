@@ -2,12 +2,21 @@
 
 import os
 
-from celery import Celery
+from celery import Celery, chord
 
 from bench import step
 
 app = Celery("bench", broker=os.environ["BENCH_REDIS_URL"], backend=os.environ["BENCH_REDIS_URL"])
 insert = app.task(name="insert")(step.insert)
+
+
+@app.task(name="next_chord", ignore_result=True)
+def next_chord(run, widths):
+    if widths:
+        chord(
+            [insert.si(run).set(ignore_result=True) for _ in range(widths[0])], next_chord.si(run, widths[1:])
+        ).delay()
+
 
 if os.environ.get("PGDURABLE_DATABASE_URL"):
     from pgdurable_celery import Durable

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import multiprocessing
 import os
 import sys
@@ -40,22 +39,28 @@ def ours(site, kind, *arguments, **settings):
 
 
 @contextlib.contextmanager
-def canvas(site):
+def plain_celery(site, send):
     with (
         Celery(broker=site.redis_url, backend=site.redis_url, set_as_current=False) as app,
         celery_worker(site),
     ):
+        yield functools.partial(send, app)
+        # Or each result would unsubscribe when it is collected, perhaps after Redis has stopped.
+        app.backend.result_consumer.subscribed_to.clear()
 
-        def submit(shape, run):
-            one = app.signature("insert", [run], immutable=True)
-            stages = (
-                one.clone() if width == 1 else group(one.clone() for _ in range(width))
-                for width in step.SHAPES[shape]
-            )
-            chain(*stages, app=app).apply_async()
 
-        yield submit
-        gc.collect()  # Results unsubscribe as they go, which needs Redis.
+def as_canvas(app, shape, run):
+    one = app.signature("insert", [run], immutable=True)
+    stages = (
+        one.clone() if width == 1 else group(one.clone() for _ in range(width))
+        for width in step.SHAPES[shape]
+    )
+    chain(*stages, app=app).apply_async()
+
+
+def as_chords(app, shape, run):
+    """The messages of `run_ahead=0` with no state kept, which is the limit for that setting."""
+    app.send_task("next_chord", [run, step.SHAPES[shape]], ignore_result=True)
 
 
 @contextlib.contextmanager
@@ -92,13 +97,14 @@ def no_engine(site):
 
 
 CONTENDERS = {
-    "canvas": canvas,
+    "canvas": functools.partial(plain_celery, send=as_canvas),
     "sql": functools.partial(ours, kind="sql"),
     "tasks": functools.partial(ours, kind="task"),
     "sql, events on": lambda site: ours(site, "sql", "--task-events"),
     "tasks, events on": lambda site: ours(site, "task", "--task-events"),
     "sql, run_ahead=0": functools.partial(ours, kind="sql", run_ahead=0),
     "tasks, run_ahead=0": functools.partial(ours, kind="task", run_ahead=0),
+    "bare chords": functools.partial(plain_celery, send=as_chords),
     "dbos": dbos,
     "no engine": no_engine,
 }

@@ -73,7 +73,7 @@ class _Checks:
         if unserved:
             waiting = ", ".join(f"{queue} ({queued[queue]} waiting)" for queue in sorted(unserved))
             raise DurableError(f"no worker consumes {waiting}: start one with --queues")
-        return f"{sum(queued.values())} waiting, the oldest for {self.health.oldest_ready:.0f} s"
+        return f"{self.health.waiting} waiting, the oldest for {self.health.oldest_ready:.0f} s"
 
     def timers(self) -> str:
         if (lag := self.health.timer_lag) > OVERDUE:

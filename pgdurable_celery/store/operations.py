@@ -56,6 +56,7 @@ class Overview(Struct, frozen=True):
 class Health(Struct, frozen=True):
     workers: dict[str, list[str]]  # their queues, by name
     queued: dict[str, int]
+    waiting: int  # those queued, and those that no relay has sent yet
     oldest_ready: float
     timer_lag: float
     retries: int

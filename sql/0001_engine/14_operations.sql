@@ -35,6 +35,7 @@ CREATE FUNCTION df._health() RETURNS json LANGUAGE sql SET search_path = pg_cata
         'workers', (SELECT coalesce(json_object_agg(name, profile -> 'queues'), '{}') FROM df._workers WHERE expires_at > now()),
         'queued', (SELECT coalesce(json_object_agg(queue, n), '{}')
                    FROM (SELECT queue, count(*) AS n FROM ready WHERE queue IS NOT NULL GROUP BY 1) q),
+        'waiting', (SELECT count(*) FROM ready),
         'oldest_ready', (SELECT greatest(max(age), 0) FROM ready WHERE kind <> 'timer' AND NOT is_opaque),
         'timer_lag', (SELECT greatest(max(age), 0) FROM ready WHERE kind = 'timer'),
         'retries', coalesce(pg_sequence_last_value('df._retries'), 0),

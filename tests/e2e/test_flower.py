@@ -39,6 +39,21 @@ def test_every_node_is_a_task_that_a_search_for_the_run_finds(own_fleet, run_ahe
     assert {each["uuid"] for each in found().values()} == {str(each.task_id) for each in run.attempts()}
 
 
+def test_a_node_that_is_run_ahead_shows_as_started_while_it_runs(own_fleet, tag):
+    fleet = own_fleet()
+    api = fleet.flower(**OPEN) + "/api"
+    fleet.worker("--task-events", concurrency=1)
+    until(lambda: httpx.get(f"{api}/workers?status=1").json())
+    fleet.durable.start("SELECT 1" >> task(tasks.gated, tag))
+
+    def states():
+        return {each["name"]: each["state"] for each in httpx.get(f"{api}/tasks").json().values()}
+
+    until(lambda: states().items() >= {("pgdurable.sql", "SUCCESS"), ("gated", "STARTED")})
+    fleet.open_gate(tag)
+    until(lambda: states()["gated"] == "SUCCESS")
+
+
 def post(client, path, **form):
     client.get(path.rpartition("/")[0])
     return client.post(path, data={"_xsrf": client.cookies["_xsrf"], **form})

@@ -312,6 +312,7 @@ def test_statements_that_refuse_a_transaction_run_outside_one(fleet, tag):
     [
         ("SELECT 1; COMMIT", "multiple commands"),
         ("COPY marks TO STDOUT", "COPY"),
+        ("COPY marks FROM STDIN", "COPY"),
         ("SELECT g FROM (SELECT generate_series(1, 10000000) g) many", "over max_result_bytes"),
         ("""SELECT '"\\u0000"'::json""", "Unicode"),
     ],

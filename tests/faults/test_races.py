@@ -2,7 +2,7 @@
 
 from pgdurable_celery import race, ref, sleep, sql, task, wait_for_signal
 from tests.support import tasks
-from tests.support.site import insert, sized, wait_until_running
+from tests.support.site import insert, sized, statuses, wait_until_running
 from tests.support.waiting import PATIENCE, until
 
 
@@ -45,6 +45,24 @@ def test_a_signal_racing_its_wait_or_its_timeout_has_one_outcome(fleet, tag):
         run.signal("go", "b")
     assert {tuple(run.result(PATIENCE)) for run in runs} <= {("a", "b"), (None, "a")}
     assert sorted(map(int, fleet.marks(tag))) == list(range(20))
+
+
+def test_an_outcome_recorded_while_its_race_is_being_lost_is_kept(own_fleet, tag):
+    fleet = own_fleet()
+    fleet.worker(concurrency=2)
+    run = fleet.durable.start(race(task(tasks.gated, tag).named("work"), wait_for_signal("go")))
+    until(lambda: fleet.marks(tag))
+    fleet.rows("""
+        CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            WHILE NOT EXISTS (SELECT FROM df._attempts) LOOP PERFORM pg_sleep(0.01); END LOOP;
+            RETURN NEW;
+        END $$;
+        CREATE TRIGGER hold BEFORE UPDATE ON df._runs FOR EACH ROW EXECUTE FUNCTION hold();
+    """)
+    run.signal("go", "first")
+    until(lambda: fleet.is_executing("df._save("))
+    fleet.open_gate(tag)
+    assert (run.result(PATIENCE)["data"], statuses(run)) == ("first", {"work": "completed"})
 
 
 def test_an_app_can_cancel_a_run_and_update_the_rows_that_its_statement_holds(own_fleet, tag):

@@ -118,6 +118,7 @@ def inspect(self, *_):
     request, step = self.request, current_step()
     return {
         "id": request.id,
+        "parent": request.parent_id,
         "group": request.group,
         "chord": request.chord and request.chord["task"],
         "is_eager": request.is_eager,
