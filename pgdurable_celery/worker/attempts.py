@@ -114,6 +114,8 @@ class Attempt:
         self.retries = retries
         self.is_settled = False
         self.shortcut: Callable[[Session, Value], Shortcut | None] | None = None
+        #: Called before the message of a retry is made.
+        self.before_retry: Callable[[], None] = lambda: None
         self._claimed_at = time.monotonic()
 
     @classmethod

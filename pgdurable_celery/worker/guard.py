@@ -199,8 +199,7 @@ def _replace(runtime: Runtime, task: Any, replace_with: Callable[[Any], Any], si
 
 def _signature_for_retry(task: Any, make: Callable[..., Any], *args: Any, **options: Any) -> Any:
     signature, attempt = make(*args, **options), attempt_of(task.request)
-    return (
+    if attempt:
+        attempt.before_retry()
         signature.set(kwargsrepr=messages.searchable(attempt.call, signature.kwargs))
-        if attempt
-        else signature
-    )
+    return signature

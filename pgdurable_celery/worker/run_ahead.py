@@ -48,6 +48,7 @@ def run(runtime: Runtime, message: Message, attempt: Attempt, announcer: Announc
         request = _deliver(runtime, task, message, is_announced=is_announced)
         if is_announced:
             announcer.started(request)
+            attempt.before_retry = announcer.flush  # Or Flower would take these events for the later ones.
         traced: Any = trace_task(
             task, request["id"], request["args"], request["kwargs"], request, app=runtime.app
         )
