@@ -23,7 +23,7 @@ from pgdurable_celery.graph import sql_text
 from pgdurable_celery.graph.checks import TRANSACTION_CONTROL
 from pgdurable_celery.graph.values import Value
 from pgdurable_celery.settings import Settings
-from pgdurable_celery.store.connections import NOTIFY, OWN, Database, Login, Session
+from pgdurable_celery.store.connections import NOTIFY, OWN, Database, Login, Session, Statements
 
 # Substitution relies on standard strings, and reading results on the rest. The server keeps the
 # client told of these, so those that are right are left alone.
@@ -47,8 +47,8 @@ _HAND_BACK = (
 )  # fmt: skip
 # DISCARD ALL, less the cached plans of the engine's functions.
 _CLEAN = (
-    "UNLISTEN *; DEALLOCATE ALL; DISCARD TEMP; DISCARD SEQUENCES; SELECT pg_catalog.pg_advisory_unlock_all()"
-)
+    "UNLISTEN *", "DEALLOCATE ALL", "DISCARD TEMP", "DISCARD SEQUENCES", "SELECT pg_catalog.pg_advisory_unlock_all()",
+)  # fmt: skip
 _NEEDS_NO_TRANSACTION = (psycopg.errors.ActiveSqlTransaction, psycopg.errors.InvalidTransactionTermination)
 _OUR_OUTAGE = re.compile("too many|connection slots|starting up|shutting down|recovery|not yet accepting")
 
@@ -66,7 +66,7 @@ class Host(Protocol):
     def watching(self, session: Session) -> contextlib.AbstractContextManager[None]:
         """Interrupt the session if the attempt stops being wanted, and raise `Abandoned`."""
 
-    def commit(self, session: Session, value: Value, cleanup: str) -> None:
+    def commit(self, session: Session, value: Value, cleanup: Statements) -> None:
         """Record success in the open transaction, commit it and run `cleanup`, or raise `Abandoned`."""
 
 
@@ -86,7 +86,7 @@ def run(call: SqlCall, host: Host) -> tuple[Value, bool]:
             return rows.to_value(fetched, session.first_value), False
         except psycopg.Error:
             if not session.connection.broken and session.is_reusable:
-                session.execute("ROLLBACK", _CLEAN)
+                session.execute("ROLLBACK", *_CLEAN)
             raise
         except BaseException:
             session.is_reusable = False
@@ -103,11 +103,11 @@ def _in_transaction(call: SqlCall, host: Host, session: Session) -> Value:
         )
     woke = handed_back[1].get_value(0, 0)  # It started or signalled a run.
     value = rows.to_value(fetched, session.first_value)
-    cleanup = f"{_CLEAN}; {NOTIFY}" if woke == b"true" else _CLEAN
+    cleanup = (*_CLEAN, NOTIFY) if woke == b"true" else _CLEAN
     if call.database is None:
         host.commit(session, value, cleanup)
     else:
-        session.execute("COMMIT", cleanup)
+        session.execute("COMMIT", *cleanup)
     return value
 
 

@@ -8,22 +8,28 @@ import os
 import select
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 from uuid import UUID
 
 import psycopg
 from psycopg import generators, pq
+from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.errors import error_from_result
-from psycopg.pq.abc import PGresult
+from psycopg.pq.abc import PGconn, PGresult
 
 from pgdurable_celery.errors import ConfigurationError, DatabaseUnavailable
 from pgdurable_celery.graph import codec
 
+Statements = tuple[str, ...]
+#: Reads the results of one statement.
+Reader = Callable[[PGconn], PQGen[list[PGresult]]]
+
 #: The engine's locks assume this level, whatever the role's default is. It never waits long, since
 #: what it waits for may be a user's open transaction.
-BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE; SET LOCAL lock_timeout = 750"
+BEGIN = ("BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE", "SET LOCAL lock_timeout = 750")
+COMMIT = ("COMMIT",)
 #: After the commit, in a transaction of its own: notifying commits are serialised.
 NOTIFY = "NOTIFY pgdurable"
 
@@ -53,9 +59,9 @@ def as_argument(argument: object) -> str | None:
     return str(argument) if isinstance(argument, UUID) else codec.dumps(argument)
 
 
-def begin(idle_limit: float) -> str:
+def begin(idle_limit: float) -> Statements:
     """For a transaction that spans round trips, which a frozen worker must not keep open."""
-    return f"{BEGIN}; SET LOCAL idle_in_transaction_session_timeout = {int(idle_limit * 1000)}"
+    return (*BEGIN, f"SET LOCAL idle_in_transaction_session_timeout = {int(idle_limit * 1000)}")
 
 
 class Session:
@@ -68,47 +74,72 @@ class Session:
 
     def execute(self, *statements: str) -> list[PGresult]:
         """Run statements in one round trip."""
-        self.pgconn.send_query("; ".join(filter(None, statements)).encode())
-        return self.results()
-
-    def results(self) -> list[PGresult]:
-        results: list[PGresult] = self.connection.wait(generators.execute(self.pgconn))
-        raise_for_error(results)
-        return results
+        self.pgconn.send_query("; ".join(statements).encode())
+        return _checked(self.connection.wait(generators.execute(self.pgconn)))
 
     def first_value(self, query: str) -> bytes | None:
         return self.execute(query)[0].get_value(0, 0)
 
-    def call(self, function: str, *args: object, into: Any = Any, before: str = "", after: str = "") -> Any:
-        escape = pq.Escaping(self.pgconn).escape_literal
-        literals = [
-            "NULL" if text is None else escape(text.encode()).decode() for text in map(as_argument, args)
-        ]
-        return _answer(
-            self.execute(before, f"SELECT to_json(df.{function}({', '.join(literals)}))", after), into
-        )
-
-    def call_privately(self, function: str, *args: object, into: Any = Any) -> Any:
-        """With bound arguments, which pg_stat_activity does not show to the role's other sessions."""
-        slots = ", ".join(f"${number}" for number in range(1, len(args) + 1))
+    def call(
+        self, function: str, *args: object, into: Any = Any, before: Statements = (), after: Statements = ()
+    ) -> Any:
+        """The arguments are bound, which keeps them out of pg_stat_activity and the server's error log."""
         texts = [None if text is None else text.encode() for text in map(as_argument, args)]
-        self.pgconn.send_query_params(f"SELECT to_json(df.{function}({slots}))".encode(), texts)
-        return _answer(self.results(), into)
+        answer, *_ = self.pipeline(before, _call_of(function, len(args)), texts, after)
+        return codec.load_as(into, answer.get_value(0, 0) or b"null")
+
+    def pipeline(
+        self,
+        before: Statements,
+        sql: str,
+        arguments: Sequence[bytes | None],
+        after: Statements,
+        read: Reader = generators.fetch_many,
+    ) -> list[PGresult]:
+        """Run one statement between others, in one round trip. Returns its result, then those after it."""
+        pgconn = self.pgconn
+        results: list[PGresult] = []
+
+        def exchange() -> PQGen[None]:
+            yield from generators.send(pgconn)
+            for _ in before:
+                results.extend((yield from generators.fetch_many(pgconn)))
+            has_begun = not results or results[-1].status == pq.ExecStatus.COMMAND_OK
+            results.extend((yield from (read if has_begun else generators.fetch_many)(pgconn)))
+            for _ in range(len(after) + 1):  # The last is the end of the pipeline.
+                results.extend((yield from generators.fetch_many(pgconn)))
+
+        try:
+            pgconn.enter_pipeline_mode()
+            for statement in before:
+                pgconn.send_query_params(statement.encode(), None)
+            pgconn.send_query_params(sql.encode(), arguments)  # This protocol refuses a second statement.
+            for statement in after:
+                pgconn.send_query_params(statement.encode(), None)
+            pgconn.pipeline_sync()
+            self.connection.wait(exchange())
+            pgconn.exit_pipeline_mode()
+        except psycopg.OperationalError:
+            _checked(results)  # The server may have said why it hung up.
+            raise
+        return _checked(results)[len(before) : -1]
 
     @property
     def is_idle(self) -> bool:
-        return self.pgconn.transaction_status == pq.TransactionStatus.IDLE
+        return self.pgconn.transaction_status == pq.TransactionStatus.IDLE and not self.pgconn.pipeline_status
 
 
-def raise_for_error(results: Sequence[PGresult]) -> None:
+@functools.cache
+def _call_of(function: str, arguments: int) -> str:
+    slots = ", ".join(f"${number + 1}" for number in range(arguments))
+    return f"SELECT to_json(df.{function}({slots}))"
+
+
+def _checked(results: list[PGresult]) -> list[PGresult]:
     for result in results:
         if result.status == pq.ExecStatus.FATAL_ERROR:
             raise error_from_result(result)
-
-
-def _answer(results: Sequence[PGresult], into: Any) -> Any:
-    answer = next(result for result in results if result.status == pq.ExecStatus.TUPLES_OK)
-    return codec.load_as(into, answer.get_value(0, 0) or b"null")
+    return results
 
 
 class Login(NamedTuple):
@@ -191,7 +222,7 @@ class Database:
         """Call a function in a transaction of its own."""
         with self.session() as session:
             return session.call(
-                function, *args, into=into, before=BEGIN, after=f"COMMIT; {NOTIFY}" if notify else "COMMIT"
+                function, *args, into=into, before=BEGIN, after=(*COMMIT, NOTIFY) if notify else COMMIT
             )
 
     def notify(self) -> None:

@@ -41,7 +41,7 @@ from pgdurable_celery.errors import NodeError
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.plan import MAX_NODES, Plan
 from pgdurable_celery.graph.values import NULL, Value, storable_text
-from pgdurable_celery.store.connections import Caller
+from pgdurable_celery.store.connections import Caller, Statements
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,6 @@ class Due(Struct):
     item: Item | None
     generation: Generation | None
     payload: str | None
-    due_at: float
     attempt: int
     retries: int
     is_opaque: bool
@@ -174,7 +173,7 @@ class StoredRun:
         assert self._known
         return self._known.plan
 
-    def lock(self, caller: Caller, **how: str) -> Locked | None:
+    def lock(self, caller: Caller, **how: Statements) -> Locked | None:
         """None if the run has ended, or is locked by a cancel that has not committed."""
         self._caller = caller
         self._known, self._asked_at = self._known or _facts.get(self.id), time.monotonic()
@@ -232,7 +231,9 @@ class StoredRun:
         ending = Ending(status, error=NodeError(type(error).__name__, message, is_fatal=True))
         return Changes(abandoned=[Subtree(1, MAX_NODES, ())], ending=ending), [due.id for due in locked.due]
 
-    def save(self, changes: Changes, consumed: Sequence[UUID], rows: Sequence[DueRow], **how: str) -> bool:
+    def save(
+        self, changes: Changes, consumed: Sequence[UUID], rows: Sequence[DueRow], **how: Statements
+    ) -> bool:
         """Returns whether some other run has become due."""
         ids = "{" + ",".join(map(str, consumed)) + "}"
         resent = {row.id: row for row in rows if row.node is None}

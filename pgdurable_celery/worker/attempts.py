@@ -25,7 +25,7 @@ from pgdurable_celery.engine.calls import AnyCall, TaskCall
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.values import Value
-from pgdurable_celery.store.connections import BEGIN, Session
+from pgdurable_celery.store.connections import BEGIN, COMMIT, Session, Statements
 from pgdurable_celery.store.coordination import Recorded
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
 
@@ -153,14 +153,10 @@ class Attempt:
     def watching(self, session: Session) -> contextlib.AbstractContextManager[None]:
         return self.runtime.watchdog.watching(self.ticket.id, self.token, session)
 
-    def commit(self, session: Session, value: Value, cleanup: str) -> None:
+    def commit(self, session: Session, value: Value, cleanup: Statements) -> None:
         """Record success inside the statement's own transaction, and commit both or neither."""
         try:
-            if self.call.role:
-                session.call_privately("_record", *self._record_arguments(Recorded(value), is_atomic=True))
-                session.execute("COMMIT", cleanup)
-            else:
-                self._record_success(session, value, is_atomic=True, after=f"COMMIT; {cleanup}")
+            self._record_success(session, value, is_atomic=True, after=(*COMMIT, *cleanup))
         except psycopg.Error as error:
             if error.sqlstate == REFUSED:
                 raise Abandoned("the statement was rolled back, since its node is no longer wanted") from None
@@ -170,7 +166,7 @@ class Attempt:
                 ) from error
             raise
 
-    def _record_success(self, session: Session, value: Value, *, is_atomic: bool, **how: str) -> None:
+    def _record_success(self, session: Session, value: Value, *, is_atomic: bool, **how: Statements) -> None:
         plan, self.shortcut = self.shortcut, None  # If it fails, the next try is a plain one.
         if not (shortcut := plan and plan(session, value)):
             session.call("_record", *self._record_arguments(Recorded(value), is_atomic=is_atomic), **how)
@@ -194,7 +190,7 @@ class Attempt:
 
         def record() -> bool:
             with self.database.session() as session:
-                self._record_success(session, value, is_atomic=False, before=BEGIN, after="COMMIT")
+                self._record_success(session, value, is_atomic=False, before=BEGIN, after=COMMIT)
             return True
 
         try:

@@ -109,7 +109,7 @@ class _Step(bootsteps.StartStopStep):
                 task.time_limit = task.soft_time_limit = _NO_TIME_LIMIT
         self.keeper = Keeper(runtime, worker.hostname, self.profile)
         self.services = [
-            Relay(runtime, self.profile, worker.concurrency),
+            Relay(runtime, self.profile, self.slots),
             Scheduler(runtime, self.scheduled),
             Retention(runtime),
         ]
@@ -138,6 +138,11 @@ class _Step(bootsteps.StartStopStep):
     def shut_down(self, **_: object) -> None:
         self.keeper.stop()
 
+    def slots(self) -> int:
+        """The most that it may have: a pool can autoscale, or be told to grow."""
+        worker = self.worker
+        return int(max(worker.concurrency, worker.max_concurrency or 0, worker.pool.num_processes))
+
     def profile(self) -> Profile:
         worker = self.worker
         consumer = getattr(worker, "consumer", None)
@@ -154,7 +159,7 @@ class _Step(bootsteps.StartStopStep):
             rate_limited=frozenset(name for name, task in list(worker.app.tasks.items()) if task.rate_limit),
             has_time_limit=bool(worker.time_limit or worker.soft_time_limit),
             sends_events=not events.groups or "task" in events.groups if events else bool(worker.task_events),
-            slots=worker.concurrency,
+            slots=self.slots(),
         )
 
     def timed_out(self, task_id: str, exception: BaseException, **_: object) -> None:

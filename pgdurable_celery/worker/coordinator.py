@@ -18,7 +18,7 @@ from pgdurable_celery.engine.calls import AnyCall
 from pgdurable_celery.engine.state import Changes, Command, Outcome
 from pgdurable_celery.errors import DatabaseUnavailable
 from pgdurable_celery.graph.values import Value
-from pgdurable_celery.store.connections import NOTIFY, Session, begin
+from pgdurable_celery.store.connections import COMMIT, NOTIFY, Session, begin
 from pgdurable_celery.store.coordination import Locked, Overtaken, StoredRun
 from pgdurable_celery.worker import messages, run_ahead
 from pgdurable_celery.worker.attempts import Attempt, Shortcut
@@ -36,36 +36,28 @@ class _Pooled(Struct):
     call: AnyCall
 
 
-def coordinate(runtime: Runtime, run_id: str) -> None:
-    """Coordinate a run and, while the fleet is behind and the slice lasts, those that wait after it."""
+def coordinate(runtime: Runtime, run_id: str, *, is_behind: bool) -> None:
+    """Coordinate a run and, if the fleet is behind, those that wait after it for as long as a slice."""
     slice_ends = time.monotonic() + runtime.settings.run_ahead
-    while True:
-        coordinator = Coordinator(runtime, run_id)
-        coordinator.coordinate()
-        if not (coordinator.is_behind and time.monotonic() < slice_ends):
-            return
-        try:
-            waiting = take_due_runs(runtime, 1).runs
-        except TRANSIENT:
-            return
-        if not waiting:
-            return
-        run_id = waiting[0]
+    Coordinator(runtime, run_id, is_behind=is_behind).coordinate()
+    with contextlib.suppress(*TRANSIENT):
+        while is_behind and time.monotonic() < slice_ends and (taken := take_due_runs(runtime, 1)).runs:
+            is_behind = taken.has_more
+            Coordinator(runtime, taken.runs[0], is_behind=is_behind).coordinate()
 
 
 class Coordinator:
     """Safe to run at any time and any number of times: it acts only on the run's due rows."""
 
-    def __init__(self, runtime: Runtime, run_id: str) -> None:
+    def __init__(self, runtime: Runtime, run_id: str, *, is_behind: bool = False) -> None:
         self._runtime = runtime
+        self._is_behind = is_behind
         self._run = StoredRun(run_id)
         self._announcer = Announcer(runtime, run_id)
         self._slice_ends = time.monotonic() + runtime.settings.run_ahead
         #: What follows from the node that is running here, once its record has settled that too.
         self._next: Dispatch | None = None
         self._has_emptied_pool = False
-        #: The run waited longer than a slice for this coordinator, so no slot is likely to be free.
-        self.is_behind = False
 
     def coordinate(self) -> None:
         with self._leaving_it_to_recovery():
@@ -144,11 +136,10 @@ class Coordinator:
     def _commit(self, session: Session, locked: Locked, fault: Exception | None) -> Dispatch:
         run = self._run
         changes, consumed = run.give_up(locked, fault) if fault else run.advance(locked)
-        self.is_behind |= locked.now - locked.due[-1].due_at > self._runtime.settings.run_ahead
-        dispatch = Dispatch(self._runtime, run.id, self._is_in_slice, self.is_behind)
+        dispatch = Dispatch(self._runtime, run.id, self._is_in_slice, self._is_behind)
         dispatch.plan(changes, locked)
         try:
-            woke = run.save(changes, consumed, dispatch.rows, after="COMMIT")
+            woke = run.save(changes, consumed, dispatch.rows, after=COMMIT)
         except BaseException:
             dispatch.disown()
             raise
@@ -178,7 +169,7 @@ class Coordinator:
 
     def _record_and_save(self, command: Command, session: Session, value: Value) -> Shortcut | None:
         run, at = self._run, command.execution
-        dispatch = Dispatch(self._runtime, run.id, self._is_in_slice, self.is_behind)
+        dispatch = Dispatch(self._runtime, run.id, self._is_in_slice, self._is_behind)
         try:
             locked, changes = run.foresee(session, Outcome(at.key, at.generation, value))
             dispatch.plan(changes, locked)

@@ -69,6 +69,11 @@ class Dispatch:
         """Sooner than a relay would look by itself."""
         return any(row.due_at and row.due_at < self.now + POLL for row in self.rows if not row.pooled_at)
 
+    @property
+    def _is_urgent(self) -> bool:
+        """A delay could lose a race, or run into a timeout."""
+        return any(row.is_racing or row.deadline for row in self.rows)
+
     def plan(self, changes: Changes, locked: Locked) -> None:
         self.now = locked.now
         for due in locked.due:
@@ -133,7 +138,7 @@ class Dispatch:
     def _plan_pool(self, *, has_lanes: bool) -> None:
         ahead, count = self.ahead, len(self._poolable)
         is_branch_ahead = bool(ahead and ahead.command and ahead.command.is_fanned_out)
-        if self.is_behind and is_branch_ahead and 0 < count <= FEW and not has_lanes:
+        if self.is_behind and is_branch_ahead and 0 < count <= FEW and not (has_lanes or self._is_urgent):
             for row, _, _ in self._poolable:
                 row.pooled_at, row.queue, row.due_at = (
                     self.now,

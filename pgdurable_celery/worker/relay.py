@@ -1,7 +1,7 @@
 """The relay: it turns due rows into coordinator messages, and finds messages that were lost.
 
-While its worker has more coordinators than slots, it slows down and leaves the backlog in the
-database. An idle worker's relay finds it there, or a coordinator with time to spare, which needs no message.
+While its worker has more coordinators and lanes than slots, it slows down and leaves the backlog
+in the database. An idle worker's relay finds it there, or a coordinator that has time to spare.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from celery.worker import state
 from msgspec import Struct
 
 from pgdurable_celery.worker import messages
-from pgdurable_celery.worker.runtime import COORDINATOR, MARKER, Profile, Runtime
+from pgdurable_celery.worker.runtime import COORDINATOR, LANE, MARKER, Profile, Runtime
 from pgdurable_celery.worker.service import Service
 
 #: The longest that a due row waits when no notification comes, as behind PgBouncer.
@@ -30,6 +30,10 @@ class _Taken(Struct):
     runs: list[str]
     next_in: float | None
 
+    @property
+    def has_more(self) -> bool:
+        return self.next_in is not None and self.next_in <= 0
+
 
 def take_due_runs(runtime: Runtime, limit: int) -> _Taken:
     """The caller owes each of them a coordinator. If it fails to, a marker finds that out."""
@@ -38,7 +42,7 @@ def take_due_runs(runtime: Runtime, limit: int) -> _Taken:
 
 
 class Relay(Service):
-    def __init__(self, runtime: Runtime, profile: Callable[[], Profile], slots: int) -> None:
+    def __init__(self, runtime: Runtime, profile: Callable[[], Profile], slots: Callable[[], int]) -> None:
         super().__init__(runtime)
         self._profile = profile
         self._slots = slots
@@ -57,10 +61,12 @@ class Relay(Service):
         if self._listener is None:
             self._listener = runtime.database.open()
             self._listener.execute("LISTEN pgdurable")
-        self._wait_for_room()
+        was_full = self._wait_for_room()
         taken = take_due_runs(runtime, BATCH)
+        # A relay with a free slot behind it would have left no such backlog.
+        hint = {"is_behind": True} if was_full and taken.has_more else {}
         for run_id in taken.runs:
-            messages.send(runtime, COORDINATOR, {"run": run_id}, producer=self._producer)
+            messages.send(runtime, COORDINATOR, {"run": run_id, **hint}, producer=self._producer)
         self._send_markers()
         # A row that is due and yet was not taken is locked by someone, who is not worth spinning for.
         wait = POLL if taken.next_in is None else min(max(taken.next_in, 0 if taken.runs else 0.01), POLL)
@@ -68,14 +74,17 @@ class Relay(Service):
             pass
         return 0
 
-    def _wait_for_room(self) -> None:
-        """Never for long, so that no run depends on Celery's count being right."""
-        give_up_at = time.monotonic() + _LONGEST_PAUSE
-        while time.monotonic() < give_up_at:
-            received = list(state.requests.values())  # A copy, since the consumer's thread changes it.
-            if sum(request.name == COORDINATOR for request in received) <= self._slots:
-                return
+    def _wait_for_room(self) -> bool:
+        """Whether there was none. The wait is bounded, so that no run depends on Celery's count."""
+        give_up_at, was_full = time.monotonic() + _LONGEST_PAUSE, False
+        while self._is_full() and time.monotonic() < give_up_at:
+            was_full = True
             time.sleep(0.02)
+        return was_full
+
+    def _is_full(self) -> bool:
+        received = list(state.requests.values())  # A copy, since the consumer's thread changes it.
+        return sum(request.name in {COORDINATOR, LANE} for request in received) > self._slots()
 
     def _send_markers(self) -> None:
         """Only down queues that this worker consumes, so that they never pile up unread."""

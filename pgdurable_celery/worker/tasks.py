@@ -60,8 +60,8 @@ def register(runtime: Runtime, *, lazy: bool = True) -> None:
         return f"HTTP {value.data['status']}"
 
     @engine_task(names.COORDINATOR)
-    def coordinator(*, run: str) -> None:
-        coordinate(runtime, run)
+    def coordinator(*, run: str, is_behind: bool = False) -> None:
+        coordinate(runtime, run, is_behind=is_behind)
 
     @engine_task(names.LANE)
     def lane(*, run: str, pooled_by: float | None) -> None:

@@ -48,11 +48,12 @@ BEGIN
             'label', v_run.label, 'attempts', v_run.attempts, 'trace', v_run.trace,
             'database', nullif(v_run.database, current_database())
         ) END,
-        'has_pool', EXISTS (SELECT FROM df._due WHERE instance_id = p_id AND pooled_at IS NOT NULL),
+        -- Pooled work that is due to get messages has no lanes.
+        'has_pool', EXISTS (SELECT FROM df._due WHERE instance_id = p_id AND pooled_at IS NOT NULL AND due_at IS NULL),
         'due', (
             SELECT coalesce(json_agg(d), '[]') FROM (
-                SELECT id, kind, node, item, generation, payload::text, df._epoch(due_at) AS due_at, attempt, retries, is_opaque
-                FROM df._due r WHERE instance_id = p_id AND due_at <= v_now ORDER BY r.due_at FOR UPDATE
+                SELECT id, kind, node, item, generation, payload::text, attempt, retries, is_opaque
+                FROM df._due WHERE instance_id = p_id AND due_at <= v_now ORDER BY due_at FOR UPDATE
             ) d
         )
     );

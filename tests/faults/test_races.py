@@ -47,10 +47,11 @@ def test_a_signal_racing_its_wait_or_its_timeout_has_one_outcome(fleet, tag):
     assert sorted(map(int, fleet.marks(tag))) == list(range(20))
 
 
-def test_an_outcome_recorded_while_its_race_is_being_lost_is_kept(own_fleet, tag):
+def test_an_outcome_recorded_while_its_race_is_being_lost_is_kept(own_fleet, postgres, tag):
     fleet = own_fleet()
     fleet.worker(concurrency=2)
-    run = fleet.durable.start(race(task(tasks.gated, tag).named("work"), wait_for_signal("go")))
+    rivals = race(task(tasks.gated, tag).named("work"), wait_for_signal("go"))
+    run = fleet.durable.start(rivals >> task(tasks.echo.s()).set(headers={"key": f"private {tag}"}))
     until(lambda: fleet.marks(tag))
     fleet.rows("""
         CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
@@ -63,6 +64,9 @@ def test_an_outcome_recorded_while_its_race_is_being_lost_is_kept(own_fleet, tag
     until(lambda: fleet.is_executing("df._save("))
     fleet.open_gate(tag)
     assert (run.result(PATIENCE)["data"], statuses(run)) == ("first", {"work": "completed"})
+    if postgres.process:  # The server logs the statement that was turned back, but not what it was given.
+        assert "has overtaken" in postgres.process.output()
+        assert f"private {tag}" not in postgres.process.output()
 
 
 def test_an_app_can_cancel_a_run_and_update_the_rows_that_its_statement_holds(own_fleet, tag):
