@@ -15,7 +15,12 @@ SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_type text := p_node.node_type;
     v_config json := CASE WHEN v_type <> 'SQL' THEN df._parse_object(p_node.query) END;
+    v_branches integer;
 BEGIN
+    -- Apart, since a subquery would make the expression below a query, started anew for each node.
+    IF v_type = 'JOIN' THEN
+        SELECT count(*) INTO v_branches FROM df._children(v_type, p_node.query, p_node.left_node, p_node.right_node);
+    END IF;
     RETURN df._one_line(coalesce(CASE
         WHEN v_type = 'SQL' THEN 'SQL: ' || df._shorten(df._one_line(p_node.query), 50)
         WHEN v_type = 'SLEEP' AND v_config IS NULL THEN format('SLEEP %ss', p_node.query)
@@ -27,7 +32,7 @@ BEGIN
         WHEN v_type = 'BREAK' THEN 'BREAK ''' || df._shorten(v_config ->> 'break_value', 20) || ''''
         WHEN v_type = 'LOOP' AND coalesce(v_config ->> 'condition_node', v_config ->> 'condition') IS NULL THEN 'LOOP (infinite)'
         WHEN v_type = 'LOOP' THEN 'LOOP (while)'
-        WHEN v_type = 'JOIN' THEN format('JOIN (%s)', (SELECT count(*) FROM df._children(v_type, p_node.query, p_node.left_node, p_node.right_node)))
+        WHEN v_type = 'JOIN' THEN format('JOIN (%s)', v_branches)
         WHEN v_type = 'TASK' THEN 'TASK ' || (v_config ->> 'task')
         WHEN v_type = 'FAIL' THEN 'FAIL ''' || df._shorten(v_config ->> 'reason', 40) || ''''
         WHEN v_type = 'CHILD' THEN 'CHILD ' || (v_config ->> 'workflow')
