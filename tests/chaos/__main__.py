@@ -24,7 +24,7 @@ def main(seed, runs, lease, turn_off):
     print(f"\n{len(storm.expected)} runs\n\n{'fault':22}injected  seconds to recover, when alone")
     for name, count in storm.injected.items():
         print(f"{name:22}{count:8}  {storm.recovery.get(name, float('nan')):6.1f}")
-    print()
+    print(f"\nWorkers restarted after kombu ended them: {storm.faults.restarts}\n")
     for check, cases in violations.items():
         print(f"FAIL  {check}: {len(cases)}, such as {cases[:3]}" if cases else f"ok    {check}")
     sys.exit(any(violations.values()))

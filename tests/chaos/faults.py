@@ -15,6 +15,8 @@ SABOTAGE = {
     },
     "recovery": {"_reap": ("token IS NOT NULL", "false"), "_marker_arrived": ("queue = p_queue", "false")},
 }
+# Raised by kombu's Redis channel as it closes. A worker that ends in any other way stays down.
+_KOMBU_FAULT = "Unrecoverable error: AttributeError(\"'NoneType' object has no attribute 'hostname'\")"
 
 
 def sabotage(site, what):
@@ -35,12 +37,25 @@ class Faults:
         self.fleet, self.postgres, self.broker, self.lease = fleet, postgres, broker, lease
         self.locks = {part: threading.Lock() for part in (postgres, broker, *fleet.workers)}
         self.old_messages = []
+        self.restarts = 0
 
     @contextlib.contextmanager
     def _worker(self, rng):
         worker = rng.choice(self.fleet.workers)
         with self.locks[worker]:
             yield worker
+
+    def supervise(self):
+        """Restart a worker that Celery has ended, as it can when Redis dies under unacknowledged messages."""
+        for worker in self.fleet.workers:
+            if self.locks[worker].acquire(blocking=False):
+                try:
+                    if not worker.is_running and _KOMBU_FAULT in worker.output():
+                        with self.locks[self.broker]:
+                            self.fleet.restart(worker)
+                        self.restarts += 1
+                finally:
+                    self.locks[worker].release()
 
     def kill_child(self, rng):
         with self._worker(rng) as worker, contextlib.suppress(psutil.NoSuchProcess, IndexError):

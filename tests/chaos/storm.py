@@ -56,6 +56,9 @@ class Storm:
                     chaos_journal=journal,
                 )
             faults, rng = Faults(fleet, postgres, broker, self.lease), random.Random(self.seed)
+            self.faults, is_over = faults, threading.Event()
+            held.enter_context(ThreadPoolExecutor(1)).submit(self._supervise, is_over)
+            held.callback(is_over.set)
             with ThreadPoolExecutor(4) as threads:
                 starting = threads.submit(self._start_runs, held.enter_context(web.serving()).url)
                 try:
@@ -68,6 +71,10 @@ class Storm:
             self._wait_until(lambda: not fleet.value(LIVE))
             self.log = fleet.log()
             return checks.violations(fleet, self.expected, journal)
+
+    def _supervise(self, is_over):
+        while not is_over.wait(0.2):
+            self.faults.supervise()
 
     def _start_runs(self, web_url):
         fleet, rng, last_start = self.fleet, random.Random(self.seed), time.monotonic()
