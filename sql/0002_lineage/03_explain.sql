@@ -86,9 +86,9 @@ CREATE FUNCTION df._explain_run(p_id text) RETURNS text LANGUAGE sql STABLE SET 
         r.id, ' (' || df._one_line(r.label) || ')', df._marker(r.status), initcap(r.status),
         'Output:   ' || df._shorten(df._one_line(r.output), 60) || E'\n',
         df._draw(ARRAY(
-            SELECT ROW(n.node_id, p_id, n.node_type, n.query, n.result_name, n.left_node, n.right_node, n.inferred_status,
+            SELECT ROW(n.id, p_id, n.node_type, n.query, n.result_name, n.left_node, n.right_node, f.inferred_status,
                        NULL, NULL, NULL, NULL, NULL, NULL, NULL)::df.nodes
-            FROM df.instance_nodes(p_id) n
+            FROM df._infer(p_id) f, LATERAL (SELECT * FROM df.nodes WHERE (instance_id, id) = (p_id, f.id) LIMIT 1) n
         ), i.root_node))
     FROM df.runs r JOIN df.instances i ON i.id = r.id WHERE r.id = p_id;
 $$;
