@@ -37,7 +37,7 @@ def fetch(
             raise NonRetryable("COPY from STDIN or to STDOUT cannot be a node; use INSERT or SELECT")
         return [result, *(yield from generators.fetch_many(pgconn))] if result else []
 
-    own, *later = session.pipeline(before, sql, (), after, read)
+    own, *later = session.pipeline(before, sql, [], after, read)
     columns = [((own.fname(column) or b"").decode(), own.ftype(column)) for column in range(own.nfields)]
     affected = own.command_tuples if own.status == ExecStatus.COMMAND_OK else None
     return Fetched(columns, cells, affected), later

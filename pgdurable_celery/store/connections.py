@@ -8,7 +8,7 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 from uuid import UUID
 
@@ -92,7 +92,7 @@ class Session:
         self,
         before: Statements,
         sql: str,
-        arguments: Sequence[bytes | None],
+        arguments: list[bytes | None],  # psycopg 3.2 takes no other sequence
         after: Statements,
         read: Reader = generators.fetch_many,
     ) -> list[PGresult]:
