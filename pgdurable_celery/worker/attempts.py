@@ -177,8 +177,7 @@ class Attempt:
         except BaseException:
             shortcut.unanswered()
             raise
-        with contextlib.suppress(*TRANSIENT):
-            shortcut.answered(answer)
+        shortcut.answered(answer)
 
     def succeed(self, result: object) -> None:
         """Raises `BadValue`, with nothing recorded, if the result cannot be stored."""

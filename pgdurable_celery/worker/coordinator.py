@@ -15,10 +15,10 @@ import psycopg
 from msgspec import Struct
 
 from pgdurable_celery.engine.calls import AnyCall
-from pgdurable_celery.engine.state import Changes, Command, Outcome
+from pgdurable_celery.engine.state import Command, Outcome
 from pgdurable_celery.errors import DatabaseUnavailable
 from pgdurable_celery.graph.values import Value
-from pgdurable_celery.store.connections import COMMIT, NOTIFY, Session, begin
+from pgdurable_celery.store.connections import COMMIT, Session, begin
 from pgdurable_celery.store.coordination import Locked, Overtaken, StoredRun
 from pgdurable_celery.worker import messages, run_ahead
 from pgdurable_celery.worker.attempts import Attempt, Shortcut
@@ -117,7 +117,7 @@ class Coordinator:
                     if locked is None or not locked.due:
                         session.execute("COMMIT")
                         return None
-                    return self._commit(session, locked, fault)
+                    return self._commit(locked, fault)
                 except Overtaken:
                     continue
                 except psycopg.errors.LockNotAvailable:
@@ -133,27 +133,18 @@ class Coordinator:
                     logger.exception("Run %s cannot be advanced, and fails", run.id)
                     fault = error
 
-    def _commit(self, session: Session, locked: Locked, fault: Exception | None) -> Dispatch:
+    def _commit(self, locked: Locked, fault: Exception | None) -> Dispatch:
         run = self._run
         changes, consumed = run.give_up(locked, fault) if fault else run.advance(locked)
         dispatch = Dispatch(self._runtime, run.id, self._is_in_slice, self._is_behind)
         dispatch.plan(changes, locked)
         try:
-            woke = run.save(changes, consumed, dispatch.rows, after=COMMIT)
+            dispatch.has_woken = run.save(changes, consumed, dispatch.rows, after=COMMIT)
         except BaseException:
             dispatch.disown()
             raise
-        self._committed(session, locked, changes, notify=woke or dispatch.is_due_soon)
+        run.committed(locked, changes)
         return dispatch
-
-    def _committed(self, session: Session, locked: Locked, changes: Changes, *, notify: bool) -> None:
-        self._run.committed(locked, changes)
-        if notify or changes.absorbed:
-            with contextlib.suppress(*TRANSIENT):  # Neither is worth failing for.
-                if notify:
-                    session.execute(NOTIFY)
-                if changes.absorbed:
-                    session.call("_count_loop_failures", changes.absorbed)
 
     # Shortcuts, for a node that has succeeded here.
 
@@ -180,8 +171,8 @@ class Coordinator:
 
         def answered(woke: bool | None) -> None:
             if woke is not None:
-                self._next = dispatch
-                self._committed(session, locked, changes, notify=woke or dispatch.is_due_soon)
+                self._next, dispatch.has_woken = dispatch, woke
+                run.committed(locked, changes)
 
         arguments = (run.id, locked.version, *run.writes(changes, dispatch.rows))
         return Shortcut("_record_and_save", arguments, Any, answered, dispatch.disown)

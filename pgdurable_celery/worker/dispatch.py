@@ -10,6 +10,7 @@ alone, and what that has not reached within a slice is due for messages.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import uuid
 from collections import defaultdict
@@ -60,12 +61,16 @@ class Dispatch:
     chords: dict[object, list[Message]] = field(default_factory=lambda: defaultdict(list))
     ahead: Ahead | None = None
     lanes: int = 0
+    #: The commit has made some other run due.
+    has_woken: bool = False
+    #: Failed iterations, to count in the metrics.
+    absorbed: int = 0
     #: Work that fails without being sent: its id, its attempt, why, and whether to retry it.
     failures: list[tuple[uuid.UUID, int, NodeError, bool]] = field(default_factory=list)
     _poolable: list[tuple[DueRow, Message, object]] = field(default_factory=list)
 
     @property
-    def is_due_soon(self) -> bool:
+    def _is_due_soon(self) -> bool:
         """Sooner than a relay would look by itself."""
         return any(row.due_at and row.due_at < self.now + POLL for row in self.rows if not row.pooled_at)
 
@@ -75,7 +80,7 @@ class Dispatch:
         return any(row.is_racing or row.deadline for row in self.rows)
 
     def plan(self, changes: Changes, locked: Locked) -> None:
-        self.now = locked.now
+        self.now, self.absorbed = locked.now, changes.absorbed
         for due in locked.due:
             if due.kind == "work" and not any(
                 subtree.holds(due.node or 0, due.item or ()) for subtree in changes.abandoned
@@ -138,27 +143,27 @@ class Dispatch:
     def _plan_pool(self, *, has_lanes: bool) -> None:
         ahead, count = self.ahead, len(self._poolable)
         is_branch_ahead = bool(ahead and ahead.command and ahead.command.is_fanned_out)
-        if self.is_behind and is_branch_ahead and 0 < count <= FEW and not (has_lanes or self._is_urgent):
-            for row, _, _ in self._poolable:
-                row.pooled_at, row.queue, row.due_at = (
-                    self.now,
-                    None,
-                    self.now + self.runtime.settings.run_ahead,
-                )
-        elif has_lanes or (count and count >= self.runtime.fleet_slots()):
-            for row, _, _ in self._poolable:
-                row.pooled_at = self.now
-            if count:
-                self.lanes = (1 if has_lanes else self.runtime.fleet_slots()) - is_branch_ahead
-        else:
+        is_kept = self.is_behind and is_branch_ahead and count <= FEW and not (has_lanes or self._is_urgent)
+        lanes = self.runtime.fleet_slots() if count and not (has_lanes or is_kept) else 1
+        if count < lanes and not has_lanes:
             for _, message, chord in self._poolable:
                 self.chords[chord].append(message)
             return
+        for row, _, _ in self._poolable:
+            row.pooled_at = self.now
+            if is_kept:
+                row.queue, row.due_at = None, self.now + self.runtime.settings.run_ahead
+        self.lanes = lanes - is_branch_ahead if count else 0
         if ahead and is_branch_ahead:
             self.ahead = Ahead(ahead.message, ahead.attempt, is_lane=True)
 
     def publish(self) -> None:
         try:
+            with contextlib.suppress(*TRANSIENT):  # Neither is worth failing for.
+                if self.has_woken or self._is_due_soon:
+                    self.runtime.database.notify()
+                if self.absorbed:
+                    self.runtime.database.call("_count_loop_failures", self.absorbed)
             for header in self.chords.values():
                 self._publish(header)
             for _ in range(self.lanes):

@@ -45,7 +45,7 @@ class Relay(Service):
     def __init__(self, runtime: Runtime, profile: Callable[[], Profile], slots: Callable[[], int]) -> None:
         super().__init__(runtime)
         self._profile = profile
-        self._slots = slots
+        self._slots = slots  # Asked at every turn, where a whole profile would walk all the tasks.
         self._listener: psycopg.Connection[Any] | None = None
         self._producer: Any = None
         self._next_markers = 0.0

@@ -93,7 +93,7 @@ CREATE TABLE df.nodes (
 -- Not a CHECK, which PostgreSQL would parse anew for every step's update.
 CREATE FUNCTION df._check_node() RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    IF EXISTS (SELECT FROM unnest(ARRAY[NEW.id, NEW.left_node, NEW.right_node]) id WHERE id !~ '^[0-9a-f]{8}$')
+    IF EXISTS (SELECT FROM unnest(ARRAY[NEW.id, NEW.instance_id, NEW.left_node, NEW.right_node]) id WHERE id !~ '^[0-9a-f]{8}$')
        OR NEW.result_name !~ '^[A-Za-z_][A-Za-z0-9_]*$' OR NEW.node_type <> ALL (df._node_types())
        OR NOT df._is_well_formed(NEW.node_type, NEW.left_node IS NOT NULL, NEW.right_node IS NOT NULL, NEW.query IS NOT NULL)
     THEN

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from pgdurable_celery import join, task
+from pgdurable_celery import join, race, sleep, task
 from tests.support.tasks import gated, inspect
 from tests.support.waiting import PATIENCE, until
 
@@ -55,9 +55,14 @@ def test_a_relay_whose_slots_are_stuck_still_sends_every_run(own_fleet):
 
 
 @pytest.mark.parametrize(
-    ("graph", "expected"), [(TRIO, [True, True, True]), (TRIO.timeout(600), [True, False, False])]
+    ("graph", "expected"),
+    [
+        (TRIO, [True, True, True]),
+        (TRIO.timeout(600), [True, False, False]),
+        (race(TRIO, sleep(600)), [True, False, False]),
+    ],
 )
-def test_a_small_join_stays_in_its_slot_unless_it_has_a_deadline(own_fleet, graph, expected):
+def test_a_small_join_stays_in_its_slot_unless_a_delay_could_matter(own_fleet, graph, expected):
     assert were_run_ahead(start_in_a_backlog(own_fleet(run_ahead=60), graph)) == expected
 
 

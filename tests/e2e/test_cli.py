@@ -125,3 +125,13 @@ def test_doctor(cli, own_fleet):
     found = problems()
     assert found["queues"].startswith("no worker consumes nobody (1 waiting)")
     assert "overdue by 6" in found["timers"]
+
+
+def test_doctor_counts_the_work_that_waits_for_a_slot(cli, own_fleet, tag):
+    fleet = own_fleet()
+    fleet.worker(concurrency=1)
+    fleet.durable.start(task(tasks.gated, tag))
+    until(lambda: fleet.marks(tag))
+    fleet.durable.start_many("SELECT 1", range(40))
+    assert cli("doctor", "--json", on=fleet)["queues"]["detail"].startswith("40 waiting")
+    fleet.open_gate(tag)

@@ -160,15 +160,16 @@ def test_an_outcome_cannot_be_forged(fleet, new_role, tag):
 @pytest.mark.parametrize(
     "row",
     [
-        "'1', 'SQL', 'SELECT 1', NULL",
-        "'0000000a', 'NOPE', 'SELECT 1', NULL",
-        "'0000000a', 'SQL', NULL, NULL",
-        "'0000000a', 'SQL', 'SELECT 1', 'two words'",
+        "'1', '0000000a', 'SQL', 'SELECT 1', NULL",
+        "'0000000a', '1', 'SQL', 'SELECT 1', NULL",
+        "'0000000a', '0000000a', 'NOPE', 'SELECT 1', NULL",
+        "'0000000a', '0000000a', 'SQL', NULL, NULL",
+        "'0000000a', '0000000a', 'SQL', 'SELECT 1', 'two words'",
     ],
 )
 def test_a_malformed_node_is_refused_from_the_owner_and_from_a_roles_trigger(fleet, new_role, row):
-    insert = f"""INSERT INTO df.nodes (id, node_type, query, result_name, instance_id, submitted_by)
-        VALUES ({row}, '00000000', df._current_role())"""
+    insert = f"""INSERT INTO df.nodes (instance_id, id, node_type, query, result_name, submitted_by)
+        VALUES ({row}, df._current_role())"""
     in_trigger = f"""CREATE TEMP TABLE bait ();
         CREATE FUNCTION pg_temp.add() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {insert}; RETURN NULL; END $$;
         CREATE TRIGGER add AFTER INSERT ON bait EXECUTE FUNCTION pg_temp.add();

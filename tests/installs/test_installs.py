@@ -1,17 +1,24 @@
-"""Installing as a user would: outside the checkout, in a new environment, with the newest dependencies."""
+"""Installing as a user would: outside the checkout, in a new environment."""
 
 import os
+import re
 import subprocess
+import tomllib
 
 import pytest
 
 from pgdurable_celery.local import binaries
 from tests.support.site import ROOT
 
+DEPENDENCIES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+OLDEST = [re.sub(",<.*", "", each).replace(">=", "==") for each in DEPENDENCIES]
+
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("source", "python"), [("wheel", "3.11.0"), ("git", "3.13"), ("git", "3.14")])
-def test_it_migrates_and_runs_the_demo(source, python, empty_site, tmp_path):
+@pytest.mark.parametrize(
+    ("source", "python", "pins"), [("wheel", "3.11.0", OLDEST), ("git", "3.13", []), ("git", "3.14", [])]
+)
+def test_it_migrates_and_runs_the_demo(source, python, pins, empty_site, tmp_path):
     def run(*command, **environment):
         return subprocess.check_output(command, cwd=tmp_path, env=os.environ | environment, text=True)
 
@@ -21,7 +28,7 @@ def test_it_migrates_and_runs_the_demo(source, python, empty_site, tmp_path):
         run(pip, "wheel", "--no-deps", ROOT)
         url = next(tmp_path.glob("*.whl")).as_uri()
 
-    run(pip, "install", f"pgdurable-celery @ {url}")
+    run(pip, "install", f"pgdurable-celery @ {url}", *pins)
     installed = {line.split()[0].lower() for line in run(pip, "list").splitlines()}
     assert installed.isdisjoint(
         {"pytest", "flower", "tornado", "py-rattler", "py_rattler", "django", "sqlalchemy"}
