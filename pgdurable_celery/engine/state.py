@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, Protocol
 from uuid import UUID
 
 from msgspec import Struct
@@ -88,8 +87,7 @@ class RunProgress(Struct, frozen=True, omit_defaults=True):
     undo_begun: Ending | None = None  # how the run will end once they are
 
 
-@dataclass(frozen=True)
-class Facts:
+class Facts(Struct, frozen=True):
     """What never changes in a run."""
 
     id: str
@@ -97,7 +95,7 @@ class Facts:
     plan: Plan
     input: Value
     attempts: int
-    vars: Mapping[str, str] = field(default_factory=dict)
+    vars: Mapping[str, str] = {}
     label: str | None = None
     database: str | None = None
     trace: str | None = None
@@ -110,14 +108,13 @@ class Rights(Struct, frozen=True):
     denied: frozenset[str] = frozenset()
 
 
-@dataclass(frozen=True)
-class Situation:
+class Situation(Struct, frozen=True):
     """A run as it stands at the start of an advance."""
 
     facts: Facts
     now: float
     resumes: int = 0
-    progress: RunProgress = field(default_factory=RunProgress)
+    progress: RunProgress = RunProgress()
     cancel_reason: str | None = None
     has_undo: bool = True
     rights: Rights | None = None
@@ -138,7 +135,7 @@ class State(Protocol):
     def take_signal(self, name: str) -> Value: ...
 
 
-class Outcome(NamedTuple):
+class Outcome(Struct, frozen=True):
     """Work, or a child run, has ended."""
 
     key: Key
@@ -147,16 +144,16 @@ class Outcome(NamedTuple):
     error: NodeError | None = None
 
 
-class TimerFired(NamedTuple):
+class TimerFired(Struct, frozen=True):
     key: Key
     generation: Generation
 
 
-class Woken(NamedTuple):
+class Woken(Struct, frozen=True):
     """The run was started, signalled or cancelled. Which, is in the state."""
 
 
-class Resumed(NamedTuple):
+class Resumed(Struct, frozen=True):
     """With the failed step and a result for it, if an operator gave one."""
 
     supplied: tuple[Key, Value] | None = None
@@ -172,8 +169,7 @@ class ChildRun(Struct, frozen=True):
     key: str
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(Struct, frozen=True):
     """Something for an execution to wait on: a call, a child run, or else a timer."""
 
     execution: Execution
@@ -205,17 +201,16 @@ class Pruned(Subtree, frozen=True):
     before: Generation
 
 
-@dataclass
-class Changes:
+class Changes(Struct):
     """To be saved in one transaction, removals first."""
 
-    abandoned: list[Subtree] = field(default_factory=list)  # void what is due there
-    cleared: list[Subtree] = field(default_factory=list)  # delete its executions and bindings
-    pruned: list[Pruned] = field(default_factory=list)  # delete its old attempts
-    executions: dict[Key, Execution] = field(default_factory=dict)
-    bindings: dict[NameKey, Binding] = field(default_factory=dict)
-    commands: list[Command] = field(default_factory=list)
+    abandoned: list[Subtree] = []  # void what is due there
+    cleared: list[Subtree] = []  # delete its executions and bindings
+    pruned: list[Pruned] = []  # delete its old attempts
+    executions: dict[Key, Execution] = {}
+    bindings: dict[NameKey, Binding] = {}
+    commands: list[Command] = []
     progress: RunProgress | None = None
     ending: Ending | None = None
-    iterations: list[tuple[str, LoopMetrics]] = field(default_factory=list)  # to log, by loop id
+    iterations: list[tuple[str, LoopMetrics]] = []  # to log, by loop id
     absorbed: int = 0  # failed iterations

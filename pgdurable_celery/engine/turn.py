@@ -6,8 +6,9 @@ from __future__ import annotations
 import uuid
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from pgdurable_celery.engine import lineage
@@ -32,7 +33,7 @@ from pgdurable_celery.graph.plan import Place
 from pgdurable_celery.graph.values import Value
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True):
     """A node to enter."""
 
     node: int

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from pgdurable_celery.errors import BadValue
 from pgdurable_celery.graph import codec
@@ -22,8 +23,7 @@ _KEY = re.compile(r"\.(\w+)")
 _SUFFIX = re.compile(r"\.[\w*]|\?")
 
 
-@dataclass(frozen=True)
-class Placeholder:
+class Placeholder(Struct, frozen=True):
     written: str
     value: Value
     start: int

@@ -11,7 +11,7 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 from uuid import UUID
 
 import msgspec
@@ -85,7 +85,7 @@ def current_step() -> Step | None:
     return CURRENT_STEP.get()
 
 
-class Shortcut(NamedTuple):
+class Shortcut(Struct, frozen=True):
     """A function of sql/ that records a success and does more, in the same commit."""
 
     function: str

@@ -13,9 +13,8 @@ from __future__ import annotations
 import contextlib
 import os
 import uuid
-from collections import defaultdict
-from dataclasses import dataclass, field
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from pgdurable_celery.engine.calls import AnyCall
@@ -33,8 +32,7 @@ from pgdurable_celery.worker.runtime import TRANSIENT, Runtime
 FEW = 16
 
 
-@dataclass
-class Ahead:
+class Ahead(Struct):
     """Work that is claimed for this slot."""
 
     message: Message
@@ -48,8 +46,7 @@ class Ahead:
         self.attempt.ticket = replace(self.attempt.ticket, shares_chord=self.is_lane)
 
 
-@dataclass
-class Dispatch:
+class Dispatch(Struct):
     """Decided before the commit, and done after it."""
 
     runtime: Runtime
@@ -57,8 +54,8 @@ class Dispatch:
     may_run_ahead: bool = True
     is_behind: bool = False
     now: float = 0
-    rows: list[DueRow] = field(default_factory=list)
-    chords: dict[object, list[Message]] = field(default_factory=lambda: defaultdict(list))
+    rows: list[DueRow] = []
+    chords: dict[object, list[Message]] = {}
     ahead: Ahead | None = None
     lanes: int = 0
     #: The commit has made some other run due.
@@ -66,8 +63,8 @@ class Dispatch:
     #: Failed iterations, to count in the metrics.
     absorbed: int = 0
     #: Work that fails without being sent: its id, its attempt, why, and whether to retry it.
-    failures: list[tuple[uuid.UUID, int, NodeError, bool]] = field(default_factory=list)
-    _poolable: list[tuple[DueRow, Message, object]] = field(default_factory=list)
+    failures: list[tuple[uuid.UUID, int, NodeError, bool]] = []
+    _poolable: list[tuple[DueRow, Message, object]] = []
 
     @property
     def _is_due_soon(self) -> bool:
@@ -130,7 +127,7 @@ class Dispatch:
             self.ahead = Ahead(message, Attempt(runtime, message.ticket, row.token, call, retries), command)
         elif message.is_opaque:
             row.opaque_queue, row.due_at = message.ticket.queue, self.now + runtime.settings.opaque_deadline
-            self.chords[row.id].append(message)
+            self.chords.setdefault(row.id, []).append(message)
         else:
             row.queue = message.ticket.queue
             # A lane's shortcut is for the workers' own role, and ignores priorities.
@@ -138,7 +135,7 @@ class Dispatch:
             if can_run_here and command and command.is_fanned_out and is_plain:
                 self._poolable.append((row, message, chord))
             else:
-                self.chords[chord].append(message)
+                self.chords.setdefault(chord, []).append(message)
 
     def _plan_pool(self, *, has_lanes: bool) -> None:
         ahead, count = self.ahead, len(self._poolable)
@@ -147,7 +144,7 @@ class Dispatch:
         lanes = self.runtime.fleet_slots() if count and not (has_lanes or is_kept) else 1
         if count < lanes and not has_lanes:
             for _, message, chord in self._poolable:
-                self.chords[chord].append(message)
+                self.chords.setdefault(chord, []).append(message)
             return
         for row, _, _ in self._poolable:
             row.pooled_at = self.now

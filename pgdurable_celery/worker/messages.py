@@ -10,7 +10,6 @@ import functools
 import logging
 import uuid
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import redis
@@ -18,6 +17,7 @@ from celery.canvas import Signature
 from celery.utils.functional import regen
 from celery.utils.saferepr import saferepr
 from kombu.exceptions import OperationalError
+from msgspec import Struct
 
 from pgdurable_celery.engine.calls import AnyCall, SqlCall, TaskCall
 from pgdurable_celery.errors import BadValue
@@ -53,8 +53,7 @@ def best_effort(run_id: str) -> Iterator[None]:
         )
 
 
-@dataclass
-class Message:
+class Message(Struct):
     """A node's work as a Celery message."""
 
     call: AnyCall

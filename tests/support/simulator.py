@@ -3,9 +3,8 @@
 import json
 import uuid
 from collections import defaultdict
-from dataclasses import replace
 
-from msgspec.structs import replace as amend
+from msgspec.structs import replace
 
 from pgdurable_celery.engine.advance import advance
 from pgdurable_celery.engine.state import Facts, Outcome, Resumed, Situation, TimerFired, Woken
@@ -110,14 +109,14 @@ class Simulator:
 
         def bumped(each):
             return (
-                amend(each, generation=(each.generation[0] + 1, *each.generation[1:]))
+                replace(each, generation=(each.generation[0] + 1, *each.generation[1:]))
                 if each.generation
                 else each
             )
 
         self.names = {key: bumped(each) for key, each in self.names.items()}
         self.stored = {
-            key: amend(bumped(each), status="completed" if each.status == "completed" else "pending")
+            key: replace(bumped(each), status="completed" if each.status == "completed" else "pending")
             for key, each in self.stored.items()
         }
         self.run, self.ending = replace(self.run, resumes=self.run.resumes + 1), None
@@ -138,7 +137,7 @@ class Simulator:
                 query = json.dumps(links | json.loads(query or "{}"))
             row = NodeReport(place.id, place.kind, query, place.name, left, right)
             if shown := self.shown.get(place.number):
-                row = amend(row, status=shown.status, status_details={"execution_id": shown.stamp})
+                row = replace(row, status=shown.status, status_details={"execution_id": shown.stamp})
             rows.append(row)
         return rows
 
