@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from pgdurable_celery.engine import leaves, structures, undo
 from pgdurable_celery.engine.behaviour import Behaviour
-from pgdurable_celery.engine.lineage import Generation
 from pgdurable_celery.engine.state import (
     Changes,
     Ending,
@@ -72,7 +71,7 @@ class _Advance:
         turn = self.turn
         addressed = [event for event in events if isinstance(event, Outcome | TimerFired)]
         root, *_ = turn.executions(
-            [ROOT, *{key: None for event in addressed for key in turn.line_of(event.key)}]
+            [ROOT, *{key: None for event in addressed for key in turn.keys_of_line(event.key)}]
         )
         self.supplied = dict(
             event.supplied for event in events if isinstance(event, Resumed) and event.supplied
@@ -108,29 +107,24 @@ class _Advance:
             self._deliver_signals()
         return turn.changes
 
-    def _running(self, key: Key, generation: Generation) -> Execution | None:
-        (found,) = self.turn.executions([key])
-        return found if found and found.status == "running" and found.generation == generation else None
-
     def _take_outcome(self, outcome: Outcome) -> None:
         turn = self.turn
-        execution = self._running(outcome.key, outcome.generation)
-        if execution is None or turn.is_expired(execution):
+        line = turn.line(outcome.key, outcome.generation)
+        if not line or line[0].status != "running" or any(map(turn.has_timed_out, line)):
             return
         # Work that got its outcome in before it was abandoned has taken effect, so it counts as
         # done (and can be undone), though nothing follows from it.
-        turn.is_halted = self.is_cancelling or not turn.is_live(execution)
+        turn.is_halted = self.is_cancelling or not turn.is_live(line)
         if outcome.error:
-            turn.fail(execution, outcome.error)
+            turn.fail(line[0], outcome.error)
         else:
-            turn.complete(execution, outcome.value or NULL)
+            turn.complete(line[0], outcome.value or NULL)
         self._settle()
         turn.is_halted = False
 
     def _fire(self, timer: TimerFired) -> None:
-        execution = self._running(timer.key, timer.generation)
-        if execution and self.turn.is_live(execution):
-            self._react(execution, lambda behaviour: behaviour.timer_fired())
+        if self.turn.is_live(line := self.turn.line(timer.key, timer.generation)):
+            self._react(line[0], lambda behaviour: behaviour.timer_fired())
             self._settle()
             if self.has_new_waiters:
                 self._deliver_signals()
@@ -147,7 +141,7 @@ class _Advance:
             candidates = turn.executions_of(
                 [place for place in places if names[place.number] in kept], "running"
             )
-            waiters = [each for each in candidates if turn.is_live(each)]
+            waiters = [each for each in candidates if turn.is_live(turn.line(each.key, each.generation))]
             if not waiters:
                 break
             name = min((names[each.node] for each in waiters), key=kept.index)
@@ -201,7 +195,7 @@ class _Advance:
                 undo.step_ended(turn, ended)
         else:
             parent = turn.execution(place.parent, ended.item)
-            if parent.status == "running" and encloses(parent, ended):
+            if parent.status == "running" and encloses(parent, ended.generation):
                 self._react(parent, lambda behaviour: behaviour.child_ended(ended))
 
     def _react(self, execution: Execution, hook: Callable[[Behaviour], None]) -> None:

@@ -93,7 +93,9 @@ class Work(Behaviour):
         if "TIMEOUT" not in self.turn.plan.by_kind:
             return None
         keys = [
-            key for key in self.turn.line_of(self.execution.key) if self.turn.plan[key[0]].kind == "TIMEOUT"
+            key
+            for key in self.turn.keys_of_line(self.execution.key)
+            if self.turn.plan[key[0]].kind == "TIMEOUT"
         ]
         return min(
             (each.progress.until for each in self.turn.executions(keys) if each and each.progress.until),

@@ -116,6 +116,8 @@ class Names:
 
     def _bound(self, name: str) -> Value | None:
         scopes, here = list(self._scopes(name)), self.execution
+        if not scopes:
+            return None
         found = self.turn.bindings([(scope.number, here.item[: scope.maps], name) for scope in scopes])
         for scope, binding in zip(scopes, found, strict=True):
             if binding and binding.generation == _opened_in(scope, here.generation):

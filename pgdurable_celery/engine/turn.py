@@ -85,33 +85,34 @@ class Turn:
     def names(self, execution: Execution) -> Names:
         return Names(self, execution)
 
-    def line_of(self, key: Key) -> list[Key]:
+    def keys_of_line(self, key: Key) -> list[Key]:
         """A node and the ancestors that it runs under. An undo runs under none outside itself."""
         place, item = self.plan[key[0]], key[1]
-        keys = [key]
-        for above in place.ancestors():
-            if above is place.undo_of:
-                break
+        keys, above = [key], place.parent
+        while above and above is not place.undo_of:
             keys.append((above.number, item[: above.maps]))
+            above = above.parent
         return keys
 
-    def is_live(self, execution: Execution) -> bool:
-        """Whether it is running, and has not been abandoned."""
-        if self.changes.ending or (self.progress.undo_begun and not self.plan[execution.node].undo_of):
+    def line(self, key: Key, generation: Generation) -> list[Execution]:
+        """Their executions, or none if that generation of the node is over."""
+        found = self.executions(self.keys_of_line(key))
+        line = [each for each in found if each and encloses(each, generation)]
+        return line if len(line) == len(found) else []
+
+    def is_live(self, line: list[Execution]) -> bool:
+        """Whether its node is running, and has not been abandoned."""
+        if (
+            not line
+            or self.changes.ending
+            or (self.progress.undo_begun and not self.plan[line[0].node].undo_of)
+        ):
             return False
-        line = self.executions(self.line_of(execution.key))
-        return all(each and each.status == "running" and encloses(each, execution) for each in line)
+        return all(each.status == "running" for each in line)
 
-    def is_expired(self, execution: Execution) -> bool:
-        """Whether its iteration is over, or its time is up."""
-        return not all(
-            each and encloses(each, execution) and not self._has_timed_out(each)
-            for each in self.executions(self.line_of(execution.key))
-        )
-
-    def _has_timed_out(self, execution: Execution) -> bool:
+    def has_timed_out(self, execution: Execution) -> bool:
         place = self.plan[execution.node]
-        return place.kind == "TIMEOUT" and execution.error is not None and execution.error.node == place.id
+        return execution.error is not None and place.kind == "TIMEOUT" and execution.error.node == place.id
 
     def without_resumes(self, generation: Generation) -> Generation:
         """A resume moves everything one root generation on, but it is still the same work."""
@@ -222,6 +223,6 @@ class Turn:
         }
 
 
-def encloses(outer: Execution, inner: Execution) -> bool:
+def encloses(outer: Execution, inner: Generation) -> bool:
     """Whether an ancestor is still in the generation that it entered a descendant in."""
-    return inner.generation[: len(outer.generation)] == outer.generation
+    return inner[: len(outer.generation)] == outer.generation

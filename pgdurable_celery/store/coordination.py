@@ -297,18 +297,17 @@ class StoredRun:
         return self._known
 
     def executions(self, keys: Sequence[Key]) -> list[Execution | None]:
-        self._fetch("_read_executions", keys, self._executions, Execution)
-        return [self._executions.get(key) for key in keys]
+        return self._fetch("_read_executions", keys, self._executions, Execution)
 
     def bindings(self, keys: Sequence[NameKey]) -> list[Binding | None]:
-        self._fetch("_read_bindings", keys, self._bindings, Binding)
-        return [self._bindings.get(key) for key in keys]
+        return self._fetch("_read_bindings", keys, self._bindings, Binding)
 
-    def _fetch(self, function: str, keys: Sequence[Any], cache: dict[Any, Any], kind: Any) -> None:
+    def _fetch(self, function: str, keys: Sequence[Any], cache: dict[Any, Any], kind: Any) -> list[Any]:
         if not self._is_whole and (missing := [key for key in keys if key not in cache]):
             wanted = [dict(zip(("node", "item", "name"), key, strict=False)) for key in missing]
             found = self._caller.call(function, self.id, wanted, into=list[kind])
             cache |= dict.fromkeys(missing) | {each.key: each for each in found}
+        return list(map(cache.get, keys))
 
     def executions_of(self, nodes: Sequence[int], status: Status | None) -> list[Execution]:
         found: list[Execution] = self._caller.call(
