@@ -1,6 +1,7 @@
 """`make growth`: what a step costs at ten times the size, and memory and fairness."""
 
 import functools
+import json
 import statistics
 import time
 
@@ -10,6 +11,7 @@ from celery import Celery
 from bench.contenders import celery_worker, node_of
 from bench.site import sites
 from pgdurable_celery import Durable, join, loop, map_, ref, seq
+from pgdurable_celery.graph.envelope import to_envelope
 from tests.support.history import add_ended_runs
 
 STEP = node_of("sql")
@@ -64,8 +66,15 @@ def sizes(site, durable):
     row("ended runs", 100_000, small, cost(ten, 300, 10))
 
 
-def reading(site, durable):
-    run = durable.start(seq(*[STEP] * 5000), 0)
+def start_deep(site, durable):
+    """As SQL nests a sequence: 243 stages, with a join of 39 at each."""
+    graph = stage = json.loads(to_envelope(join(*["SELECT 1"] * 39)))
+    for _ in range(242):
+        graph = {"node_type": "THEN", "left_node": graph, "right_node": stage}
+    return durable.get(site.value("SELECT df.start(%s)", json.dumps(graph)))
+
+
+def reading(site, name, run):
     run.result()
     reads = {
         "nodes()": run.nodes,
@@ -74,9 +83,9 @@ def reading(site, durable):
         "df.explain": lambda: site.value("SELECT df.explain(%s)", run.id),
     }
     timed = (
-        f"{name} {statistics.median(seconds(read) for _ in range(3)):.2f} s" for name, read in reads.items()
+        f"{how} {statistics.median(seconds(read) for _ in range(3)):.2f} s" for how, read in reads.items()
     )
-    print(f"\nOn 9,999 nodes: {', '.join(timed)}.")
+    print(f"\nOn {len(run.nodes()):,} nodes, {name}: {', '.join(timed)}.")
 
 
 def fairness(site, durable):
@@ -114,7 +123,8 @@ def main():
             durable.migrate()
             with celery_worker(fresh, database_url=fresh.url):
                 sizes(fresh, durable)
-                reading(fresh, durable)
+                reading(fresh, "balanced", durable.start(seq(*[STEP] * 5000), 0))
+                reading(fresh, "deep", start_deep(fresh, durable))
 
 
 if __name__ == "__main__":

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import time
 from datetime import datetime, timedelta
 from typing import Any
 from uuid import UUID
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from pgdurable_celery.engine.loop_metrics import LoopMetrics
 from pgdurable_celery.errors import DurableError, NodeError, RunFailed, RunNotFound, WaitTimeout
-from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.values import Value
 from pgdurable_celery.reporting import explain, inference
 from pgdurable_celery.reporting.inference import NodeReport
@@ -182,10 +179,7 @@ class Run(BaseRun):
         return explain.explain(self.id, label, status, output, nodes, root)
 
     def _snapshot(self) -> tuple[str, str, str | None, str | None, list[NodeReport]]:
-        root, status, label, output, stored = self._ask(queries.snapshot(self.id, NodeReport))
-        # Fractions as floats, as in any other result.
-        results = json.loads(codec.dumps([node.result for node in stored]))
-        nodes = [replace(node, result=result) for node, result in zip(stored, results, strict=True)]
+        root, status, label, output, nodes = self._ask(queries.snapshot(self.id, NodeReport))
         return root, status, label, output, inference.infer(nodes, root, has_ended=status not in LIVE)
 
     def attempts(self, node_id: str | None = None) -> list[AttemptReport]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from decimal import Decimal
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -18,13 +18,14 @@ def dumps(data: object) -> str:
 
 
 def loads(text: str | bytes) -> Any:
-    return _decoder(Any).decode(text)
+    return _decoder(Any, Decimal).decode(text)
 
 
-def load_as(kind: type[T], text: str | bytes) -> T:
-    return cast(T, _decoder(cast(Any, kind)).decode(text))
+def load_as(kind: type[T], text: str | bytes, fraction: type = Decimal) -> T:
+    decoder: msgspec.json.Decoder[T] = _decoder(kind, fraction)  # type: ignore[arg-type]
+    return decoder.decode(text)
 
 
 @functools.cache
-def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(kind, float_hook=Decimal)
+def _decoder(kind: Any, fraction: type) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(kind, float_hook=fraction)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from pgdurable_celery.reporting.inference import CONDITION, LEFT, RIGHT, NodeReport, children, config_of
 
 MARKERS = {"completed": "✓", "failed": "✗", "running": "⏳", "pending": "○", "skipped": "⊘", "cancelled": "⊘"}
 
+_LINE_BREAK = re.compile(r"[ \t]*[\r\n][ \t\r\n]*")
 _HEADINGS = {
     ("IF", CONDITION): "? condition:",
     ("IF", LEFT): "✓ then:",
@@ -33,27 +34,28 @@ def explain(
     ]
     if output is not None:
         header.append(f"Output:   {_shorten(_one_line(output), 60)}")
-    lines = list(_draw({node.node_id: node for node in nodes}, root, "", "", "    "))
+    lines = _draw({node.node_id: node for node in nodes}, root)
     width = max(map(len, lines)) + 4
     return "\n".join([*header, "", *(line.ljust(width) for line in lines)])
 
 
-def _draw(
-    by_id: Mapping[str, NodeReport], node_id: str, indent: str, connector: str, below: str
-) -> Iterator[str]:
-    node = by_id[node_id]
-    slots = list(children(node))
-    if node.node_type == "THEN":
-        for slot, child in slots:
-            yield from _draw(by_id, child, indent, connector if slot == LEFT else "→ ", "    ")
-        return
-    yield f"{indent}{connector}{describe(node)} {MARKERS[node.inferred_status]}"
-    for slot, child in reversed(slots) if node.node_type == "LOOP" else slots:
-        yield indent + below + heading(node.node_type, slot)
-        is_last = node.node_type not in {"JOIN", "RACE"} or slot == slots[-1][0]
-        yield from _draw(
-            by_id, child, f"{indent}{below}  ", "└─" if is_last else "├─", "    " if is_last else "│   "
-        )
+def _draw(by_id: Mapping[str, NodeReport], root: str) -> list[str]:
+    lines: list[str] = []
+
+    def add(node: NodeReport, indent: str, connector: str, below: str) -> None:
+        slots = list(children(node)) if node.left_node else []
+        if node.node_type == "THEN":
+            for slot, child in slots:
+                add(by_id[child], indent, connector if slot == LEFT else "→ ", "    ")
+            return
+        lines.append(f"{indent}{connector}{describe(node)} {MARKERS[node.inferred_status]}")
+        for slot, child in reversed(slots) if node.node_type == "LOOP" else slots:
+            lines.append(indent + below + heading(node.node_type, slot))
+            is_last = node.node_type not in {"JOIN", "RACE"} or slot == slots[-1][0]
+            add(by_id[child], f"{indent}{below}  ", "└─" if is_last else "├─", "    " if is_last else "│   ")
+
+    add(by_id[root], "", "", "    ")
+    return lines
 
 
 def heading(node_type: str, slot: int) -> str:
@@ -102,4 +104,4 @@ def _shorten(text: str, most: int) -> str:
 
 
 def _one_line(text: str) -> str:
-    return re.sub(r"[ \t]*[\r\n][ \t\r\n]*", " ", text).strip(" ")
+    return _LINE_BREAK.sub(" ", text).strip(" ")

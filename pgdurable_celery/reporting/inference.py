@@ -18,7 +18,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -29,7 +29,7 @@ TERMINAL = {"completed", "failed"}
 CONDITION, LEFT, RIGHT = 1, 2, 3
 
 
-class NodeReport(Struct, frozen=True):
+class NodeReport(Struct, frozen=True, gc=False):  # Collecting took half the time of a large run's report.
     """One node of a run, with the columns of `df.instance_nodes`."""
 
     node_id: str
@@ -62,7 +62,7 @@ def children(node: NodeReport) -> Iterator[tuple[int, str]]:
     return ((slot, child) for slot, child in enumerate(ids, CONDITION) if child)
 
 
-class _Above(NamedTuple):
+class _Above(Struct, frozen=True):
     """What a node's ancestors say."""
 
     current: Generation = ()
@@ -73,51 +73,56 @@ class _Above(NamedTuple):
 
 def infer(nodes: Sequence[NodeReport], root: str, *, has_ended: bool) -> list[NodeReport]:
     by_id = {node.node_id: node for node in nodes}
-    reached: dict[str, _Above] = {}
+    judged: dict[str, NodeReport] = {}
     stack = [(root, _Above())]
     while stack:
         node_id, above = stack.pop()
-        if node_id in by_id and node_id not in reached:
-            reached[node_id] = above
-            stack += _descend(by_id[node_id], above, by_id)
-    return [_judge(node, reached.get(node.node_id, _Above()), has_ended) for node in nodes]
+        if (node := by_id.get(node_id)) and node_id not in judged:
+            own = _generation(node)
+            judged[node_id] = _judge(node, own, above, has_ended)
+            stack += _descend(node, own, above, by_id)
+    return [judged.get(node.node_id) or _judge(node, None, _Above(), has_ended) for node in nodes]
 
 
 def _generation(node: NodeReport) -> Generation | None:
     return read_stamp(node.status_details and node.status_details.get("execution_id"))
 
 
-def _is_stale(node: NodeReport, above: _Above) -> bool:
-    own = _generation(node) if above.current else None
+def _is_stale(own: Generation | None, above: _Above) -> bool:
     return own is not None and own[: len(above.current)] < above.current
 
 
 def _descend(
-    node: NodeReport, above: _Above, by_id: Mapping[str, NodeReport]
+    node: NodeReport, own: Generation | None, above: _Above, by_id: Mapping[str, NodeReport]
 ) -> Iterator[tuple[str, _Above]]:
     if node.left_node is None:
         return
     chosen: list[str] = []
-    if not _is_stale(node, above):
-        if own := _generation(node):
-            leads = own[-1] >= above.lead
-            above = _Above(own, above.decider, *((node.node_id, own[-1]) if leads else above[2:]))
+    if not _is_stale(own, above):
+        if own:
+            above = replace(above, current=own)
+            if own[-1] >= above.lead:
+                above = replace(above, leader=node.node_id, lead=own[-1])
         if node.status in TERMINAL:
-            above = above._replace(decider=node.node_id)
+            above = replace(above, decider=node.node_id)
         elif node.node_type == "IF":
             arms = [by_id[arm] for arm in (node.left_node, node.right_node) if arm and arm in by_id]
-            chosen = [arm.node_id for arm in arms if arm.status != "pending" and not _is_stale(arm, above)]
+            chosen = [
+                arm.node_id
+                for arm in arms
+                if arm.status != "pending" and not _is_stale(_generation(arm), above)
+            ]
     for slot, child in children(node):
         if node.node_type == "COMPENSATE" and slot == RIGHT:
-            yield child, above._replace(decider=None)
+            yield child, replace(above, decider=None)
         elif len(chosen) == 1 and slot != CONDITION and child not in chosen:
-            yield child, above._replace(decider=node.node_id)
+            yield child, replace(above, decider=node.node_id)
         else:
             yield child, above
 
 
-def _judge(node: NodeReport, above: _Above, has_ended: bool) -> NodeReport:
-    is_stale = _is_stale(node, above)
+def _judge(node: NodeReport, own: Generation | None, above: _Above, has_ended: bool) -> NodeReport:
+    is_stale = _is_stale(own, above)
     if node.status in TERMINAL and not is_stale:
         status, ancestor = node.status, None
     elif above.decider or has_ended:

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import datetime
+from decimal import Decimal
 from typing import Any, Generic, TypeVar, cast
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from pgdurable_celery.errors import NodeError
 from pgdurable_celery.graph import codec
@@ -26,9 +28,10 @@ class Query(Struct, Generic[T], frozen=True):
     sql: str
     arguments: dict[str, object]
     into: Any
+    fraction: type = Decimal
 
     def read(self, answer: str | None) -> T:
-        return cast(T, codec.load_as(self.into, answer or "null"))
+        return cast(T, codec.load_as(self.into, answer or "null", self.fraction))
 
 
 class Start(Struct, frozen=True):
@@ -130,7 +133,8 @@ def snapshot(run_id: str, node: Any) -> Query[tuple[str, str, str | None, str | 
     fields = """json_build_array(
         i.root_node, i.status, i.label, (SELECT output FROM df.runs WHERE id = i.id),
         ARRAY(SELECT n FROM (SELECT id AS node_id, * FROM df.nodes) n WHERE n.instance_id = i.id ORDER BY n.id))"""
-    return about(run_id, fields, tuple[str, str, str | None, str | None, list[node]])
+    query = about(run_id, fields, tuple[str, str, str | None, str | None, list[node]])
+    return replace(query, fraction=float)  # As in any other result.
 
 
 class Filter(Struct, frozen=True):

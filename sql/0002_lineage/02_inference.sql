@@ -3,8 +3,8 @@
 
 -- The generations in a stamp, outermost first, or NULL if there is no stamp to read.
 CREATE FUNCTION df._generations(p_details jsonb) RETURNS bigint[] LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN p_details ->> 'execution_id' ~ '^[^:]+::[0-9]{1,18}(::[^:]+::[0-9]{1,18})*$' THEN
-    string_to_array(substr(regexp_replace('::' || (p_details ->> 'execution_id'), '::[^:]+::([0-9]+)', ',\1', 'g'), 2), ',')::bigint[]
+RETURN CASE WHEN p_details ->> 'execution_id' ~ '^[^:]+::[0-9]{1,18}(?:::[^:]+::[0-9]{1,18})*$' THEN
+    string_to_array(substr(regexp_replace('::' || (p_details ->> 'execution_id'), '::[^:]+::', ',', 'g'), 2), ',')::bigint[]
 END;
 
 -- A node's children in the order they are drawn. Slot 1 is the condition, 2 left, 3 right.

@@ -10,35 +10,25 @@ CREATE FUNCTION df._marker(p_status text) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN CASE p_status WHEN 'completed' THEN '✓' WHEN 'failed' THEN '✗' WHEN 'running' THEN '⏳'
                      WHEN 'pending' THEN '○' WHEN 'skipped' THEN '⊘' WHEN 'cancelled' THEN '⊘' END;
 
-CREATE FUNCTION df._describe(p_node df.nodes) RETURNS text LANGUAGE plpgsql IMMUTABLE
-SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    v_type text := p_node.node_type;
-    v_config json := CASE WHEN v_type <> 'SQL' THEN df._parse_object(p_node.query) END;
-    v_branches integer;
-BEGIN
-    -- Apart, since a subquery would make the expression below a query, started anew for each node.
-    IF v_type = 'JOIN' THEN
-        SELECT count(*) INTO v_branches FROM df._children(v_type, p_node.query, p_node.left_node, p_node.right_node);
-    END IF;
-    RETURN df._one_line(coalesce(CASE
-        WHEN v_type = 'SQL' THEN 'SQL: ' || df._shorten(df._one_line(p_node.query), 50)
-        WHEN v_type = 'SLEEP' AND v_config IS NULL THEN format('SLEEP %ss', p_node.query)
-        WHEN v_type = 'WAIT_SCHEDULE' THEN format('WAIT ''%s''', v_config ->> 'cron_expr')
-        WHEN v_type = 'SIGNAL' THEN format('SIGNAL ''%s''%s', v_config ->> 'signal_name',
-            ' (' || substring(v_config ->> 'timeout_seconds' FROM '^[0-9.]+$') || 's)')
-        WHEN v_type IN ('HTTP', 'HTTP_MULTIPART') THEN format('%s %s %s', v_type, v_config ->> 'method',
-            df._shorten(regexp_replace(v_config ->> 'url', '//[^/?#]*@', '//***@'), 40))
-        WHEN v_type = 'BREAK' THEN 'BREAK ''' || df._shorten(v_config ->> 'break_value', 20) || ''''
-        WHEN v_type = 'LOOP' AND coalesce(v_config ->> 'condition_node', v_config ->> 'condition') IS NULL THEN 'LOOP (infinite)'
-        WHEN v_type = 'LOOP' THEN 'LOOP (while)'
-        WHEN v_type = 'JOIN' THEN format('JOIN (%s)', v_branches)
-        WHEN v_type = 'TASK' THEN 'TASK ' || (v_config ->> 'task')
-        WHEN v_type = 'FAIL' THEN 'FAIL ''' || df._shorten(v_config ->> 'reason', 40) || ''''
-        WHEN v_type = 'CHILD' THEN 'CHILD ' || (v_config ->> 'workflow')
-        WHEN v_type = 'TIMEOUT' THEN 'TIMEOUT ' || substring(v_config ->> 'seconds' FROM '^[0-9.]+$') || 's'
-    END, v_type)) || CASE WHEN v_type <> 'RACE' AND p_node.result_name IS NOT NULL THEN format(' |=> ''%s''', p_node.result_name) ELSE '' END;
-END $$;
+CREATE FUNCTION df._describe(p_type text, p_query text, p_config json, p_name text, p_children integer)
+RETURNS text LANGUAGE sql STABLE
+RETURN df._one_line(coalesce(CASE
+    WHEN p_type = 'SQL' THEN 'SQL: ' || df._shorten(df._one_line(p_query), 50)
+    WHEN p_type = 'SLEEP' AND p_config IS NULL THEN format('SLEEP %ss', p_query)
+    WHEN p_type = 'WAIT_SCHEDULE' THEN format('WAIT ''%s''', p_config ->> 'cron_expr')
+    WHEN p_type = 'SIGNAL' THEN format('SIGNAL ''%s''%s', p_config ->> 'signal_name',
+        ' (' || substring(p_config ->> 'timeout_seconds' FROM '^[0-9.]+$') || 's)')
+    WHEN p_type IN ('HTTP', 'HTTP_MULTIPART') THEN format('%s %s %s', p_type, p_config ->> 'method',
+        df._shorten(regexp_replace(p_config ->> 'url', '//[^/?#]*@', '//***@'), 40))
+    WHEN p_type = 'BREAK' THEN 'BREAK ''' || df._shorten(p_config ->> 'break_value', 20) || ''''
+    WHEN p_type = 'LOOP' AND coalesce(p_config ->> 'condition_node', p_config ->> 'condition') IS NULL THEN 'LOOP (infinite)'
+    WHEN p_type = 'LOOP' THEN 'LOOP (while)'
+    WHEN p_type = 'JOIN' THEN format('JOIN (%s)', p_children)
+    WHEN p_type = 'TASK' THEN 'TASK ' || (p_config ->> 'task')
+    WHEN p_type = 'FAIL' THEN 'FAIL ''' || df._shorten(p_config ->> 'reason', 40) || ''''
+    WHEN p_type = 'CHILD' THEN 'CHILD ' || (p_config ->> 'workflow')
+    WHEN p_type = 'TIMEOUT' THEN 'TIMEOUT ' || substring(p_config ->> 'seconds' FROM '^[0-9.]+$') || 's'
+END, p_type)) || CASE WHEN p_type <> 'RACE' AND p_name IS NOT NULL THEN format(' |=> ''%s''', p_name) ELSE '' END;
 
 CREATE FUNCTION df._heading(p_type text, p_slot integer) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN CASE
@@ -51,32 +41,41 @@ RETURN CASE
     ELSE '↩ undo:'
 END;
 
--- p_nodes carry in their status what should be marked, or NULL for no marker.
+-- p_nodes carry in their status what should be marked, or NULL for no marker. They are looked up in
+-- an object, since a join would read them all again at each depth.
 CREATE FUNCTION df._draw(p_nodes df.nodes[], p_root text) RETURNS text
-LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off SET enable_nestloop = off AS $$
-    WITH RECURSIVE edges AS MATERIALIZED (
-        SELECT n.id::text AS parent, n.node_type AS parent_type, c.id, c.slot,
-               CASE WHEN n.node_type = 'LOOP' THEN -c.slot ELSE c.slot END AS position,
-               n.node_type NOT IN ('JOIN', 'RACE') OR c.slot = max(c.slot) OVER (PARTITION BY n.id) AS is_last
-        FROM unnest(p_nodes) n, df._children(n.node_type, n.query, n.left_node, n.right_node) c
+LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    WITH RECURSIVE parsed AS MATERIALIZED (
+        SELECT id, node_type, query, result_name, status,
+               CASE WHEN node_type <> 'SQL' THEN df._parse_object(query) END AS config,
+               ARRAY(SELECT c FROM df._children(node_type, query, left_node, right_node) c WHERE left_node IS NOT NULL) AS children
+        FROM unnest(p_nodes)
+    ), graph(nodes) AS MATERIALIZED (
+        SELECT json_object_agg(id, json_build_object(
+            'type', node_type, 'children', children,
+            'text', df._describe(node_type, query, config, result_name, cardinality(children)) || coalesce(' ' || df._marker(status), '')
+        ))::jsonb FROM parsed
     ),
     -- A line is indent + connector + text. A sequence hands its connector to its first step.
-    walk(id, place, heading, indent, connector, below) AS (
-        SELECT p_root, '{}'::integer[], NULL::text, '', '', '    '
+    walk(node, place, heading, indent, connector, below) AS (
+        SELECT nodes -> p_root, ''::bytea, NULL::text, '', '', '    ' FROM graph
         UNION ALL
-        SELECT e.id, w.place || e.position,
-               CASE WHEN e.parent_type <> 'THEN' THEN w.indent || w.below || df._heading(e.parent_type, e.slot) END,
-               CASE WHEN e.parent_type = 'THEN' THEN w.indent ELSE w.indent || w.below || '  ' END,
-               CASE WHEN e.parent_type = 'THEN' THEN CASE WHEN e.slot = 2 THEN w.connector ELSE '→ ' END
-                    WHEN e.is_last THEN '└─' ELSE '├─' END,
-               CASE WHEN e.is_last THEN '    ' ELSE '│   ' END
-        FROM walk w JOIN edges e ON e.parent = w.id WHERE cardinality(w.place) < 256
+        SELECT (SELECT nodes FROM graph) -> c.id, w.place || int4send(CASE WHEN type = 'LOOP' THEN 2 - c.slot ELSE c.slot END),
+               CASE WHEN type <> 'THEN' THEN w.indent || w.below || df._heading(type, c.slot) END,
+               CASE WHEN type = 'THEN' THEN w.indent ELSE w.indent || w.below || '  ' END,
+               CASE WHEN type = 'THEN' THEN CASE WHEN c.slot = 2 THEN w.connector ELSE '→ ' END
+                    WHEN is_last THEN '└─' ELSE '├─' END,
+               CASE WHEN is_last THEN '    ' ELSE '│   ' END
+        FROM walk w,
+             LATERAL (SELECT w.node ->> 'type', jsonb_array_length(w.node -> 'children') OFFSET 0) parent(type, count),
+             ROWS FROM (jsonb_to_recordset(w.node -> 'children') AS (slot integer, id text)) WITH ORDINALITY c,
+             LATERAL (SELECT type NOT IN ('JOIN', 'RACE') OR c.ordinality = count) l(is_last)
+        WHERE w.node -> 'children' <> '[]' AND length(w.place) < 4 * 256
     ),
     lines AS (
         SELECT place, 1 AS part, heading AS line FROM walk WHERE heading IS NOT NULL
         UNION ALL
-        SELECT place, 2, indent || connector || df._describe(n) || coalesce(' ' || df._marker(n.status), '')
-        FROM walk w JOIN unnest(p_nodes) n ON n.id = w.id WHERE n.node_type <> 'THEN'
+        SELECT place, 2, indent || connector || (node ->> 'text') FROM walk WHERE node ->> 'type' <> 'THEN'
     )
     SELECT string_agg(rpad(line, (SELECT max(length(line)) + 4 FROM lines)), E'\n' ORDER BY place, part) FROM lines;
 $$;

@@ -5,7 +5,7 @@ import signal
 
 from pgdurable_celery import if_, join, loop, race, ref, sleep, sql, task, wait_for_signal
 from tests.support.site import by_name, statuses, wait_until_running
-from tests.support.tasks import gated
+from tests.support.tasks import echo, gated
 from tests.support.waiting import PATIENCE, until
 
 
@@ -143,6 +143,11 @@ def test_nodes_of_an_earlier_iteration_read_pending(fleet):
         "pending",
         "00000002",
     )
+
+
+def test_a_node_reports_a_fraction_as_its_run_does(fleet):
+    run = fleet.durable.start(task(echo, {"share": 0.1}))
+    assert run.result(PATIENCE) == run.nodes()[0].result == {"share": 0.1}
 
 
 def test_explain_draws_the_inferred_statuses(fleet):
