@@ -15,6 +15,7 @@ from pgdurable_celery.graph.envelope import to_envelope
 from tests.support.history import add_ended_runs
 
 STEP = node_of("sql")
+TEN = seq(*[STEP] * 10)
 #: The smaller size, and the graph with so many steps.
 SHAPES = {
     "steps in a sequence": (499, lambda size: seq(*[STEP] * size)),
@@ -44,26 +45,38 @@ def children(worker):
     return max(child.memory_info().rss for child in psutil.Process(worker.pid).children()) / 1e6
 
 
+def compare(name, size, cost):
+    """In interleaved rounds, since a machine's speed drifts by more than the target allows."""
+    rounds = [(cost(size), cost(10 * size)) for _ in range(3)]
+    small, large = map(statistics.median, zip(*rounds, strict=True))
+    least, ratio, most = sorted(then / first for first, then in rounds)
+    cells = f"{size:,} | {small:.2f} | {large:.2f} | {ratio:.2f}× ({least:.2f} to {most:.2f})"
+    print(f"| {name} | {cells} |", flush=True)
+
+
 def sizes(site, durable):
     cost = functools.partial(cost_of_runs, site, durable)
+    print("\n| Ten times the | From | ms a step | then | Ratio (range) |\n|---|---|---|---|---|")
+    for name, (smaller, build) in SHAPES.items():
+        compare(name, smaller, lambda size, build=build: cost(build(size), 1, size))
+    compare("runs queued", 300, lambda runs: cost(TEN, runs, 10))
 
-    def row(name, size, small, large):
-        print(f"| {name} | {size:,} | {small:.2f} | {large:.2f} | {large / small:.2f}× |", flush=True)
 
-    print("| Ten times the | From | ms a step | then | Ratio |\n|---|---|---|---|---|")
-    for name, (size, build) in SHAPES.items():
-        row(
-            name,
-            size,
-            statistics.median(cost(build(size), 1, size) for _ in range(3)),
-            cost(build(10 * size), 1, 10 * size),
-        )
-    ten = seq(*[STEP] * 10)
-    row("runs queued", 300, cost(ten, 300, 10), cost(ten, 3000, 10))
-    add_ended_runs(site.url, 0, 100_000)
-    small = cost(ten, 300, 10)
-    add_ended_runs(site.url, 100_000, 1_000_000)
-    row("ended runs", 100_000, small, cost(ten, 300, 10))
+def history(new_site):
+    def cost(size):
+        site = by_size[size]
+        durable = Durable(database_url=site.url)
+        with celery_worker(site, database_url=site.url):
+            cost_of_runs(site, durable, TEN, 20, 10)  # Warm up.
+            site.database.execute("CHECKPOINT")  # The worst time: each page is next logged whole.
+            return cost_of_runs(site, durable, TEN, 300, 10)
+
+    with new_site() as small, new_site() as large:
+        by_size = {100_000: small, 1_000_000: large}
+        for size, site in by_size.items():
+            Durable(database_url=site.url).migrate()
+            add_ended_runs(site.url, size)
+        compare("ended runs", 100_000, cost)
 
 
 def start_deep(site, durable):
@@ -85,7 +98,7 @@ def reading(site, name, run):
     timed = (
         f"{how} {statistics.median(seconds(read) for _ in range(3)):.2f} s" for how, read in reads.items()
     )
-    print(f"\nOn {len(run.nodes()):,} nodes, {name}: {', '.join(timed)}.")
+    print(f"On {len(run.nodes()):,} nodes, {name}: {', '.join(timed)}.")
 
 
 def fairness(site, durable):
@@ -108,7 +121,7 @@ def main():
         with celery_worker(site, database_url=site.url) as worker:
             held = []
             for runs in (1000, 9000):
-                cost_of_runs(site, durable, seq(*[STEP] * 10), runs, 10)
+                cost_of_runs(site, durable, TEN, runs, 10)
                 held.append(children(worker))
             print(
                 f"A child: {plain:.0f} MB in plain Celery; {held[0]:.0f} MB after 10,000 steps, {held[1]:.0f} MB after 100,000."
@@ -117,14 +130,15 @@ def main():
         with celery_worker(site, "--concurrency=40", database_url=site.url):
             slow = join(*["INSERT INTO steps SELECT 0 FROM pg_sleep(2)"] * 40)
             site.time(lambda: durable.start(slow), 40)  # Each process connects.
-            print(f"40 branches of 2 s on 40 slots: {site.time(lambda: durable.start(slow), 40):.2f} s.\n")
+            print(f"40 branches of 2 s on 40 slots: {site.time(lambda: durable.start(slow), 40):.2f} s.")
         with new_site() as fresh:
             durable = Durable(database_url=fresh.url)
             durable.migrate()
             with celery_worker(fresh, database_url=fresh.url):
-                sizes(fresh, durable)
                 reading(fresh, "balanced", durable.start(seq(*[STEP] * 5000), 0))
                 reading(fresh, "deep", start_deep(fresh, durable))
+                sizes(fresh, durable)
+        history(new_site)
 
 
 if __name__ == "__main__":

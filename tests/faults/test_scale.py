@@ -117,7 +117,7 @@ READS = """SELECT sum(seq_tup_read) + (SELECT sum(idx_tup_read) FROM pg_stat_use
 
 def test_hot_queries_do_not_read_the_history(own_fleet):
     fleet = own_fleet(retention=365 * 86_400)
-    add_ended_runs(fleet.url, 0, sized(1_000_000, 20_000))
+    add_ended_runs(fleet.url, sized(1_000_000, 20_000))
     others = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
     until(lambda: not fleet.rows(others))  # A backend reports its counts as it leaves.
     before, worker = fleet.value(READS), fleet.worker(concurrency=1)

@@ -5,7 +5,7 @@ import psycopg
 _SCRIPT = """
 SET session_replication_role = replica;
 CREATE TEMP TABLE old AS
-SELECT df._node_id(n) AS id, now() - n * interval '1 s' AS at FROM generate_series({first}, {last}) n
+SELECT df._node_id(n) AS id, now() - n * interval '1 s' AS at FROM generate_series(1, {count}) n
 WHERE NOT EXISTS (SELECT FROM df.instances WHERE id = df._node_id(n));
 INSERT INTO df.instances SELECT id, id, '00000001', 'completed', df._current_role(), NULL, at, at, at FROM old;
 INSERT INTO df._runs (id, submitted_by, graph, key, workflow, created_at, ended_at)
@@ -17,7 +17,7 @@ INSERT INTO df._attempts SELECT id, 1, '{{}}', '{{1}}', id, 1, gen_random_uuid()
 """
 
 
-def add_ended_runs(url, had, total):
+def add_ended_runs(url, count):
     with psycopg.connect(url, autocommit=True) as connection:
-        for statement in (_SCRIPT.format(first=had + 1, last=total), "VACUUM ANALYZE", "CHECKPOINT"):
+        for statement in (_SCRIPT.format(count=count), "VACUUM ANALYZE", "CHECKPOINT"):
             connection.execute(statement)
