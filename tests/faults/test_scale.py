@@ -35,10 +35,10 @@ def test_a_backlog_is_not_sent_again(own_redis, own_fleet, tag, waiting_for):
     if waiting_for == "a busy worker":
         until(lambda: len(fleet.marks(tag)) == 2)
     start_many(fleet, "SELECT 1", range(MANY))
-    overdue = (
-        "SELECT bool_and(coalesce(lost_at < now() - interval '2 s', false)) FROM df._due WHERE token IS NULL"
-    )
-    until(lambda: fleet.value(overdue), LONG, every=0.5)
+    # A busy worker's relay holds a backlog in the database, and lets out only a batch a second.
+    queued = MANY if waiting_for == "a consumer" else 500
+    overdue = "SELECT count(*) FROM df._due WHERE token IS NULL AND lost_at < now() - interval '2 s'"
+    until(lambda: fleet.value(overdue) >= queued, LONG, every=0.5)
     fleet.open_gate(tag)
     if waiting_for == "a consumer":
         fleet.worker(concurrency=2)
