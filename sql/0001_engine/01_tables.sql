@@ -89,6 +89,9 @@ CREATE TABLE df.nodes (
     CONSTRAINT nodes_instance_identity_fkey FOREIGN KEY (instance_id, submitted_by)
         REFERENCES df.instances (id, submitted_by) ON DELETE CASCADE DEFERRABLE INITIALLY DEFERRED
 ) WITH (fillfactor = 70);
+-- Without these, the foreign keys read all of a run's nodes for each one that is deleted.
+CREATE INDEX nodes_by_left ON df.nodes (instance_id, left_node) WHERE left_node IS NOT NULL;
+CREATE INDEX nodes_by_right ON df.nodes (instance_id, right_node) WHERE right_node IS NOT NULL;
 
 -- Not a CHECK, which PostgreSQL would parse anew for every step's update.
 CREATE FUNCTION df._check_node() RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -246,6 +249,8 @@ CREATE INDEX due_unsent ON df._due (due_at) WHERE queue IS NULL AND due_at IS NO
 CREATE INDEX due_sent ON df._due (queue, lost_at) WHERE queue IS NOT NULL;
 CREATE INDEX due_claimed ON df._due (token) WHERE token IS NOT NULL;
 CREATE INDEX due_pooled ON df._due (instance_id, pooled_at, item, node) WHERE pooled_at IS NOT NULL;
+CREATE INDEX due_by_node ON df._due (instance_id, node, item) WHERE node IS NOT NULL;
+CREATE INDEX due_winners ON df._due (instance_id) WHERE kind = 'outcome' AND wins IS NOT NULL;
 CREATE INDEX due_by_child ON df._due (child_id) WHERE child_id IS NOT NULL;
 
 -- One row for each start of a worker. Its claims are leased until expires_at.

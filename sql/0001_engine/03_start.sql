@@ -32,7 +32,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION df._before_start() RETURNS trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     v_role record;
 BEGIN
@@ -69,13 +69,20 @@ BEGIN
 END $$;
 
 CREATE FUNCTION df._after_start() RETURNS trigger
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 BEGIN
-    INSERT INTO df.instances (id, label, root_node, submitted_by, database)
-    VALUES (NEW.id, NEW.label, df._node_id(1), NEW.submitted_by, NEW.database);
+    -- At the commit they would be planned without this function's settings.
+    SET CONSTRAINTS df.instances_root_node_same_instance_fkey, df.nodes_instance_identity_fkey,
+        df.nodes_left_node_same_instance_fkey, df.nodes_right_node_same_instance_fkey IMMEDIATE;
+    WITH instance AS (
+        INSERT INTO df.instances (id, label, root_node, submitted_by, database)
+        VALUES (NEW.id, NEW.label, df._node_id(1), NEW.submitted_by, NEW.database)
+    )
     INSERT INTO df.nodes (id, instance_id, node_type, query, result_name, left_node, right_node, submitted_by, database)
     SELECT id, NEW.id, node_type, query, result_name, left_node, right_node, NEW.submitted_by, NEW.database
     FROM df._flatten(NEW.graph);
+    SET CONSTRAINTS df.instances_root_node_same_instance_fkey, df.nodes_instance_identity_fkey,
+        df.nodes_left_node_same_instance_fkey, df.nodes_right_node_same_instance_fkey DEFERRED;
     PERFORM df._wake(NEW.id);
     RETURN NULL;
 END $$;
@@ -93,14 +100,14 @@ CREATE FUNCTION df._start(
     p_graph jsonb, p_label text, p_database text, p_input json, p_key text, p_reuse_key boolean,
     p_attempts integer, p_workflow text, p_trace text, p_role regrole DEFAULT df._current_role(),
     OUT id text, OUT created boolean
-) LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+) LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     v_holder record;
 BEGIN
     LOOP
         IF p_key IS NOT NULL THEN
-            SELECT r.id, r.handle, i.status INTO v_holder
-            FROM df._runs r JOIN df.instances i ON i.id = r.id WHERE r.key = p_key AND r.submitted_by = p_role;
+            SELECT r.id, r.handle, (SELECT status FROM df.instances i WHERE i.id = r.id) INTO v_holder
+            FROM df._runs r WHERE r.key = p_key AND r.submitted_by = p_role;
             IF p_reuse_key AND v_holder.status NOT IN ('pending', 'running') THEN
                 PERFORM df._free_key(v_holder.id, v_holder.handle);
             ELSIF FOUND THEN

@@ -1,8 +1,10 @@
 -- What a coordinator calls before an advance: lock the run and take its due rows, and read state.
 --
 -- The engine's queries are functions so that their plans are cached without prepared statements,
--- which neither a node's session reset nor PgBouncer would keep. Sequential scans are off because
--- a plan made while a table is empty stays in use after it has grown.
+-- which neither a node's session reset nor PgBouncer would keep. A plan made while a table is
+-- small stays in use after it has grown, so their settings rule out the bad ones: a sequential
+-- scan, a sort in place of the index that has the order, and a bitmap scan of df._due, which meets
+-- the same dead rows every time. tests/faults/test_reads.py counts the rows that they read.
 
 CREATE FUNCTION df._epoch(p_time timestamptz) RETURNS double precision LANGUAGE sql STABLE
 RETURN date_part('epoch', p_time);
@@ -15,7 +17,8 @@ RETURN clock_timestamp() + make_interval(secs => p_delay + 2 * 2 ^ least(p_sends
 -- NULL if the run is locked by a transaction that is not ours to wait for. The run's fixed facts
 -- are left out if the caller shows that it has them.
 CREATE FUNCTION df._lock_run(p_id text, p_known uuid) RETURNS json LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+SET jit = off AS $$
 DECLARE
     v_run df._runs;
     v_now timestamptz;
@@ -49,7 +52,10 @@ BEGIN
             'database', nullif(v_run.database, current_database())
         ) END,
         -- Pooled work that is due to get messages has no lanes.
-        'has_pool', EXISTS (SELECT FROM df._due WHERE instance_id = p_id AND pooled_at IS NOT NULL AND due_at IS NULL),
+        'has_pool', (
+            SELECT pooled_at FROM df._due WHERE instance_id = p_id AND pooled_at IS NOT NULL AND due_at IS NULL
+            ORDER BY pooled_at LIMIT 1
+        ) IS NOT NULL,
         'due', (
             SELECT coalesce(json_agg(d), '[]') FROM (
                 SELECT id, kind, node, item, generation, payload::text, attempt, retries, is_opaque

@@ -3,16 +3,16 @@
 -- This runs at every step, where starting a statement costs more than its rows do. So there are few
 -- of them, and a function is called by assignment, which starts none, rather than by PERFORM.
 
--- Copy executions to df.nodes, and say how many. A node inside a map shows its highest item. Only a
--- lookup for each row is left to the planner, which would otherwise read all of a run's nodes.
+-- Copy executions to df.nodes, and say how many. A node inside a map shows its highest item. The
+-- join has no "=", which leaves the planner no way but a lookup for each execution.
 CREATE FUNCTION df._show(p_executions df._executions[]) RETURNS integer LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off AS $$
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 BEGIN
     UPDATE df.nodes n
     SET status = e.status, result = df._shown_result(e), updated_at = clock_timestamp(),
         error = CASE WHEN e.status = 'failed' THEN e.error ->> 'message' END
     FROM unnest(p_executions) e
-    WHERE (n.instance_id, n.id) = (e.instance_id, df._node_id(e.node))
+    WHERE n.instance_id = ANY (ARRAY[e.instance_id]) AND n.id BETWEEN df._node_id(e.node) AND df._node_id(e.node)
       AND (e.item = '{}' OR df._is_last_item(e.instance_id, e.node, e.item));
     RETURN coalesce(cardinality(p_executions), 0);
 END $$;
@@ -51,6 +51,15 @@ BEGIN
     RETURN df._show(v_written);
 END $$;
 
+-- Each node of some subtrees, with the range of its items there. To look these up one by one, which
+-- OFFSET 0 insists on, reads nothing of a map's other items.
+CREATE FUNCTION df._members(p_subtrees json)
+RETURNS TABLE (node integer, first_item integer[], last_item integer[], since bigint[], before bigint[])
+LANGUAGE sql STABLE BEGIN ATOMIC
+    SELECT generate_series(s.first, s.last), s.item, s.item || 2147483647, s.since, s.before
+    FROM json_to_recordset(p_subtrees) s(first integer, last integer, item integer[], since bigint[], before bigint[]);
+END;
+
 -- Void whatever is due in some subtrees. Raises if an outcome was recorded there since the run was
 -- locked: it has taken effect, so the advance must be redone with it.
 CREATE FUNCTION df._abandon(p_id text, p_subtrees json) RETURNS void LANGUAGE plpgsql
@@ -60,9 +69,13 @@ DECLARE
     v_children text[];
 BEGIN
     WITH voided AS (
-        DELETE FROM df._due d USING json_to_recordset(p_subtrees) s(first integer, last integer, item integer[])
-        WHERE d.instance_id = p_id AND d.node BETWEEN s.first AND s.last AND d.item[:cardinality(s.item)] = s.item
-        RETURNING d.kind, d.child_id
+        DELETE FROM df._due WHERE id = ANY (ARRAY(
+            SELECT d.id FROM df._members(p_subtrees) m, LATERAL (
+                SELECT id FROM df._due
+                WHERE instance_id = p_id AND node = m.node AND item BETWEEN m.first_item AND m.last_item OFFSET 0
+            ) d
+        ))
+        RETURNING kind, child_id
     )
     SELECT bool_or(kind = 'outcome'), array_agg(child_id) FILTER (WHERE child_id IS NOT NULL)
     INTO v_overtaken, v_children FROM voided;
@@ -73,6 +86,17 @@ BEGIN
     FROM df._runs WHERE id = ANY (v_children) AND parent_id = p_id;
 END $$;
 
+CREATE FUNCTION df._clear(p_id text, p_subtrees json) RETURNS void LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    m record;
+BEGIN
+    FOR m IN SELECT * FROM df._members(p_subtrees) LOOP
+        DELETE FROM df._bindings WHERE instance_id = p_id AND node = m.node AND item BETWEEN m.first_item AND m.last_item;
+        DELETE FROM df._executions WHERE instance_id = p_id AND node = m.node AND item BETWEEN m.first_item AND m.last_item;
+    END LOOP;
+END $$;
+
 -- Tell the nodes that wait for a run how it ended. This only inserts: a parent locks its children,
 -- so a child must not lock its parent's rows.
 CREATE FUNCTION df._report_to_parents(p_id text) RETURNS void LANGUAGE plpgsql
@@ -81,7 +105,7 @@ BEGIN
     INSERT INTO df._due (instance_id, kind, node, item, generation, payload, due_at)
     SELECT d.instance_id, 'outcome', d.node, d.item, d.generation,
            json_build_object('value', r.result, 'error', r.error, 'child', p_id, 'link', d.id), clock_timestamp()
-    FROM df._due d JOIN df._runs r ON r.id = d.child_id
+    FROM df._due d, (SELECT result, error, ended_at FROM df._runs WHERE id = p_id OFFSET 0) r
     WHERE d.child_id = p_id AND r.ended_at IS NOT NULL;
     IF FOUND THEN
         PERFORM set_config('df.woke', 'true', true);
@@ -162,20 +186,16 @@ BEGIN
         )) WITH ORDINALITY r;
     END IF;
     IF p_cleared IS NOT NULL THEN
-        WITH subtrees AS (
-            SELECT * FROM json_to_recordset(p_cleared) s(first integer, last integer, item integer[])
-        ), bindings AS (
-            DELETE FROM df._bindings b USING subtrees s
-            WHERE b.instance_id = p_id AND b.node BETWEEN s.first AND s.last AND b.item[:cardinality(s.item)] = s.item
-        )
-        DELETE FROM df._executions e USING subtrees s
-        WHERE e.instance_id = p_id AND e.node BETWEEN s.first AND s.last AND e.item[:cardinality(s.item)] = s.item;
+        PERFORM df._clear(p_id, p_cleared);
     END IF;
     IF p_pruned IS NOT NULL THEN
-        DELETE FROM df._attempts a
-        USING json_to_recordset(p_pruned) s(first integer, last integer, item integer[], since bigint[], before bigint[])
-        WHERE a.instance_id = p_id AND a.node BETWEEN s.first AND s.last AND a.item[:cardinality(s.item)] = s.item
-          AND a.generation >= s.since AND a.generation < s.before;
+        DELETE FROM df._attempts WHERE ctid = ANY (ARRAY(
+            SELECT a.ctid FROM df._members(p_pruned) m, LATERAL (
+                SELECT ctid FROM df._attempts
+                WHERE instance_id = p_id AND node = m.node AND item BETWEEN m.first_item AND m.last_item
+                  AND generation >= m.since AND generation < m.before OFFSET 0
+            ) a
+        ));
     END IF;
     v_count := df._write_executions(p_id, p_executions);
     IF p_bindings IS NOT NULL THEN

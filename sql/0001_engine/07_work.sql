@@ -9,7 +9,7 @@ BEGIN
     IF p_due.is_racing THEN
         -- A race is lost when the winner is recorded, which can be long before a coordinator looks.
         PERFORM FROM df._due
-        WHERE instance_id = p_due.instance_id AND due_at IS NOT NULL AND kind = 'outcome'
+        WHERE instance_id = p_due.instance_id AND kind = 'outcome'
           AND wins @> p_due.node AND item = p_due.item[:cardinality(item)];
         IF FOUND THEN
             RETURN false;

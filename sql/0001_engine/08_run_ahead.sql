@@ -34,8 +34,8 @@ END $$;
 -- Claim the oldest work in a run's pool, if it was pooled by the time p_by.
 CREATE FUNCTION df._take_pooled(p_id text, p_by double precision, p_token uuid, p_worker uuid, p_pid integer)
 RETURNS json LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
-SET plan_cache_mode = force_generic_plan AS $$
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_taken json;
 BEGIN

@@ -57,7 +57,8 @@ $$;
 -- Renew a worker's lease. Returns the processes that hold claims under it, or NULL if the worker
 -- has no row yet and must call again with its tasks.
 CREATE FUNCTION df._heartbeat(p_id uuid, p_name text, p_tasks json, p_profile jsonb, p_lease double precision)
-RETURNS json LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+RETURNS json LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     v_expires_at timestamptz := clock_timestamp() + make_interval(secs => p_lease);
 BEGIN
@@ -85,7 +86,8 @@ RETURN EXISTS (SELECT FROM df._workers WHERE p_task = ANY (tasks) AND profile ->
 
 -- Release the claims of p_worker's dead processes and, if p_expired, those whose lease has run out.
 CREATE FUNCTION df._reap(p_worker uuid, p_dead json, p_expired boolean, p_lease double precision, p_max_deaths integer)
-RETURNS integer LANGUAGE sql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+RETURNS integer LANGUAGE sql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
     SELECT count(df._release(token, p_max_deaths)) FROM (
         SELECT token FROM df._due d
         WHERE token IS NOT NULL AND (

@@ -13,14 +13,14 @@ WHERE i.status = 'running' AND (n.instance_id, n.id) = (i.id, df._node_id(e.node
   AND df._is_last_item(i.id, e.node, e.item);
 
 CREATE OR REPLACE FUNCTION df._show(p_executions df._executions[]) RETURNS integer LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off AS $$
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 BEGIN
     UPDATE df.nodes n
     SET status = e.status, result = df._shown_result(e), updated_at = clock_timestamp(),
         error = CASE WHEN e.status = 'failed' THEN e.error ->> 'message' END,
         status_details = jsonb_build_object('execution_id', e.stamp)
     FROM unnest(p_executions) e
-    WHERE (n.instance_id, n.id) = (e.instance_id, df._node_id(e.node))
+    WHERE n.instance_id = ANY (ARRAY[e.instance_id]) AND n.id BETWEEN df._node_id(e.node) AND df._node_id(e.node)
       AND (e.item = '{}' OR df._is_last_item(e.instance_id, e.node, e.item));
     RETURN coalesce(cardinality(p_executions), 0);
 END $$;

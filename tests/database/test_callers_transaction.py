@@ -46,6 +46,13 @@ def inputs(site):
     return [given for (given,) in site.rows("SELECT input FROM df.runs ORDER BY created_at")]
 
 
+def test_a_start_works_where_constraints_are_immediate(site):
+    with site.connect() as connection:
+        connection.execute("SET CONSTRAINTS ALL IMMEDIATE")
+        site.durable.start(wait_for_signal("go") >> "SELECT 1", "kept", connection=connection)
+    assert inputs(site) == ["kept"]
+
+
 def test_only_what_commits_exists(site, connection):
     site.durable.start("SELECT 1", "rolled back", connection=connection)
     connection.rollback()

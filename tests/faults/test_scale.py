@@ -9,7 +9,6 @@ import redis
 
 from pgdurable_celery import loop, ref, sleep, sql, task
 from tests.support import tasks
-from tests.support.history import add_ended_runs
 from tests.support.site import insert, sized
 from tests.support.waiting import PATIENCE, until
 
@@ -109,27 +108,3 @@ def test_retention_deletes_only_ended_runs_and_all_their_rows(own_fleet):
     until(lambda: fleet.durable.list() == [live])
     for table in ("_executions", "_bindings", "_attempts", "_due", "nodes"):
         assert not fleet.rows(f"SELECT FROM df.{table} WHERE instance_id <> %s", live.id)
-
-
-READS = """SELECT sum(seq_tup_read) + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE schemaname = 'df')
-           FROM pg_stat_user_tables WHERE schemaname = 'df'"""
-
-
-def test_hot_queries_do_not_read_the_history(own_fleet):
-    fleet = own_fleet(retention=365 * 86_400)
-    add_ended_runs(fleet.url, sized(1_000_000, 20_000))
-    others = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
-    until(lambda: not fleet.rows(others))  # A backend reports its counts as it leaves.
-    before, worker = fleet.value(READS), fleet.worker(concurrency=1)
-    flow = fleet.durable.workflow(
-        "new", loop(task(tasks.add, 1, 1) & "SELECT 1", ref("loop.index") < 9, min_interval=0)
-    )
-    run = flow.start(key="k", label="l")
-    run.result(PATIENCE)
-    assert fleet.durable.list(label="l") == fleet.durable.list(workflow=flow) == [fleet.durable.get(key="k")]
-    assert len(fleet.durable.list(status="completed")) == len(fleet.rows("SELECT df.list_instances()")) == 100
-    assert run.explain() == fleet.value("SELECT df.explain(%s)", run.id)
-    worker.stop()
-    fleet.durable._database.close()
-    until(lambda: not fleet.rows(others))
-    assert 0 < fleet.value(READS) - before < 10_000

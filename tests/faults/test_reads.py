@@ -1,0 +1,90 @@
+"""The rows that PostgreSQL reads for a step grow neither with the run nor with the history."""
+
+import pytest
+
+from pgdurable_celery import child, join, loop, map_, race, ref, seq, sleep, sql, task
+from tests.support import tasks
+from tests.support.history import add_ended_runs
+from tests.support.site import sized
+from tests.support.waiting import PATIENCE, until
+
+READS = """SELECT sum(seq_tup_read) + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE schemaname = 'df')
+           FROM pg_stat_user_tables WHERE schemaname = 'df'"""
+STEP = sql("SELECT 1")
+SHAPES = {
+    "a sequence": lambda size: seq(*[STEP] * size),
+    "a join": lambda size: join(*[STEP] * size),
+    "a join of sequences": lambda size: join(*[STEP >> STEP] * (size // 2)),
+    "a join in a race": lambda size: race(join(*[STEP] * size), sleep(600)),
+    "timeouts beside sleepers": lambda size: race(
+        loop(STEP.timeout(600), ref("loop.index") < size, min_interval=0),
+        map_(range(size), sleep(600), concurrency=size),
+    ),
+    "loops in a map": lambda size: map_(
+        range(size // 10), loop(map_([1], STEP), ref("loop.index") < 9, min_interval=0)
+    ),
+    "children": lambda size: map_(range(size), child(STEP)),
+}
+
+
+def run(fleet, connection, graph):
+    """The wait has a connection and a plan of its own, or a slow machine would read more."""
+    started = fleet.durable.start(graph, connection=connection)
+    status = "SELECT status FROM df.instances WHERE id = %s"
+    until(lambda: fleet.value(status, started.id, options="-c enable_seqscan=off") == "completed", every=0.1)
+
+
+def reads_of(fleet, connection, graph):
+    def count():
+        # A backend reports its counts after a transaction, so the worker's has once its next begins.
+        flush = "SELECT pg_stat_force_next_flush()"
+        run(fleet, connection, seq(flush, flush))
+        connection.execute(flush)
+        return fleet.value(READS)
+
+    before = count()
+    run(fleet, connection, graph)
+    return count() - before
+
+
+@pytest.mark.parametrize("statistics", ["none", "of one run"])
+def test_a_step_reads_few_rows_under_plans_made_for_small_tables(own_fleet, statistics):
+    fleet, size = own_fleet(), 300
+    for (table,) in fleet.rows("SELECT tablename FROM pg_tables WHERE schemaname = 'df'"):
+        fleet.rows(f"ALTER TABLE df.{table} SET (autovacuum_enabled = off)")  # It would renew the plans.
+    fleet.worker(concurrency=1)
+    if statistics != "none":
+        fleet.result(STEP)
+        fleet.rows("VACUUM ANALYZE")
+    with fleet.connect(autocommit=True) as connection:
+        for build in SHAPES.values():
+            run(fleet, connection, build(10))
+        reads = {name: reads_of(fleet, connection, build(size)) // size for name, build in SHAPES.items()}
+    assert all(0 < each < 100 for each in reads.values()), reads
+
+
+def test_deleting_a_run_reads_few_rows_for_each_node(site):
+    site.durable.start(seq(*[STEP] * 500))
+    with site.connect(autocommit=True) as connection:
+        connection.execute("DELETE FROM df.instances; SELECT pg_stat_force_next_flush()")
+        assert 0 < connection.execute(READS).fetchone()[0] < 20 * 999
+
+
+def test_hot_queries_do_not_read_the_history(own_fleet):
+    fleet = own_fleet(retention=365 * 86_400)
+    add_ended_runs(fleet.url, sized(1_000_000, 20_000))
+    others = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+    until(lambda: not fleet.rows(others))  # A backend reports its counts as it leaves.
+    before, worker = fleet.value(READS), fleet.worker(concurrency=1)
+    flow = fleet.durable.workflow(
+        "new", loop(task(tasks.add, 1, 1) & "SELECT 1", ref("loop.index") < 9, min_interval=0)
+    )
+    run = flow.start(key="k", label="l")
+    run.result(PATIENCE)
+    assert fleet.durable.list(label="l") == fleet.durable.list(workflow=flow) == [fleet.durable.get(key="k")]
+    assert len(fleet.durable.list(status="completed")) == len(fleet.rows("SELECT df.list_instances()")) == 100
+    assert run.explain() == fleet.value("SELECT df.explain(%s)", run.id)
+    worker.stop()
+    fleet.durable._database.close()
+    until(lambda: not fleet.rows(others))
+    assert 0 < fleet.value(READS) - before < 10_000
