@@ -175,11 +175,15 @@ class Run(BaseRun):
 
     def explain(self) -> str:
         """The graph drawn as text, with each node's inferred status."""
-        root, status, label, output, nodes = self._snapshot()
+        root, status, label, output, nodes = self._snapshot(is_brief=True)
         return explain.explain(self.id, label, status, output, nodes, root)
 
-    def _snapshot(self) -> tuple[str, str, str | None, str | None, list[NodeReport]]:
-        root, status, label, output, nodes = self._ask(queries.snapshot(self.id, NodeReport))
+    def _snapshot(
+        self, *, is_brief: bool = False
+    ) -> tuple[str, str, str | None, str | None, list[NodeReport]]:
+        root, status, label, output, nodes = self._ask(
+            queries.snapshot(self.id, NodeReport, is_brief=is_brief)
+        )
         return root, status, label, output, inference.infer(nodes, root, has_ended=status not in LIVE)
 
     def attempts(self, node_id: str | None = None) -> list[AttemptReport]:

@@ -124,15 +124,20 @@ def rows_of(function: str, run_id: str, row: Any) -> Query[list[Any] | None]:
     return about(run_id, f"to_json(ARRAY(SELECT df.{function}(i.id)))", list[row])
 
 
-def snapshot(run_id: str, node: Any) -> Query[tuple[str, str, str | None, str | None, list[Any]] | None]:
-    """Root, status, label, output and nodes, all as of one moment.
+def snapshot(
+    run_id: str, node: Any, *, is_brief: bool
+) -> Query[tuple[str, str, str | None, str | None, list[Any]] | None]:
+    """Root, status, label, output and nodes, all as of one moment. Brief nodes have no result or time.
 
-    Whole rows are read, so `status_details` is there exactly when the table has the column. That is
+    `status_details` names the table's column where there is one, and else the NULL outside. That is
     the probe for the schema's version, and it sees an upgrade at once.
     """
-    fields = """json_build_array(
-        i.root_node, i.status, i.label, (SELECT output FROM df.runs WHERE id = i.id),
-        ARRAY(SELECT n FROM (SELECT id AS node_id, * FROM df.nodes) n WHERE n.instance_id = i.id ORDER BY n.id))"""
+    fields = f"""json_build_array(i.root_node, i.status, i.label, (SELECT output FROM df.runs WHERE id = i.id), (
+        SELECT ARRAY(SELECT n FROM (
+            SELECT id AS node_id, node_type, query, result_name, left_node, right_node, status, status_details
+                   {"" if is_brief else ", result, updated_at"}
+            FROM df.nodes WHERE instance_id = i.id ORDER BY id) n)
+        FROM (SELECT NULL::jsonb AS status_details) unstamped))"""
     query = about(run_id, fields, tuple[str, str, str | None, str | None, list[node]])
     return replace(query, fraction=float)  # As in any other result.
 

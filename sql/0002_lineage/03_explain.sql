@@ -1,19 +1,21 @@
 -- Drawing a run or a graph as text: the twin of pgdurable_celery/reporting/explain.py.
+-- OFFSET 0 and FULL JOIN are here for the same reasons as in 02_inference.sql.
 
 CREATE FUNCTION df._shorten(p_text text, p_most integer) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN length(p_text) > p_most THEN left(p_text, p_most - 3) || '...' ELSE p_text END;
 
 CREATE FUNCTION df._one_line(p_text text) RETURNS text LANGUAGE sql IMMUTABLE
-RETURN btrim(regexp_replace(p_text, '[ \t]*[\r\n][ \t\r\n]*', ' ', 'g'), ' ');
+RETURN btrim(CASE WHEN strpos(p_text, E'\n') + strpos(p_text, E'\r') = 0 THEN p_text
+                  ELSE regexp_replace(p_text, '[ \t]*[\r\n][ \t\r\n]*', ' ', 'g') END, ' ');
 
 CREATE FUNCTION df._marker(p_status text) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN CASE p_status WHEN 'completed' THEN '✓' WHEN 'failed' THEN '✗' WHEN 'running' THEN '⏳'
                      WHEN 'pending' THEN '○' WHEN 'skipped' THEN '⊘' WHEN 'cancelled' THEN '⊘' END;
 
-CREATE FUNCTION df._describe(p_type text, p_query text, p_config json, p_name text, p_children integer)
+CREATE FUNCTION df._describe(p_type text, p_query text, p_config json, p_children text[])
 RETURNS text LANGUAGE sql STABLE
-RETURN df._one_line(coalesce(CASE
-    WHEN p_type = 'SQL' THEN 'SQL: ' || df._shorten(df._one_line(p_query), 50)
+RETURN coalesce(CASE
+    WHEN p_type = 'SQL' THEN 'SQL: ' || df._shorten(p_query, 50)
     WHEN p_type = 'SLEEP' AND p_config IS NULL THEN format('SLEEP %ss', p_query)
     WHEN p_type = 'WAIT_SCHEDULE' THEN format('WAIT ''%s''', p_config ->> 'cron_expr')
     WHEN p_type = 'SIGNAL' THEN format('SIGNAL ''%s''%s', p_config ->> 'signal_name',
@@ -23,14 +25,14 @@ RETURN df._one_line(coalesce(CASE
     WHEN p_type = 'BREAK' THEN 'BREAK ''' || df._shorten(p_config ->> 'break_value', 20) || ''''
     WHEN p_type = 'LOOP' AND coalesce(p_config ->> 'condition_node', p_config ->> 'condition') IS NULL THEN 'LOOP (infinite)'
     WHEN p_type = 'LOOP' THEN 'LOOP (while)'
-    WHEN p_type = 'JOIN' THEN format('JOIN (%s)', p_children)
+    WHEN p_type = 'JOIN' THEN format('JOIN (%s)', cardinality(array_remove(p_children, NULL)))
     WHEN p_type = 'TASK' THEN 'TASK ' || (p_config ->> 'task')
     WHEN p_type = 'FAIL' THEN 'FAIL ''' || df._shorten(p_config ->> 'reason', 40) || ''''
     WHEN p_type = 'CHILD' THEN 'CHILD ' || (p_config ->> 'workflow')
     WHEN p_type = 'TIMEOUT' THEN 'TIMEOUT ' || substring(p_config ->> 'seconds' FROM '^[0-9.]+$') || 's'
-END, p_type)) || CASE WHEN p_type <> 'RACE' AND p_name IS NOT NULL THEN format(' |=> ''%s''', p_name) ELSE '' END;
+END, p_type);
 
-CREATE FUNCTION df._heading(p_type text, p_slot integer) RETURNS text LANGUAGE sql IMMUTABLE
+CREATE FUNCTION df._heading(p_type text, p_slot bigint) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN CASE
     WHEN p_type IN ('JOIN', 'RACE') THEN '║ branch ' || (p_slot - 1)::text || ':'
     WHEN p_type = 'IF' THEN (ARRAY['? condition:', '✓ then:', '✗ else:'])[p_slot]
@@ -41,43 +43,55 @@ RETURN CASE
     ELSE '↩ undo:'
 END;
 
--- p_nodes carry in their status what should be marked, or NULL for no marker. They are looked up in
--- an object, since a join would read them all again at each depth.
+-- p_nodes carry in their status what should be marked, or NULL for no marker.
 CREATE FUNCTION df._draw(p_nodes df.nodes[], p_root text) RETURNS text
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-    WITH RECURSIVE parsed AS MATERIALIZED (
-        SELECT id, node_type, query, result_name, status,
+    WITH RECURSIVE nodes AS MATERIALIZED (
+        SELECT id, node_type, result_name, status, CASE WHEN node_type = 'SQL' THEN df._one_line(query) ELSE query END AS query,
                CASE WHEN node_type <> 'SQL' THEN df._parse_object(query) END AS config,
-               ARRAY(SELECT c FROM df._children(node_type, query, left_node, right_node) c WHERE left_node IS NOT NULL) AS children
+               CASE WHEN left_node IS NOT NULL THEN df._children(node_type, query, left_node, right_node) END AS children
         FROM unnest(p_nodes)
-    ), graph(nodes) AS MATERIALIZED (
-        SELECT json_object_agg(id, json_build_object(
-            'type', node_type, 'children', children,
-            'text', df._describe(node_type, query, config, result_name, cardinality(children)) || coalesce(' ' || df._marker(status), '')
-        ))::jsonb FROM parsed
     ),
-    -- A line is indent + connector + text. A sequence hands its connector to its first step.
-    walk(node, place, heading, indent, connector, below) AS (
-        SELECT nodes -> p_root, ''::bytea, NULL::text, '', '', '    ' FROM graph
+    -- Each parent's type and then its children, by id. A join would read them all again at each depth.
+    parents(by_id) AS MATERIALIZED (
+        SELECT jsonb_object(array_agg(id), array_agg((node_type || children)::text)) FROM nodes WHERE children IS NOT NULL
+    ),
+    -- A line is indent + connector + text, and lines are sorted by place. A sequence draws nothing, so
+    -- its first step takes its place, heading and connector, and its second follows all that is deeper.
+    walk(id, depth, place, heading, indent, connector, below) AS (
+        SELECT p_root, 0, ''::bytea, NULL::text, '', '', '    '
         UNION ALL
-        SELECT (SELECT nodes FROM graph) -> c.id, w.place || int4send(CASE WHEN type = 'LOOP' THEN 2 - c.slot ELSE c.slot END),
-               CASE WHEN type <> 'THEN' THEN w.indent || w.below || df._heading(type, c.slot) END,
+        SELECT c.id, w.depth + 1,
+               w.place || CASE WHEN type <> 'THEN' THEN int2send(CASE WHEN type = 'LOOP' THEN 2 - c.slot ELSE c.slot END::smallint)
+                               WHEN c.slot = 2 THEN '' ELSE int2send((32767 - w.depth)::smallint) END,
+               CASE WHEN type <> 'THEN' THEN w.indent || w.below || df._heading(type, c.slot) WHEN c.slot = 2 THEN w.heading END,
                CASE WHEN type = 'THEN' THEN w.indent ELSE w.indent || w.below || '  ' END,
                CASE WHEN type = 'THEN' THEN CASE WHEN c.slot = 2 THEN w.connector ELSE '→ ' END
                     WHEN is_last THEN '└─' ELSE '├─' END,
                CASE WHEN is_last THEN '    ' ELSE '│   ' END
         FROM walk w,
-             LATERAL (SELECT w.node ->> 'type', jsonb_array_length(w.node -> 'children') OFFSET 0) parent(type, count),
-             ROWS FROM (jsonb_to_recordset(w.node -> 'children') AS (slot integer, id text)) WITH ORDINALITY c,
-             LATERAL (SELECT type NOT IN ('JOIN', 'RACE') OR c.ordinality = count) l(is_last)
-        WHERE w.node -> 'children' <> '[]' AND length(w.place) < 4 * 256
+             LATERAL (SELECT ((SELECT by_id FROM parents) ->> w.id)::text[] OFFSET 0) found(entry),
+             LATERAL (
+                 SELECT entry[1], entry[2:], (array_remove(entry, NULL))[cardinality(array_remove(entry, NULL))]
+                 WHERE entry IS NOT NULL OFFSET 0
+             ) parent(type, children, last),
+             unnest(children) WITH ORDINALITY c(id, slot),
+             LATERAL (SELECT type NOT IN ('JOIN', 'RACE') OR c.id = last) l(is_last)
+        WHERE w.depth < 256 AND c.id IS NOT NULL
+    ),
+    described AS (
+        SELECT w.*, n.node_type, n.result_name, n.status, df._describe(n.node_type, n.query, n.config, n.children) AS text
+        FROM walk w FULL JOIN (SELECT * FROM nodes WHERE node_type <> 'THEN') n ON n.id = w.id OFFSET 0
     ),
     lines AS (
-        SELECT place, 1 AS part, heading AS line FROM walk WHERE heading IS NOT NULL
-        UNION ALL
-        SELECT place, 2, indent || connector || (node ->> 'text') FROM walk WHERE node ->> 'type' <> 'THEN'
+        SELECT place, heading, concat(
+            indent, connector, df._one_line(text),
+            CASE WHEN node_type <> 'RACE' THEN ' |=> ''' || result_name || '''' END, ' ' || df._marker(status)
+        ) AS line
+        FROM described WHERE place IS NOT NULL AND node_type IS NOT NULL
     )
-    SELECT string_agg(rpad(line, (SELECT max(length(line)) + 4 FROM lines)), E'\n' ORDER BY place, part) FROM lines;
+    SELECT string_agg(concat(rpad(heading, width) || E'\n', rpad(line, width)), E'\n' ORDER BY place)
+    FROM lines, (SELECT max(greatest(length(heading), length(line))) + 4 FROM lines) widest(width);
 $$;
 
 CREATE FUNCTION df._explain_run(p_id text) RETURNS text LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
@@ -85,9 +99,9 @@ CREATE FUNCTION df._explain_run(p_id text) RETURNS text LANGUAGE sql STABLE SET 
         r.id, ' (' || df._one_line(r.label) || ')', df._marker(r.status), initcap(r.status),
         'Output:   ' || df._shorten(df._one_line(r.output), 60) || E'\n',
         df._draw(ARRAY(
-            SELECT ROW(n.id, p_id, n.node_type, n.query, n.result_name, n.left_node, n.right_node, f.inferred_status,
+            SELECT ROW(n.id, p_id, n.node_type, n.query, n.result_name, n.left_node, n.right_node, n.inferred_status,
                        NULL, NULL, NULL, NULL, NULL, NULL, NULL)::df.nodes
-            FROM df._infer(p_id) f, LATERAL (SELECT * FROM df.nodes WHERE (instance_id, id) = (p_id, f.id) LIMIT 1) n
+            FROM df._infer(p_id) n
         ), i.root_node))
     FROM df.runs r JOIN df.instances i ON i.id = r.id WHERE r.id = p_id;
 $$;

@@ -44,3 +44,30 @@ def test_sql_and_python_agree(site):
             assert connection.execute("SELECT df.explain(%s)", [run.id]).fetchone()[0] == run.explain(), seed
             seen |= {(status, ancestor is not None) for _, status, ancestor in in_python}
     assert len(seen) == 7, "some rule was never reached"
+
+
+def nested(rng, steps):
+    """In SQL a sequence keeps the nesting that it was written with, which Python's `seq` would balance."""
+    if len(steps) == 1:
+        return f"'SELECT {steps[0]}'"
+    cut = rng.randrange(1, len(steps))
+    builder = rng.choice(["seq"] * 4 + ["join", "race", "loop"])
+    return f"df.{builder}({nested(rng, steps[:cut])}, {nested(rng, steps[cut:])})"
+
+
+def test_they_draw_a_sequence_alike_however_it_is_nested(site):
+    for seed in range(30):
+        run_id = site.value(f"SELECT df.start({nested(random.Random(seed), range(20))})")
+        assert site.value("SELECT df.explain(%s)", run_id) == site.durable.get(run_id).explain(), seed
+
+
+def test_they_agree_on_a_node_that_the_root_does_not_reach(site):
+    run = site.durable.start("SELECT 1")
+    site.rows(
+        """INSERT INTO df.nodes (id, instance_id, node_type, query, submitted_by)
+        SELECT '000000ff', id, 'SQL', 'SELECT 2', submitted_by FROM df.instances"""
+    )
+    in_sql = site.rows("SELECT node_id, inferred_status FROM df.instance_nodes(%s)", run.id)
+    assert in_sql == [(node.node_id, node.inferred_status) for node in run.nodes()]
+    assert in_sql == [("00000001", "pending"), ("000000ff", "pending")]
+    assert site.value("SELECT df.explain(%s)", run.id) == run.explain()
