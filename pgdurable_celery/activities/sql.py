@@ -23,7 +23,7 @@ from pgdurable_celery.graph import sql_text
 from pgdurable_celery.graph.checks import TRANSACTION_CONTROL
 from pgdurable_celery.graph.values import Value
 from pgdurable_celery.settings import Settings
-from pgdurable_celery.store.connections import NOTIFY, OWN, Database, Login, Session, Statements
+from pgdurable_celery.store.connections import NOTIFY, OWN, Database, Login, Session, Statements, limits
 
 # Substitution relies on standard strings, and reading results on the rest. The server keeps the
 # client told of these, so those that are right are left alone.
@@ -94,9 +94,8 @@ def run(call: SqlCall, host: Host) -> tuple[Value, bool]:
 
 
 def _in_transaction(call: SqlCall, host: Host, session: Session) -> Value:
-    idle_limit = f"SET LOCAL idle_in_transaction_session_timeout = {int(host.settings.lease * 2000)}"
-    before = ("BEGIN ISOLATION LEVEL READ COMMITTED", idle_limit, *_set(session, "LOCAL"))
-    after = (*_HAND_BACK, idle_limit, "SET LOCAL lock_timeout = 750")
+    before = ("BEGIN ISOLATION LEVEL READ COMMITTED", *_set(session, "LOCAL"))
+    after = (*_HAND_BACK, *limits(2 * host.settings.lease))  # The session is first idle after these.
     with host.watching(session):
         fetched, handed_back = statements.fetch(
             session, call.sql, host.settings.max_result_bytes, before, after

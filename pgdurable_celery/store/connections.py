@@ -26,9 +26,11 @@ Statements = tuple[str, ...]
 #: Reads the results of one statement.
 Reader = Callable[[PGconn], PQGen[list[PGresult]]]
 
-#: The engine's locks assume this level, whatever the role's default is. It never waits long, since
-#: what it waits for may be a user's open transaction.
-BEGIN = ("BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE", "SET LOCAL lock_timeout = 750")
+#: The engine's locks assume this level, whatever the role's default is.
+_START = "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE"
+#: The engine never waits long, since what it waits for may be a user's open transaction.
+_LOCK_LIMIT = "SET LOCAL lock_timeout = 750"
+BEGIN = (_START, _LOCK_LIMIT)
 COMMIT = ("COMMIT",)
 #: After the commit, in a transaction of its own: notifying commits are serialised.
 NOTIFY = "NOTIFY pgdurable"
@@ -59,9 +61,13 @@ def as_argument(argument: object) -> str | None:
     return str(argument) if isinstance(argument, UUID) else codec.dumps(argument)
 
 
-def begin(idle_limit: float) -> Statements:
+def limits(idle: float) -> Statements:
     """For a transaction that spans round trips, which a frozen worker must not keep open."""
-    return (*BEGIN, f"SET LOCAL idle_in_transaction_session_timeout = {int(idle_limit * 1000)}")
+    return _LOCK_LIMIT, f"SET LOCAL idle_in_transaction_session_timeout = {int(idle * 1000)}"
+
+
+def begin(idle: float) -> Statements:
+    return _START, *limits(idle)
 
 
 class Session:

@@ -88,7 +88,7 @@ CREATE TABLE df.nodes (
         REFERENCES df.nodes DEFERRABLE INITIALLY DEFERRED,
     CONSTRAINT nodes_instance_identity_fkey FOREIGN KEY (instance_id, submitted_by)
         REFERENCES df.instances (id, submitted_by) ON DELETE CASCADE DEFERRABLE INITIALLY DEFERRED
-) WITH (fillfactor = 70);
+) WITH (fillfactor = 35);  -- A stamp and a result double a row, which should stay on its page.
 -- Without these, the foreign keys read all of a run's nodes for each one that is deleted.
 CREATE INDEX nodes_by_left ON df.nodes (instance_id, left_node) WHERE left_node IS NOT NULL;
 CREATE INDEX nodes_by_right ON df.nodes (instance_id, right_node) WHERE right_node IS NOT NULL;
@@ -233,7 +233,7 @@ CREATE TABLE df._due (
     wins int4range,  -- the nodes of the race that this work's outcome ends
     is_opaque boolean NOT NULL DEFAULT false,  -- handed to a task that reports only by its links
     opaque_queue text,
-    ready_at timestamptz NOT NULL DEFAULT clock_timestamp(),  -- from when work could run
+    ready_at timestamptz NOT NULL DEFAULT clock_timestamp(),  -- from when work could run; if pooled, its pooled_at
     attempt integer NOT NULL DEFAULT 1,
     retries integer NOT NULL DEFAULT 0,  -- Celery's count, which a task's own retries raise
     deaths integer NOT NULL DEFAULT 0,

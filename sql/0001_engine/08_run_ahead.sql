@@ -31,14 +31,18 @@ BEGIN
     RETURN df._write_advance(p_id, p_cleared, p_pruned, p_executions, p_bindings, p_due, p_end);
 END $$;
 
--- Claim the oldest work in a run's pool, if it was pooled by the time p_by.
-CREATE FUNCTION df._take_pooled(p_id text, p_by double precision, p_token uuid, p_worker uuid, p_pid integer)
-RETURNS json LANGUAGE plpgsql
+-- Claim work in a run's pool, if it was pooled by the time p_by: the next after the work p_after, or else
+-- the oldest. The index keeps what has been taken until a vacuum, so a search from its start grows ever longer.
+CREATE FUNCTION df._take_pooled(
+    p_id text, p_by double precision, p_token uuid, p_worker uuid, p_pid integer, p_after uuid DEFAULT NULL
+) RETURNS json LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
 SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
+    v_after record;
     v_taken json;
 BEGIN
+    SELECT ready_at, item, node INTO v_after FROM df._due WHERE id = p_after;
     UPDATE df._due d
     SET token = p_token, worker = p_worker, pid = p_pid, claimed_at = clock_timestamp(),
         due_at = NULL, queue = NULL, lost_at = NULL, pooled_at = NULL, sends = 0
@@ -46,9 +50,13 @@ BEGIN
         SELECT id FROM df._due
         WHERE instance_id = (SELECT id FROM df.instances WHERE id = p_id FOR KEY SHARE SKIP LOCKED)
           AND pooled_at <= coalesce(to_timestamp(p_by), 'infinity')
+          AND (pooled_at, item, node) > (coalesce(v_after.ready_at, '-infinity'), coalesce(v_after.item, '{}'), coalesce(v_after.node, 0))
         ORDER BY pooled_at, item, node LIMIT 1 FOR UPDATE SKIP LOCKED
     ) AND df._is_wanted(d)
     RETURNING json_build_object('id', id, 'call', payload) INTO v_taken;
+    IF NOT FOUND AND p_after IS NOT NULL THEN
+        RETURN df._take_pooled(p_id, p_by, p_token, p_worker, p_pid);
+    END IF;
     RETURN v_taken;
 END $$;
 
@@ -58,5 +66,5 @@ CREATE FUNCTION df._record_and_take(
 ) RETURNS json LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN CASE WHEN df._record(p_work, p_token, p_outcome, NULL, p_atomic, p_queue, true)
-                THEN df._take_pooled(p_id, NULL, p_next_token, p_worker, p_pid) END;
+                THEN df._take_pooled(p_id, NULL, p_next_token, p_worker, p_pid, p_work) END;
 END $$;

@@ -34,13 +34,13 @@ def run(fleet, connection, graph):
     until(lambda: fleet.value(status, started.id, options="-c enable_seqscan=off") == "completed", every=0.1)
 
 
-def reads_of(fleet, connection, graph):
+def reads_of(fleet, connection, graph, reads=READS):
     def count():
         # A backend reports its counts after a transaction, so the worker's has once its next begins.
         flush = "SELECT pg_stat_force_next_flush()"
         run(fleet, connection, seq(flush, flush))
         connection.execute(flush)
-        return fleet.value(READS)
+        return fleet.value(reads)
 
     before = count()
     run(fleet, connection, graph)
@@ -61,6 +61,17 @@ def test_a_step_reads_few_rows_under_plans_made_for_small_tables(own_fleet, stat
             run(fleet, connection, build(10))
         reads = {name: reads_of(fleet, connection, build(size)) // size for name, build in SHAPES.items()}
     assert all(0 < each < 100 for each in reads.values()), reads
+
+
+def test_a_lane_does_not_search_through_what_has_been_taken(own_fleet):
+    fleet, size = own_fleet(), 3000
+    fleet.rows("ALTER TABLE df._due SET (autovacuum_enabled = off)")
+    fleet.worker(concurrency=1)
+    pages = (
+        "SELECT idx_blks_hit + idx_blks_read FROM pg_statio_user_indexes WHERE indexrelname = 'due_pooled'"
+    )
+    with fleet.connect(autocommit=True) as connection:
+        assert size < reads_of(fleet, connection, join(*[STEP] * size), pages) < 8 * size
 
 
 def test_deleting_a_run_reads_few_rows_for_each_node(site):
