@@ -137,6 +137,7 @@ def main():
             with celery_worker(fresh, database_url=fresh.url):
                 reading(fresh, "balanced", durable.start(seq(*[STEP] * 5000), 0))
                 reading(fresh, "deep", start_deep(fresh, durable))
+                reading(fresh, "wide", durable.start(join(*[STEP] * 9999), 0))
                 sizes(fresh, durable)
         history(new_site)
 
