@@ -40,6 +40,22 @@ def test_a_step_that_kills_its_process_every_time_fails_and_others_go_on(own_fle
     assert (lucky.result(PATIENCE), len(lucky.attempts())) == ("survived", 1)
 
 
+def test_a_frozen_workers_open_transaction_times_out(own_fleet, tag):
+    fleet = own_fleet(lease=1)
+    frozen = fleet.worker(concurrency=1)
+    with fleet.connect() as gate:
+        gate.execute("SELECT pg_advisory_xact_lock(7)")
+        run = fleet.durable.start(f"INSERT INTO marks (tag) SELECT '{tag}' FROM pg_advisory_xact_lock(7)")
+        waiting = (
+            "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'"
+        )
+        until(lambda: fleet.rows(waiting))
+        frozen.send(signal.SIGSTOP)
+    fleet.worker(concurrency=1)  # Its attempt waits for the lock, which the frozen one now holds.
+    assert (run.wait(PATIENCE), len(fleet.marks(tag))) == ("completed", 1)
+    frozen.send(signal.SIGCONT)
+
+
 def test_a_crash_between_any_commit_and_its_publish_loses_nothing(own_fleet):
     fleet = own_fleet(lease=1, run_ahead=0, max_deaths=20)
     worker = fleet.worker(setup=CRASH_AT_NTH_PUBLISH, concurrency=6)
