@@ -233,7 +233,7 @@ CREATE TABLE df._due (
     wins int4range,  -- the nodes of the race that this work's outcome ends
     is_opaque boolean NOT NULL DEFAULT false,  -- handed to a task that reports only by its links
     opaque_queue text,
-    ready_at timestamptz NOT NULL DEFAULT clock_timestamp(),  -- from when work could run; if pooled, its pooled_at
+    ready_at timestamptz NOT NULL DEFAULT clock_timestamp(),  -- from when work could run; it keeps a lane's place once pooled_at is cleared
     attempt integer NOT NULL DEFAULT 1,
     retries integer NOT NULL DEFAULT 0,  -- Celery's count, which a task's own retries raise
     deaths integer NOT NULL DEFAULT 0,

@@ -177,7 +177,8 @@ BEGIN
         SELECT id, p_id, kind, node, item, generation, stamp, payload, to_timestamp(due_at), queue,
                CASE WHEN pooled_at IS NULL THEN df._lost_at(0) ELSE df._lost_at(2, 0.005 * ordinality) END,
                to_timestamp(pooled_at), to_timestamp(deadline), is_undo IS TRUE, is_racing IS TRUE, wins,
-               opaque_queue IS NOT NULL, opaque_queue, coalesce(to_timestamp(coalesce(pooled_at, ready_at)), clock_timestamp()),
+               opaque_queue IS NOT NULL, opaque_queue,
+               coalesce(to_timestamp(ready_at), least(to_timestamp(pooled_at), clock_timestamp())),
                token, worker, pid, CASE WHEN token IS NOT NULL THEN clock_timestamp() END
         FROM ROWS FROM (json_to_recordset(p_due) AS (
             id uuid, kind text, node integer, item integer[], generation bigint[], stamp text, payload json,

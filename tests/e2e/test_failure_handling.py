@@ -8,6 +8,7 @@ from pgdurable_celery import (
     DurableError,
     child,
     fail,
+    if_,
     join,
     map_,
     race,
@@ -158,3 +159,11 @@ def test_a_parent_fails_if_its_child_is_deleted(fleet):
     (deleted,) = until(lambda: fleet.durable.list(parent=parent))
     fleet.rows("DELETE FROM df.instances WHERE id = %s", deleted.id)
     assert error_of(parent).message == f"child run {deleted.id} did not complete: it was deleted"
+
+
+def test_nodes_that_fail_again_at_once_show_the_new_error(fleet):
+    run, _ = fleet.failure(
+        sql("SELECT 1") >> if_("SELECT true", sql("SELECT 1 / 0") >> fail("the next")), attempts=1
+    )
+    error_of(run.resume(result=1))
+    assert {node.result for node in run.nodes() if node.status == "failed"} == {"the next"}
