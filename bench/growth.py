@@ -10,7 +10,7 @@ from celery import Celery
 
 from bench.contenders import celery_worker, node_of
 from bench.site import sites
-from pgdurable_celery import Durable, join, loop, map_, ref, seq
+from pgdurable_celery import Durable, join, loop, map_, race, ref, seq, sleep
 from pgdurable_celery.graph.envelope import to_envelope
 from tests.support.history import add_ended_runs
 
@@ -21,6 +21,8 @@ SHAPES = {
     "steps in a sequence": (499, lambda size: seq(*[STEP] * size)),
     "branches": (999, lambda size: join(*[STEP] * size)),
     "map items": (5000, lambda size: map_(range(size), STEP)),
+    "map items of two steps": (1000, lambda size: map_(range(size // 2), seq(STEP, STEP))),
+    "map items that race": (1000, lambda size: map_(range(size), race(STEP, sleep(600)))),
     "loop iterations": (1000, lambda size: loop(STEP, ref("loop.index") < size - 1, min_interval=0)),
 }
 

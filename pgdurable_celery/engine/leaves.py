@@ -48,9 +48,8 @@ class Work(Behaviour):
                 due_at=self._due_at(),
                 deadline=self._deadline(),
                 join=self._join(),
-                is_fanned_out=self.place.parent is not None and self.place.parent.kind in {"JOIN", "MAP"},
-                is_racing="RACE" in self.turn.plan.by_kind
-                and any(above.kind == "RACE" for above in self.place.ancestors()),
+                is_fanned_out=self.place.is_fanned_out,
+                race=self._race(),
                 wins=self._wins(),
             )
 
@@ -101,6 +100,12 @@ class Work(Behaviour):
             (each.progress.until for each in self.turn.executions(keys) if each and each.progress.until),
             default=None,
         )
+
+    def _race(self) -> Key | None:
+        if "RACE" not in self.turn.plan.by_kind:
+            return None
+        races = [above for above in self.place.ancestors() if above.kind == "RACE"]
+        return (races[-1].number, self.execution.item[: races[-1].maps]) if races else None
 
     def _wins(self) -> Place | None:
         below, race = self.place, None

@@ -178,9 +178,10 @@ class Command(Struct, frozen=True):
     due_at: float | None = None
     deadline: float | None = None
     is_undo: bool = False
-    #: It is a whole branch of a join or item of a map, so its success starts only more of the same.
+    #: It is in a join or a map, so many more may be ready with it.
     is_fanned_out: bool = False
-    is_racing: bool = False
+    #: The outermost race that it is in, which it shares with all its rivals.
+    race: Key | None = None
     #: The outermost race that its outcome ends.
     wins: Place | None = None
     #: Calls with the same one can share a chord: nothing moves until all of them have ended.

@@ -32,8 +32,8 @@ class Place:
     """
 
     __slots__ = (
-        "children", "condition", "config", "kind", "last", "maps", "name", "name_scope", "number",
-        "options", "parent", "scopes", "slot", "undo_of",
+        "children", "condition", "config", "is_fanned_out", "kind", "last", "maps", "name", "name_scope",
+        "number", "options", "parent", "scopes", "slot", "undo_of",
     )  # fmt: skip
 
     def __init__(self, number: int, written: dict[str, Any], parent: Place | None, slot: str) -> None:
@@ -53,6 +53,8 @@ class Place:
         is_branch = above in {None, "JOIN", "RACE"}
         #: How many maps it is in.
         self.maps: int = parent.maps + (above == "MAP") if parent else 0
+        #: It is in a branch of a join, or the body of a map.
+        self.is_fanned_out: bool = above in {"JOIN", "MAP"} or bool(parent and parent.is_fanned_out)
         #: The node that opens each lineage scope it is in. A map opens one for each item.
         self.scopes: tuple[int, ...] = parent.scopes if parent else ()
         if parent and above == "MAP":

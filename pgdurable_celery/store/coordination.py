@@ -91,7 +91,7 @@ class DueRow(Struct, omit_defaults=True):
     ready_at: float | None = None
     deadline: float | None = None
     is_undo: bool = False
-    is_racing: bool = False
+    race: tuple[int, ...] | None = None
     wins: str | None = None
     queue: str | None = None
     opaque_queue: str | None = None
@@ -116,7 +116,7 @@ class DueRow(Struct, omit_defaults=True):
             command.due_at,
             command.deadline,
             command.is_undo,
-            command.is_racing,
+            (command.race[0], *command.race[1]) if command.race else None,
             f"[{command.wins.number},{command.wins.last}]" if command.wins else None,
         )
 

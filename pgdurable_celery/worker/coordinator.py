@@ -95,7 +95,8 @@ class Coordinator:
             dispatch.publish()
             if ahead := dispatch.ahead:
                 ahead.attempt.shortcut = self._shortcut_for(ahead)
-                run_ahead.run(self._runtime, ahead.message, ahead.attempt, self._announcer)
+                with self._runtime.watchdog.holding_up(ahead.after):
+                    run_ahead.run(self._runtime, ahead.message, ahead.attempt, self._announcer)
                 if ahead.is_lane and not (self._next or self._has_emptied_pool):
                     messages.send_lane(self._runtime, self._run.id)
             elif not dispatch.failures:
@@ -152,11 +153,9 @@ class Coordinator:
         if ahead.attempt.call.role:  # Its rights are checked at each advance.
             return None
         if ahead.is_lane:
-            return self._record_and_take
+            return functools.partial(self._record_and_take, ahead.attempt.ticket.id)
         command = ahead.command
-        return (
-            functools.partial(self._record_and_save, command) if command and not command.is_racing else None
-        )
+        return functools.partial(self._record_and_save, command) if command and not command.race else None
 
     def _record_and_save(self, command: Command, session: Session, value: Value) -> Shortcut | None:
         run, at = self._run, command.execution
@@ -177,7 +176,7 @@ class Coordinator:
         arguments = (run.id, locked.version, *run.writes(changes, dispatch.rows))
         return Shortcut("_record_and_save", arguments, Any, answered, dispatch.disown)
 
-    def _record_and_take(self, _: Session, __: Value) -> Shortcut | None:
+    def _record_and_take(self, work: uuid.UUID, _: Session, __: Value) -> Shortcut | None:
         if not self._is_in_slice:
             return None
         token = uuid.uuid4()
@@ -185,20 +184,21 @@ class Coordinator:
             "_record_and_take",
             (self._run.id, *self._claimant(token)),
             _Pooled | None,
-            functools.partial(self._took, token),
+            functools.partial(self._took, token, after=work),
             functools.partial(self._runtime.watchdog.disown, token),
         )
 
     def _claimant(self, token: uuid.UUID) -> tuple[object, ...]:
         return token, self._runtime.worker_id, os.getpid()
 
-    def _took(self, token: uuid.UUID, pooled: _Pooled | None) -> None:
+    def _took(self, token: uuid.UUID, pooled: _Pooled | None, after: uuid.UUID | None = None) -> None:
         runtime, self._has_emptied_pool = self._runtime, pooled is None
         if pooled:
             with contextlib.suppress(Exception):  # Routing runs the user's code.
                 message = Message.of(runtime, pooled.id, pooled.call, attempt=1, retries=0)
                 if run_ahead.is_possible(runtime, message):
                     attempt = Attempt(runtime, message.ticket, token, pooled.call, retries=0)
-                    self._next = Dispatch(runtime, self._run.id, ahead=Ahead(message, attempt, is_lane=True))
+                    ahead = Ahead(message, attempt, is_lane=True, after=after)
+                    self._next = Dispatch(runtime, self._run.id, ahead=ahead)
                     return
             runtime.watchdog.disown(token)  # It then gets a message of its own.

@@ -41,6 +41,8 @@ class Ahead(Struct):
     command: Command | None = None
     #: The pool's next node is to follow it.
     is_lane: bool = False
+    #: The work that this lane has just recorded, and not advanced from.
+    after: uuid.UUID | None = None
 
     def __post_init__(self) -> None:
         self.attempt.ticket = replace(self.attempt.ticket, shares_chord=self.is_lane)
@@ -74,7 +76,7 @@ class Dispatch(Struct):
     @property
     def _is_urgent(self) -> bool:
         """A delay could lose a race, or run into a timeout."""
-        return any(row.is_racing or row.deadline for row in self.rows)
+        return any(row.race or row.deadline for row in self.rows)
 
     def plan(self, changes: Changes, locked: Locked) -> None:
         self.now, self.absorbed = locked.now, changes.absorbed

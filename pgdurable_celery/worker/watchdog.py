@@ -39,7 +39,7 @@ class _Disowned:
 
 
 class Watchdog:
-    """Interrupts unwanted statements, gives back claims, and closes idle guest connections."""
+    """Interrupts unwanted statements, gives back claims and outcomes, and closes idle guest connections."""
 
     def __init__(self, database: Database, settings: Settings) -> None:
         self._database = database
@@ -47,6 +47,7 @@ class Watchdog:
         self._lock = threading.Lock()
         self._statements: dict[UUID, _Statement] = {}
         self._disowned: dict[UUID, _Disowned] = {}
+        self._held_up: dict[UUID, float] = {}
         self._thread = threading.Thread(target=self._run, name="pgdurable-watchdog", daemon=True)
 
     @contextlib.contextmanager
@@ -63,6 +64,19 @@ class Watchdog:
             if statement.was_interrupted:
                 session.is_reusable = False  # It could still land on the next statement.
                 raise Abandoned("the statement was interrupted, since its node is no longer wanted")
+
+    @contextlib.contextmanager
+    def holding_up(self, work: UUID | None) -> Iterator[None]:
+        """Meanwhile this slot cannot advance from that work's outcome, so a relay gets it if that lasts."""
+        if work:
+            with self._lock:
+                self._start()
+                self._held_up[work] = time.monotonic()
+        try:
+            yield
+        finally:
+            if work:
+                self._held_up.pop(work, None)
 
     @contextlib.contextmanager
     def claiming(self, token: UUID) -> Iterator[None]:
@@ -93,6 +107,7 @@ class Watchdog:
                 self._database.close(only_idle_guests=True)
                 self._interrupt_unwanted()
                 self._give_back()
+                self._leave_to_relay()
             except (DatabaseUnavailable, psycopg.Error) as error:
                 logger.debug("The watchdog will try again: %s", error)
 
@@ -108,6 +123,13 @@ class Watchdog:
                 claim.next_look = now + claim.wait
                 if was_held or claim.wait > _LONGEST_COMMIT:
                     del self._disowned[token]
+
+    def _leave_to_relay(self) -> None:
+        for work, since in list(self._held_up.items()):
+            if since < time.monotonic() - INTERVAL:
+                if self._database.call("_leave_to_relay", work):
+                    self._database.notify()
+                self._held_up.pop(work, None)
 
     def _interrupt_unwanted(self) -> None:
         slow = {

@@ -229,7 +229,7 @@ CREATE TABLE df._due (
     sends integer NOT NULL DEFAULT 0,
     deadline timestamptz,  -- of the nearest timeout, so that it holds while no slot is free
     is_undo boolean NOT NULL DEFAULT false,
-    is_racing boolean NOT NULL DEFAULT false,
+    race integer[],  -- the node and item of the outermost race that this work is in
     wins int4range,  -- the nodes of the race that this work's outcome ends
     is_opaque boolean NOT NULL DEFAULT false,  -- handed to a task that reports only by its links
     opaque_queue text,
@@ -250,7 +250,7 @@ CREATE INDEX due_sent ON df._due (queue, lost_at) WHERE queue IS NOT NULL;
 CREATE INDEX due_claimed ON df._due (token) WHERE token IS NOT NULL;
 CREATE INDEX due_pooled ON df._due (instance_id, pooled_at, item, node) WHERE pooled_at IS NOT NULL;
 CREATE INDEX due_by_node ON df._due (instance_id, node, item) WHERE node IS NOT NULL;
-CREATE INDEX due_winners ON df._due (instance_id) WHERE kind = 'outcome' AND wins IS NOT NULL;
+CREATE INDEX due_winners ON df._due (instance_id, race) WHERE kind = 'outcome' AND wins IS NOT NULL;
 CREATE INDEX due_by_child ON df._due (child_id) WHERE child_id IS NOT NULL;
 
 -- One row for each start of a worker. Its claims are leased until expires_at.

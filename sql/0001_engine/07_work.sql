@@ -6,10 +6,10 @@
 CREATE FUNCTION df._is_wanted(p_due df._due) RETURNS boolean LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    IF p_due.is_racing THEN
+    IF p_due.race IS NOT NULL THEN
         -- A race is lost when the winner is recorded, which can be long before a coordinator looks.
         PERFORM FROM df._due
-        WHERE instance_id = p_due.instance_id AND kind = 'outcome'
+        WHERE instance_id = p_due.instance_id AND race = p_due.race AND kind = 'outcome'
           AND wins @> p_due.node AND item = p_due.item[:cardinality(item)];
         IF FOUND THEN
             RETURN false;
@@ -105,9 +105,10 @@ BEGIN
     IF NOT FOUND OR v_due.deadline <= clock_timestamp() THEN
         PERFORM df._refuse_outcome();
     END IF;
-    IF p_atomic AND v_due.is_racing THEN
+    IF p_atomic AND v_due.race IS NOT NULL THEN
         -- Rivals commit one at a time, so that the later sees the earlier.
-        PERFORM FROM df._runs WHERE id = v_due.instance_id AND pg_try_advisory_xact_lock(uuid_hash_extended(handle, 0));
+        PERFORM FROM df._runs WHERE id = v_due.instance_id
+            AND pg_try_advisory_xact_lock(hash_array_extended(v_due.race, uuid_hash_extended(handle, 0)));
         IF NOT FOUND THEN
             PERFORM df._refuse_outcome();
         END IF;

@@ -43,16 +43,17 @@ DECLARE
     v_taken json;
 BEGIN
     SELECT ready_at, item, node INTO v_after FROM df._due WHERE id = p_after;
-    UPDATE df._due d
+    UPDATE df._due
     SET token = p_token, worker = p_worker, pid = p_pid, claimed_at = clock_timestamp(),
         due_at = NULL, queue = NULL, lost_at = NULL, pooled_at = NULL, sends = 0
     WHERE id = (
-        SELECT id FROM df._due
+        SELECT id FROM df._due d
         WHERE instance_id = (SELECT id FROM df.instances WHERE id = p_id FOR KEY SHARE SKIP LOCKED)
           AND pooled_at <= coalesce(to_timestamp(p_by), 'infinity')
           AND (pooled_at, item, node) > (coalesce(v_after.ready_at, '-infinity'), coalesce(v_after.item, '{}'), coalesce(v_after.node, 0))
+          AND df._is_wanted(d)
         ORDER BY pooled_at, item, node LIMIT 1 FOR UPDATE SKIP LOCKED
-    ) AND df._is_wanted(d)
+    )
     RETURNING json_build_object('id', id, 'call', payload) INTO v_taken;
     IF NOT FOUND AND p_after IS NOT NULL THEN
         RETURN df._take_pooled(p_id, p_by, p_token, p_worker, p_pid);
@@ -68,3 +69,9 @@ BEGIN
     RETURN CASE WHEN df._record(p_work, p_token, p_outcome, NULL, p_atomic, p_queue, true)
                 THEN df._take_pooled(p_id, NULL, p_next_token, p_worker, p_pid, p_work) END;
 END $$;
+
+-- Leave to a relay an outcome that a lane has gone on from, if no advance has taken it. Says whether it did.
+CREATE FUNCTION df._leave_to_relay(p_work uuid) RETURNS boolean LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    UPDATE df._due SET queue = NULL
+    WHERE id = (SELECT id FROM df._due WHERE id = p_work AND kind = 'outcome' FOR UPDATE SKIP LOCKED) RETURNING true;
+$$;

@@ -87,7 +87,7 @@ REVOKE EXECUTE ON FUNCTION
     df._before_start, df._after_start, df._on_instances_deleted,
     -- The workers' own. They run as their caller, so this is a second lock on the door.
     df._wake, df._lock_run, df._save, df._write_advance, df._write_executions, df._take_signal, df._claim, df._seize,
-    df._record_and_save, df._record_and_take, df._take_pooled,
+    df._record_and_save, df._record_and_take, df._take_pooled, df._leave_to_relay,
     df._record_retry, df._hand_over, df._release, df._record_unknown, df._relay, df._take_markers,
     df._marker_arrived, df._heartbeat, df._reap, df._lock_schedule, df._pass_tick, df._purge
 FROM PUBLIC;

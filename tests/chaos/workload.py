@@ -5,12 +5,13 @@ import os
 import time
 from pathlib import Path
 
-from pgdurable_celery import current_step, http, map_, ref, seq, sql, task, wait_for_schedule
+from pgdurable_celery import current_step, http, map_, race, ref, seq, sql, task, wait_for_schedule
 from pgdurable_celery.graph.builders import _node
 from tests.support import random_graphs
 from tests.support.tasks import app
 
 SCHEMA = "CREATE TABLE effects (key text)"
+WIDE_BODY = task("chaos.key") >> race("SELECT 1", task("chaos.key"))
 
 
 def note(request, effect):
@@ -43,7 +44,7 @@ def random_workflow(rng, web_url):
             [[], [http(web_url)], [upload], [wait_for_schedule("* * * * * *")]], [14, 3, 1, 1]
         )[0]
         effect = sql("INSERT INTO effects SELECT $_key FROM pg_sleep(0.02)")
-        extra += [map_(range(12), task("chaos.key"))] * (rng.random() < 0.05)  # Wide enough for lanes.
+        extra += [map_(range(12), WIDE_BODY)] * (rng.random() < 0.05)  # Wide enough for lanes.
         return seq(task("chaos.key").named("_key"), effect, *extra, task("chaos.work", ref("_key"), *seen))
 
     tree, ends = random_graphs.random_case(rng, rng.randint(1, 3))

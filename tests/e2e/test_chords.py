@@ -2,8 +2,8 @@
 
 import pytest
 
-from pgdurable_celery import join, loop, map_, ref, seq, task
-from tests.support.tasks import echo, flaky, footprint, gated, inspect
+from pgdurable_celery import join, loop, map_, seq, task
+from tests.support.tasks import echo, footprint, inspect
 from tests.support.waiting import PATIENCE, until
 
 
@@ -55,28 +55,6 @@ def test_thousands_of_chords_leave_no_subscriptions_or_objects_behind(own_fleet)
     assert later["objects"] < before["objects"] + 1000
 
 
-@pytest.mark.parametrize("run_ahead", [0.25])
-def test_a_join_wider_than_the_fleet_uses_every_slot_and_few_messages(fleet, tag):
-    run = fleet.durable.start(join(*[task(gated, tag, number) for number in range(40)]))
-    until(lambda: len(set(fleet.marks(tag))) == 4)  # Each marks its process's id.
-    seen = len(fleet.log())
-    fleet.open_gate(tag)
-    assert (run.result(PATIENCE), len(fleet.marks(tag))) == (list(range(40)), 40)
-    assert fleet.log()[seen:].count("Task gated[") == 40  # Each ended, and none was received.
-
-
-@pytest.mark.parametrize("run_ahead", [0.25])
-def test_a_pooled_node_that_fails_is_retried_and_a_cancel_empties_the_pool(fleet, tag):
-    results = fleet.result(map_([f"{tag} {number}" for number in range(12)], task(flaky, ref("item"), 1)))
-    assert results == [2] * 12
-    run = fleet.durable.start(map_(range(50), task(gated, f"gate {tag}")))
-    until(lambda: len(fleet.marks(f"gate {tag}")) == 4)
-    run.cancel()
-    fleet.open_gate(f"gate {tag}")
-    until(lambda: not fleet.rows("SELECT FROM df._due WHERE instance_id = %s", run.id))
-    assert len(fleet.marks(f"gate {tag}")) == 4
-
-
 def test_run_ahead_lets_a_plain_task_past_endless_loops(own_fleet, tag):
     fleet = own_fleet()
     fleet.worker(concurrency=1)
@@ -84,22 +62,3 @@ def test_run_ahead_lets_a_plain_task_past_endless_loops(own_fleet, tag):
     until(lambda: all(run.loop_metrics() for run in runs))
     fleet.app.send_task("mark", [tag], ignore_result=True)
     until(lambda: fleet.marks(tag))
-
-
-def test_a_lane_whose_statement_cancels_the_run_takes_no_further_node(own_fleet, tag):
-    fleet = own_fleet()
-    fleet.worker(concurrency=1)
-    run = fleet.durable.start(join("SELECT df.cancel('{sys_instance_id}')", *[task(flaky, tag, 0)] * 4))
-    assert run.wait(PATIENCE) == "cancelled"
-    until(lambda: not fleet.rows("SELECT FROM df._due"))
-    assert fleet.marks(tag) == []
-
-
-def test_the_back_of_a_long_pool_is_given_time_to_get_its_turn(own_fleet, tag):
-    fleet = own_fleet()
-    fleet.worker(concurrency=1)
-    fleet.durable.start(join(*[task(gated, tag, number) for number in range(1000)]))
-    until(lambda: fleet.marks(tag))
-    first, *_, last = fleet.rows("SELECT lost_at FROM df._due WHERE pooled_at IS NOT NULL ORDER BY node")
-    fleet.open_gate(tag)
-    assert (last[0] - first[0]).total_seconds() > 4

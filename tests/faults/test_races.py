@@ -1,6 +1,6 @@
 """Cancels, signals and users' open transactions, at the worst moment."""
 
-from pgdurable_celery import race, ref, sleep, sql, task, wait_for_signal
+from pgdurable_celery import map_, race, ref, sleep, sql, task, wait_for_signal
 from tests.support import tasks
 from tests.support.site import insert, sized, statuses, wait_until_running
 from tests.support.waiting import PATIENCE, until
@@ -67,6 +67,22 @@ def test_an_outcome_recorded_while_its_race_is_being_lost_is_kept(own_fleet, pos
     if postgres.process:  # The server logs the statement that was turned back, but not what it was given.
         assert "has overtaken" in postgres.process.output()
         assert f"private {tag}" not in postgres.process.output()
+
+
+def test_of_rival_statements_that_end_together_only_one_commits(own_fleet):
+    fleet = own_fleet()
+    fleet.worker(concurrency=2)
+    fleet.rows("""
+        CREATE SEQUENCE tries;
+        CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            WHILE (SELECT last_value FROM public.tries) < 3 LOOP PERFORM pg_sleep(0.01); END LOOP;
+            RETURN NEW;
+        END $$;
+        CREATE TRIGGER hold BEFORE INSERT ON df._attempts FOR EACH ROW EXECUTE FUNCTION hold();
+    """)  # The first to be recorded waits, until the other has been turned away and has tried again.
+    rival = sql("INSERT INTO marks (tag, note) VALUES ('rival', nextval('tries'))")
+    fleet.result(map_([0], race(race(rival, sleep(600)), rival)))
+    assert len(fleet.marks("rival")) == 1
 
 
 def test_an_app_can_cancel_a_run_and_update_the_rows_that_its_statement_holds(own_fleet, tag):

@@ -15,6 +15,7 @@ SHAPES = {
     "a sequence": lambda size: seq(*[STEP] * size),
     "a join": lambda size: join(*[STEP] * size),
     "a join of sequences": lambda size: join(*[STEP >> STEP] * (size // 2)),
+    "a map of races": lambda size: map_(range(size), race(STEP, STEP)),
     "a join in a race": lambda size: race(join(*[STEP] * size), sleep(600)),
     "timeouts beside sleepers": lambda size: race(
         loop(STEP.timeout(600), ref("loop.index") < size, min_interval=0),

@@ -1,0 +1,92 @@
+"""A fan-out that is wider than the fleet is pooled, and one message for each slot works through it."""
+
+import re
+
+import pytest
+
+from pgdurable_celery import join, map_, race, ref, seq, sleep, task
+from tests.support.tasks import echo, flaky, gated, inspect, mark
+from tests.support.waiting import PATIENCE, until
+
+
+@pytest.mark.parametrize("run_ahead", [0.25])
+def test_a_join_wider_than_the_fleet_uses_every_slot_and_few_messages(fleet, tag):
+    run = fleet.durable.start(join(*[task(gated, tag, number) for number in range(40)]))
+    until(lambda: len(set(fleet.marks(tag))) == 4)  # Each marks its process's id.
+    seen = len(fleet.log())
+    fleet.open_gate(tag)
+    assert (run.result(PATIENCE), len(fleet.marks(tag))) == (list(range(40)), 40)
+    assert fleet.log()[seen:].count("Task gated[") == 40  # Each ended, and none was received.
+
+
+@pytest.mark.parametrize("run_ahead", [0.25])
+def test_a_pooled_node_that_fails_is_retried_and_a_cancel_empties_the_pool(fleet, tag):
+    results = fleet.result(map_([f"{tag} {number}" for number in range(12)], task(flaky, ref("item"), 1)))
+    assert results == [2] * 12
+    run = fleet.durable.start(map_(range(50), task(gated, f"gate {tag}")))
+    until(lambda: len(fleet.marks(f"gate {tag}")) == 4)
+    run.cancel()
+    fleet.open_gate(f"gate {tag}")
+    until(lambda: not fleet.rows("SELECT FROM df._due WHERE instance_id = %s", run.id))
+    assert len(fleet.marks(f"gate {tag}")) == 4
+
+
+def test_a_lane_whose_statement_cancels_the_run_takes_no_further_node(own_fleet, tag):
+    fleet = own_fleet()
+    fleet.worker(concurrency=1)
+    run = fleet.durable.start(join("SELECT df.cancel('{sys_instance_id}')", *[task(flaky, tag, 0)] * 4))
+    assert run.wait(PATIENCE) == "cancelled"
+    until(lambda: not fleet.rows("SELECT FROM df._due"))
+    assert fleet.marks(tag) == []
+
+
+def test_the_back_of_a_long_pool_is_given_time_to_get_its_turn(own_fleet, tag):
+    fleet = own_fleet()
+    fleet.worker(concurrency=1)
+    fleet.durable.start(join(*[task(gated, tag, number) for number in range(1000)]))
+    until(lambda: fleet.marks(tag))
+    first, *_, last = fleet.rows("SELECT lost_at FROM df._due WHERE pooled_at IS NOT NULL ORDER BY node")
+    fleet.open_gate(tag)
+    assert (last[0] - first[0]).total_seconds() > 4
+
+
+@pytest.mark.parametrize(
+    "body",
+    [task(echo) >> task(inspect), task(inspect).catch("SELECT 1"), task(inspect).timeout(600)],
+    ids=["sequence", "catch", "timeout"],
+)
+def test_a_body_of_several_nodes_needs_no_messages_either(own_fleet, body):
+    fleet = own_fleet()
+    fleet.worker(concurrency=1)
+    assert [each["is_ahead"] for each in fleet.result(map_(range(30), body))] == [True] * 30
+
+
+def test_a_lane_passes_over_the_losers_of_races(own_fleet, tag):
+    fleet = own_fleet()
+    fleet.worker(concurrency=1)
+    assert fleet.result(join(*[race(task(echo, number), task(mark, tag)) for number in range(10)])) == list(
+        range(10)
+    )
+    assert fleet.marks(tag) == []
+    assert not re.search(r"Task echo\[.*received", fleet.log())
+
+
+def test_a_slow_node_in_a_lane_does_not_hold_up_the_branch_before_it(own_fleet, tag):
+    fleet = own_fleet(run_ahead=60)
+    fleet.worker(concurrency=2)
+    fleet.durable.start(task(gated, "slot"))
+    until(lambda: fleet.marks("slot"))
+    run = fleet.durable.start(join(seq(task(echo), task(mark, tag)), task(echo), task(gated, "slow")))
+    # No slot is free for a marker, so this third coordinator is the lane's doing.
+    until(lambda: len(re.findall(r"coordinator\[.*received", fleet.log())) == 3)
+    fleet.open_gate("slot")
+    until(lambda: fleet.marks(tag))
+    fleet.open_gate("slow")
+    assert run.wait(PATIENCE) == "completed"
+
+
+@pytest.mark.parametrize("run_ahead", [0.25])
+def test_races_side_by_side_do_not_roll_back_each_others_statements(fleet, tag):
+    fleet.rows(f"CREATE SEQUENCE tries_{tag}")
+    fleet.result(map_(range(300), race(f"SELECT nextval('tries_{tag}')", sleep(600))))
+    assert fleet.value(f"SELECT last_value FROM tries_{tag}") == 300
