@@ -22,6 +22,7 @@ _ENDS_WITH = {
     ("RACE", "left"), ("RACE", "right"), ("THEN", "right"), ("IF", "left"), ("IF", "right"),
     ("TIMEOUT", "left"), ("COMPENSATE", "left"), ("CATCH", "right"),
 }  # fmt: skip
+_SUCCEEDS_WITH = _ENDS_WITH | {("CATCH", "left")}
 
 
 class Work(Behaviour):
@@ -48,7 +49,7 @@ class Work(Behaviour):
                 due_at=self._due_at(),
                 deadline=self._deadline(),
                 join=self._join(),
-                is_fanned_out=self.place.is_fanned_out,
+                may_be_pooled=self.place.is_fanned_out and not self._is_awaited(),
                 race=self._race(),
                 wins=self._wins(),
             )
@@ -100,6 +101,16 @@ class Work(Behaviour):
             (each.progress.until for each in self.turn.executions(keys) if each and each.progress.until),
             default=None,
         )
+
+    def _is_awaited(self) -> bool:
+        """Whether more of its branch follows, in a race or a timeout, where a late advance could decide."""
+        if not {"RACE", "TIMEOUT"} & self.turn.plan.by_kind.keys():
+            return False
+        ended = self.place
+        while ended.parent and (ended.parent.kind, ended.slot) in _SUCCEEDS_WITH:
+            ended = ended.parent
+        above = [place.kind for place in ended.ancestors()]
+        return above[:1] not in (["JOIN"], ["MAP"]) and ("RACE" in above or "TIMEOUT" in above)
 
     def _race(self) -> Key | None:
         if "RACE" not in self.turn.plan.by_kind:

@@ -178,8 +178,8 @@ class Command(Struct, frozen=True):
     due_at: float | None = None
     deadline: float | None = None
     is_undo: bool = False
-    #: It is in a join or a map, so many more may be ready with it.
-    is_fanned_out: bool = False
+    #: It is in a join or a map, and its advance can wait to be done with those of many more.
+    may_be_pooled: bool = False
     #: The outermost race that it is in, which it shares with all its rivals.
     race: Key | None = None
     #: The outermost race that its outcome ends.

@@ -134,14 +134,14 @@ class Dispatch(Struct):
             row.queue = message.ticket.queue
             # A lane's shortcut is for the workers' own role, and ignores priorities.
             is_plain = row.queue == runtime.queue and not (call.role or message.route.get("priority"))
-            if can_run_here and command and command.is_fanned_out and is_plain:
+            if can_run_here and command and command.may_be_pooled and is_plain:
                 self._poolable.append((row, message, chord))
             else:
                 self.chords.setdefault(chord, []).append(message)
 
     def _plan_pool(self, *, has_lanes: bool) -> None:
         ahead, count = self.ahead, len(self._poolable)
-        is_branch_ahead = bool(ahead and ahead.command and ahead.command.is_fanned_out)
+        is_branch_ahead = bool(ahead and ahead.command and ahead.command.may_be_pooled)
         is_kept = self.is_behind and is_branch_ahead and count <= FEW and not (has_lanes or self._is_urgent)
         lanes = self.runtime.fleet_slots() if count and not (has_lanes or is_kept) else 1
         if count < lanes and not has_lanes:

@@ -51,9 +51,10 @@ BEGIN
             'label', v_run.label, 'attempts', v_run.attempts, 'trace', v_run.trace,
             'database', nullif(v_run.database, current_database())
         ) END,
-        -- Pooled work that is due to get messages has no lanes.
+        -- Pooled work has no lanes if it is due to get messages, or if they have passed over it.
         'has_pool', (
-            SELECT pooled_at FROM df._due WHERE instance_id = p_id AND pooled_at IS NOT NULL AND due_at IS NULL
+            SELECT pooled_at FROM df._due d
+            WHERE instance_id = p_id AND pooled_at IS NOT NULL AND due_at IS NULL AND df._is_wanted(d)
             ORDER BY pooled_at LIMIT 1
         ) IS NOT NULL,
         'due', (

@@ -90,3 +90,37 @@ def test_races_side_by_side_do_not_roll_back_each_others_statements(fleet, tag):
     fleet.rows(f"CREATE SEQUENCE tries_{tag}")
     fleet.result(map_(range(300), race(f"SELECT nextval('tries_{tag}')", sleep(600))))
     assert fleet.value(f"SELECT last_value FROM tries_{tag}") == 300
+
+
+def test_a_fan_out_after_pooled_races_gets_every_slot(own_fleet, tag):
+    fleet = own_fleet(run_ahead=60)
+    fleet.worker(concurrency=3)
+    fleet.durable.start_many(task(gated, "slots"), range(2))
+    until(lambda: len(fleet.marks("slots")) == 2)
+    # One lane wins every race, and leaves only losers in the pool.
+    run = fleet.durable.start(map_(range(6), race(task(echo), task(echo)) >> task(gated, tag)))
+    until(lambda: fleet.marks(tag))
+    until(lambda: len(re.findall(r"lane\[.*received", fleet.log())) == 4)  # Two for each fan-out.
+    fleet.open_gate("slots")
+    until(lambda: len(set(fleet.marks(tag))) == 3)
+    fleet.open_gate(tag)
+    assert run.wait(PATIENCE) == "completed"
+
+
+@pytest.mark.parametrize(
+    "against_time",
+    [lambda body: body.timeout(600), lambda body: race(body, sleep(600))],
+    ids=["timeout", "race"],
+)
+def test_a_branch_that_runs_against_time_goes_on_though_slow_nodes_fill_the_slots(
+    own_fleet, tag, against_time
+):
+    fleet = own_fleet(run_ahead=60)
+    fleet.worker(concurrency=1)
+    fleet.worker("--queues=other", concurrency=1)
+    hurried = against_time(task(echo) >> task(mark, tag).set(queue="other"))
+    slow = map_([0], map_([0], map_([0], task(gated, "slow"))))  # Deeper, so that it is ready second.
+    run = fleet.durable.start(join(hurried, slow))
+    until(lambda: fleet.marks(tag))
+    fleet.open_gate("slow")
+    assert run.wait(PATIENCE) == "completed"
