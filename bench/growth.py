@@ -21,7 +21,7 @@ SHAPES = {
     "steps in a sequence": (499, lambda size: seq(*[STEP] * size)),
     "branches": (999, lambda size: join(*[STEP] * size)),
     "map items": (5000, lambda size: map_(range(size), STEP)),
-    "map items of two steps": (1000, lambda size: map_(range(size // 2), seq(STEP, STEP))),
+    "steps in a map of two-step items": (1000, lambda size: map_(range(size // 2), seq(STEP, STEP))),
     "map items that race": (1000, lambda size: map_(range(size), race(STEP, sleep(600)))),
     "loop iterations": (1000, lambda size: loop(STEP, ref("loop.index") < size - 1, min_interval=0)),
 }
