@@ -106,12 +106,10 @@ BEGIN
         PERFORM df._refuse_outcome();
     END IF;
     IF p_atomic AND v_due.race IS NOT NULL THEN
-        -- Rivals commit one at a time, so that the later sees the earlier.
-        PERFORM FROM df._runs WHERE id = v_due.instance_id
-            AND pg_try_advisory_xact_lock(hash_array_extended(v_due.race, uuid_hash_extended(handle, 0)));
-        IF NOT FOUND THEN
-            PERFORM df._refuse_outcome();
-        END IF;
+        -- Rivals commit one at a time, so that the later sees the earlier. The wait is short: whoever
+        -- holds the lock has already sent its COMMIT.
+        PERFORM pg_advisory_xact_lock(hash_array_extended(v_due.race, uuid_hash_extended(handle, 0)))
+        FROM df._runs WHERE id = v_due.instance_id;
     END IF;
     IF p_atomic THEN
         IF NOT df._pin_run(v_due) THEN

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from pgdurable_celery import join, map_, race, ref, seq, sleep, task
+from tests.support.site import insert
 from tests.support.tasks import echo, flaky, gated, inspect, mark
 from tests.support.waiting import PATIENCE, until
 
@@ -61,6 +62,19 @@ def test_a_body_of_several_nodes_needs_no_messages_either(own_fleet, body):
     assert [each["is_ahead"] for each in fleet.result(map_(range(30), body))] == [True] * 30
 
 
+def test_a_resume_redoes_only_what_pooled_branches_had_left(fleet, tag):
+    fleet.rows(f"CREATE TABLE divisor_{tag} AS SELECT 0 AS n")
+    divide = f"SELECT 1 / (n + ($item <> 17)::int) FROM divisor_{tag}"
+    body = seq(insert(tag, "first $item"), divide, insert(tag, "last $item"))
+    run, error = fleet.failure(map_(range(40), body))
+    assert error.item == (17,)
+    fleet.rows(f"UPDATE divisor_{tag} SET n = 1")
+    assert run.resume().wait(PATIENCE) == "completed"
+    assert sorted(fleet.marks(tag)) == sorted(
+        f"{step} {item}" for step in ("first", "last") for item in range(40)
+    )
+
+
 def test_a_lane_passes_over_the_losers_of_races(own_fleet, tag):
     fleet = own_fleet()
     fleet.worker(concurrency=1)
@@ -89,6 +103,13 @@ def test_a_slow_node_in_a_lane_does_not_hold_up_the_branch_before_it(own_fleet, 
 def test_races_side_by_side_do_not_roll_back_each_others_statements(fleet, tag):
     fleet.rows(f"CREATE SEQUENCE tries_{tag}")
     fleet.result(map_(range(300), race(f"SELECT nextval('tries_{tag}')", sleep(600))))
+    assert fleet.value(f"SELECT last_value FROM tries_{tag}") == 300
+
+
+@pytest.mark.parametrize("run_ahead", [0.25])
+def test_statements_in_one_branch_of_a_race_do_not_roll_back_each_other(fleet, tag):
+    fleet.rows(f"CREATE SEQUENCE tries_{tag}")
+    fleet.result(race(map_(range(300), f"SELECT nextval('tries_{tag}')"), sleep(600)))
     assert fleet.value(f"SELECT last_value FROM tries_{tag}") == 300
 
 

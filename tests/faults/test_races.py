@@ -1,5 +1,7 @@
 """Cancels, signals and users' open transactions, at the worst moment."""
 
+import pytest
+
 from pgdurable_celery import map_, race, ref, sleep, sql, task, wait_for_signal
 from tests.support import tasks
 from tests.support.site import insert, sized, statuses, wait_until_running
@@ -69,17 +71,26 @@ def test_an_outcome_recorded_while_its_race_is_being_lost_is_kept(own_fleet, pos
         assert f"private {tag}" not in postgres.process.output()
 
 
-def test_of_rival_statements_that_end_together_only_one_commits(own_fleet):
+@pytest.mark.parametrize(
+    "other_has",
+    [
+        "EXISTS (SELECT FROM pg_locks l JOIN pg_database d ON d.oid = l.database "
+        "WHERE datname = current_database() AND locktype = 'advisory' AND NOT granted)",
+        "(SELECT last_value FROM public.tries) >= 3",
+    ],
+    ids=["begun to wait", "given up and tried again"],
+)
+def test_of_rival_statements_that_end_together_only_one_commits(own_fleet, other_has):
     fleet = own_fleet()
     fleet.worker(concurrency=2)
-    fleet.rows("""
+    fleet.rows(f"""
         CREATE SEQUENCE tries;
         CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-            WHILE (SELECT last_value FROM public.tries) < 3 LOOP PERFORM pg_sleep(0.01); END LOOP;
+            WHILE NOT {other_has} LOOP PERFORM pg_sleep(0.01); END LOOP;
             RETURN NEW;
         END $$;
         CREATE TRIGGER hold BEFORE INSERT ON df._attempts FOR EACH ROW EXECUTE FUNCTION hold();
-    """)  # The first to be recorded waits, until the other has been turned away and has tried again.
+    """)  # The first to be recorded is held there.
     rival = sql("INSERT INTO marks (tag, note) VALUES ('rival', nextval('tries'))")
     fleet.result(map_([0], race(race(rival, sleep(600)), rival)))
     assert len(fleet.marks("rival")) == 1
