@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from pgdurable_celery.engine import leaves, structures, undo
 from pgdurable_celery.engine.behaviour import Behaviour
+from pgdurable_celery.engine.mailbox import Mailbox
 from pgdurable_celery.engine.state import (
     Changes,
     Ending,
@@ -61,7 +62,7 @@ class _Advance:
     def __init__(self, turn: Turn) -> None:
         self.turn = turn
         self.supplied: dict[Key, Value] = {}
-        self.has_new_waiters = False
+        self.mailbox = Mailbox(turn)
         self.ending: Ending | None = None  # unless it completes
         run = turn.run
         # A cancel does not stop undo steps, unless it is one that wants none.
@@ -81,31 +82,28 @@ class _Advance:
             and (root is None or root.status == "pending")
             and not turn.progress.undo_begun
         ):
-            turn.agenda.append(Entry(*ROOT, (1 + turn.run.resumes,), is_resumed=root is not None))
+            turn.schedule(Entry(*ROOT, (1 + turn.run.resumes,), is_resumed=root is not None))
             self._settle()
         for event in events:
             if isinstance(event, Outcome):
                 self._take_outcome(event)
-            elif isinstance(event, Woken):
+            elif isinstance(event, Woken) and event.signal:
+                self.mailbox.announce(event.signal)
                 self._deliver_signals()
         if self.is_cancelling:
             turn.abandon(turn.plan.root, ())
             self.ending = Ending("cancelled", error=NodeError("Cancelled", turn.run.cancel_reason or ""))
         else:
-            # Timers go last: whatever has been recorded, or committed, beats them.
-            timers = [event for event in events if isinstance(event, TimerFired)]
-            if timers or self.has_new_waiters:
-                self._deliver_signals()
-            for timer in timers:
-                self._fire(timer)
-        if self.has_new_waiters:
             self._deliver_signals()
+            for event in events:  # Timers go last: whatever has been recorded, or committed, beats them.
+                if isinstance(event, TimerFired):
+                    self._fire(event)
         if self.ending:  # Only now, since a later event of the batch may be a step to undo.
             self.is_cancelling = False
             undo.begin(turn, self.ending)
             self._settle()
             self._deliver_signals()
-        return turn.changes
+        return turn.finish()
 
     def _take_outcome(self, outcome: Outcome) -> None:
         turn = self.turn
@@ -126,36 +124,19 @@ class _Advance:
         if self.turn.is_live(line := self.turn.line(timer.key, timer.generation)):
             self._react(line[0], lambda behaviour: behaviour.timer_fired())
             self._settle()
-            if self.has_new_waiters:
-                self._deliver_signals()
+            self._deliver_signals()
 
     def _deliver_signals(self) -> None:
         """Each kept signal wakes every node that now waits on its name."""
-        turn = self.turn
-        places = turn.plan.by_kind.get("SIGNAL")
-        self.has_new_waiters = False
-        if not places or self.is_cancelling:
+        if self.is_cancelling:
             return
-        names = {place.number: place.settings(configs.Signal).signal_name for place in places}
-        while kept := turn.state.signal_names(sorted(set(names.values()))):
-            candidates = turn.executions_of(
-                [place for place in places if names[place.number] in kept], "running"
-            )
-            waiters = [each for each in candidates if turn.is_live(turn.line(each.key, each.generation))]
-            if not waiters:
-                break
-            name = min((names[each.node] for each in waiters), key=kept.index)
-            data = turn.state.take_signal(name)
+        for data, waiters in self.mailbox.deliveries():
             for waiter in waiters:
-                if names[waiter.node] == name:
-                    leaves.Signal(turn, waiter).receive(data)
+                leaves.Signal(self.turn, waiter).receive(data)
             self._settle()
-        self.has_new_waiters = False
 
     def _settle(self) -> None:
-        turn = self.turn
-        while turn.agenda:
-            step = turn.agenda.popleft()
+        for step in self.turn.steps():
             if isinstance(step, Entry):
                 self._enter(step)
             else:
@@ -168,7 +149,7 @@ class _Advance:
         fixed = len(entry.generation) - (place.kind == "LOOP")  # A loop goes on in its last iteration.
         if earlier and earlier.generation[:fixed] == entry.generation[:fixed]:
             if earlier.status == "completed":
-                turn.agenda.append(earlier)
+                turn.schedule(earlier)
                 return
             progress = replace(earlier.progress, is_resumed=True, until=None)
             execution = replace(earlier, status="running", error=None, progress=progress)
@@ -178,7 +159,8 @@ class _Advance:
         if execution.key in self.supplied:
             turn.complete(execution, self.supplied.pop(execution.key))
         else:
-            self.has_new_waiters |= place.kind == "SIGNAL"
+            if isinstance(place.config, configs.Signal):
+                self.mailbox.expect(place.config.signal_name, execution)
             self._react(execution, lambda behaviour: behaviour.enter())
 
     def _report(self, ended: Execution) -> None:

@@ -179,13 +179,13 @@ class Schedule(Behaviour):
 
 class Signal(Behaviour):
     def enter(self) -> None:
-        timeout = self.place.settings(configs.Signal).timeout_seconds
-        if timeout is not None:
-            self.set_timer(self.turn.run.now + self.seconds(timeout))
+        config = self.place.settings(configs.Signal)
+        if config.timeout_seconds is not None:
+            self.remember(until=self.turn.run.now + self.seconds(config.timeout_seconds))
+        self.turn.wait(self.execution, signal=config.signal_name, due_at=self.execution.progress.until)
 
     def receive(self, data: Value | None) -> None:
-        if self.execution.progress.until is not None:
-            self.abandon()
+        self.abandon()  # Its own wait.
         name = Value(self.place.settings(configs.Signal).signal_name)
         self.complete(
             Value.from_dict({"signal_name": name, "timed_out": Value(data is None), "data": data or NULL})

@@ -75,6 +75,18 @@ class Binding(Struct, frozen=True):
         return self.node, self.item, self.name
 
 
+class Waiter(Struct, frozen=True, order=True):
+    """An execution that waits for a signal."""
+
+    node: int
+    item: Item
+    generation: Generation
+
+    @property
+    def key(self) -> Key:
+        return self.node, self.item
+
+
 class Ending(Struct, frozen=True, omit_defaults=True):
     status: Literal["completed", "failed", "cancelled"]
     value: Value | None = None
@@ -125,12 +137,14 @@ class State(Protocol):
 
     def executions(self, keys: Sequence[Key]) -> Sequence[Execution | None]: ...
 
-    def executions_of(self, nodes: Sequence[int], status: Status | None) -> Sequence[Execution]: ...
+    def executions_of(self, nodes: Sequence[int]) -> Sequence[Execution]: ...
 
     def bindings(self, keys: Sequence[NameKey]) -> Sequence[Binding | None]: ...
 
-    def signal_names(self, among: Sequence[str]) -> Sequence[str]:
-        """Those for which a signal is kept, the oldest first."""
+    def waiters(self, signal: str) -> Sequence[Waiter]: ...
+
+    def oldest_signals(self, names: Sequence[str]) -> Mapping[str, int]:
+        """For each of them that has a signal kept, when the oldest was sent, as a serial number."""
 
     def take_signal(self, name: str) -> Value: ...
 
@@ -150,7 +164,9 @@ class TimerFired(Struct, frozen=True):
 
 
 class Woken(Struct, frozen=True):
-    """The run was started, signalled or cancelled. Which, is in the state."""
+    """The run was started, cancelled, or sent a signal of this name."""
+
+    signal: str | None = None
 
 
 class Resumed(Struct, frozen=True):
@@ -170,11 +186,12 @@ class ChildRun(Struct, frozen=True):
 
 
 class Command(Struct, frozen=True):
-    """Something for an execution to wait on: a call, a child run, or else a timer."""
+    """Something for an execution to wait on: a call, a child run, or else a timer, a signal or both."""
 
     execution: Execution
     call: AnyCall | None = None
     child: ChildRun | None = None
+    signal: str | None = None
     due_at: float | None = None
     deadline: float | None = None
     is_undo: bool = False
@@ -192,9 +209,6 @@ class Subtree(Struct, frozen=True):
     first: int
     last: int
     item: Item
-
-    def holds(self, node: int, item: Item) -> bool:
-        return self.first <= node <= self.last and item[: len(self.item)] == self.item
 
 
 class Pruned(Subtree, frozen=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import uuid
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -28,6 +28,7 @@ from pgdurable_celery.engine.state import (
     Status,
     Subtree,
 )
+from pgdurable_celery.engine.subtrees import Subtrees
 from pgdurable_celery.errors import NodeError
 from pgdurable_celery.graph.plan import Place
 from pgdurable_celery.graph.values import Value
@@ -48,10 +49,13 @@ class Turn:
         self.plan = run.facts.plan
         self.state = state
         self.changes = Changes()
-        #: Nodes to enter, and executions that have ended without their parents knowing yet.
-        self.agenda: deque[Entry | Execution] = deque()
         #: What has ended is being recorded, but nothing new may begin.
         self.is_halted = False
+        # Each step, command and write has the count of subtrees removed before it. A later one voids it.
+        self._abandoned, self._cleared = Subtrees(), Subtrees()
+        self._agenda: deque[tuple[int, Entry | Execution]] = deque()
+        self._commands: list[tuple[int, Command]] = []
+        self._written_after: dict[Key | NameKey, int] = {}
 
     @property
     def progress(self) -> RunProgress:
@@ -71,11 +75,11 @@ class Turn:
         assert found, f"node {place.id} has not been entered"
         return found
 
-    def executions_of(self, places: Sequence[Place], status: Status | None = None) -> list[Execution]:
+    def executions_of(self, places: Sequence[Place]) -> list[Execution]:
         nodes = {place.number for place in places}
-        found = {each.key: each for each in self.state.executions_of(sorted(nodes), status)}
+        found = {each.key: each for each in self.state.executions_of(sorted(nodes))}
         found |= {key: each for key, each in self.changes.executions.items() if each.node in nodes}
-        return [found[key] for key in sorted(found) if status in {None, found[key].status}]
+        return [found[key] for key in sorted(found)]
 
     def bindings(self, keys: Sequence[NameKey]) -> list[Binding | None]:
         written = self.changes.bindings
@@ -128,11 +132,13 @@ class Turn:
     # Writing
 
     def write(self, execution: Execution) -> Execution:
-        self.changes.executions[execution.key] = execution
+        key = execution.key
+        self.changes.executions[key], self._written_after[key] = execution, len(self._cleared)
         return execution
 
     def write_binding(self, binding: Binding) -> None:
-        self.changes.bindings[binding.key] = binding
+        key = binding.key
+        self.changes.bindings[key], self._written_after[key] = binding, len(self._cleared)
 
     def new_execution(self, place: Place, item: Item, generation: Generation, status: Status) -> Execution:
         return Execution(
@@ -146,7 +152,29 @@ class Turn:
         self.changes.progress = replace(self.progress, clock=self.progress.clock + 1)
         return self.changes.progress.clock
 
+    def finish(self) -> Changes:
+        changes, abandoned, cleared = self.changes, self._abandoned, self._cleared
+        changes.abandoned, changes.cleared = abandoned.in_order, cleared.in_order
+        changes.commands = [
+            each for since, each in self._commands if not abandoned.hold(*each.execution.key, since)
+        ]
+        if cleared:
+            stale = {key for key, since in self._written_after.items() if cleared.hold(*key[:2], since)}
+            changes.executions = {key: each for key, each in changes.executions.items() if key not in stale}
+            changes.bindings = {key: each for key, each in changes.bindings.items() if key not in stale}
+        return changes
+
     # Moves
+
+    def schedule(self, step: Entry | Execution) -> None:
+        """A node to enter, or an execution that has ended without its parent knowing yet."""
+        self._agenda.append((len(self._abandoned), step))
+
+    def steps(self) -> Iterator[Entry | Execution]:
+        while self._agenda:
+            since, step = self._agenda.popleft()
+            if not self._abandoned.hold(step.node, step.item, since):
+                yield step
 
     def enter(self, parent: Execution, child: Place, index: int | None = None) -> None:
         """Enter a child, for one item if the parent is a map."""
@@ -154,7 +182,7 @@ class Turn:
         if index is not None:
             item, generation = (*item, index), (*generation, index + 1)
         if not self.is_halted:
-            self.agenda.append(
+            self.schedule(
                 Entry(child.number, item, lineage.descend(generation, child), parent.progress.is_resumed)
             )
 
@@ -174,9 +202,7 @@ class Turn:
 
     def _end(self, ended: Execution) -> None:
         was_waiting = ended.progress.waiting_since is not None
-        self.agenda.append(
-            self.remember(ended, waited_until=self.run.now) if was_waiting else self.write(ended)
-        )
+        self.schedule(self.remember(ended, waited_until=self.run.now) if was_waiting else self.write(ended))
 
     def end_as(self, execution: Execution, child: Execution, prefix: str = "") -> None:
         """End in the way that a child did."""
@@ -189,7 +215,7 @@ class Turn:
     def wait(self, execution: Execution, **command: Any) -> None:
         if not self.is_halted:
             is_undo = self.plan[execution.node].undo_of is not None
-            self.changes.commands.append(Command(execution, is_undo=is_undo, **command))
+            self._commands.append((len(self._abandoned), Command(execution, is_undo=is_undo, **command)))
 
     def set_timer(self, execution: Execution, until: float, **progress: Any) -> Execution:
         execution = self.remember(execution, until=until, **progress)
@@ -202,25 +228,12 @@ class Turn:
         This one move serves a cancel, a timeout, a lost race and a fail-fast. Nothing is written
         to the nodes: that they were abandoned is inferred from their ancestor's end.
         """
-        if self.is_halted:  # It is void already, and what is due there now may be an undo.
-            return
-        subtree = Subtree(place.number, place.last, item)
-        self.changes.abandoned.append(subtree)
-        self.changes.commands = [
-            each for each in self.changes.commands if not subtree.holds(*each.execution.key)
-        ]
-        self.agenda = deque(each for each in self.agenda if not subtree.holds(each.node, each.item))
+        if not self.is_halted:  # Else it is void already, and what is due there now may be an undo.
+            self._abandoned.add(Subtree(place.number, place.last, item))
 
     def clear(self, place: Place, item: Item) -> None:
-        subtree = Subtree(place.number, place.last, item)
-        changes = self.changes
-        changes.cleared.append(subtree)
-        changes.executions = {
-            key: each for key, each in changes.executions.items() if not subtree.holds(*key)
-        }
-        changes.bindings = {
-            key: each for key, each in changes.bindings.items() if not subtree.holds(*key[:2])
-        }
+        """Delete what an earlier generation left. This turn may still read it, and go by its generation."""
+        self._cleared.add(Subtree(place.number, place.last, item))
 
 
 def encloses(outer: Execution, inner: Generation) -> bool:

@@ -37,7 +37,7 @@ def _go_on(turn: Turn, following: Key | None, ending: Ending) -> None:
         turn.changes.ending = ending
     else:
         undo = turn.execution(turn.plan[following[0]], following[1])
-        turn.agenda.append(Entry(undo.node, undo.item, undo.generation, is_resumed=True))
+        turn.schedule(Entry(undo.node, undo.item, undo.generation, is_resumed=True))
 
 
 def _steps_to_undo(turn: Turn) -> list[Execution]:

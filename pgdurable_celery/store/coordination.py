@@ -32,9 +32,9 @@ from pgdurable_celery.engine.state import (
     Rights,
     RunProgress,
     Situation,
-    Status,
     Subtree,
     TimerFired,
+    Waiter,
     Woken,
 )
 from pgdurable_celery.errors import NodeError
@@ -50,12 +50,13 @@ _OVERTAKEN = "DF004"
 
 
 class Recorded(Struct, omit_defaults=True):
-    """The payload of an outcome, or of a resume."""
+    """The payload of an outcome, a resume or a wake."""
 
     value: Value | None = None
     error: NodeError | None = None
     child: str | None = None
     link: UUID | None = None  # the row by which the node waited for that child
+    signal: str | None = None
 
 
 class Due(Struct):
@@ -81,12 +82,13 @@ class DueRow(Struct, omit_defaults=True):
     """A due row to write, or with no `node` the new way for one that exists. See `df._due`."""
 
     id: UUID
-    kind: Literal["work", "timer", "child"]
+    kind: Literal["work", "timer", "signal", "child"]
     node: int | None = None
     item: Item | None = None
     generation: Generation | None = None
     stamp: str | None = None
     payload: Any = None
+    signal: str | None = None
     due_at: float | None = None
     ready_at: float | None = None
     deadline: float | None = None
@@ -103,7 +105,8 @@ class DueRow(Struct, omit_defaults=True):
     @classmethod
     def of(cls, command: Command, row_id: UUID) -> DueRow:
         at = command.execution
-        kind: Any = "work" if command.call else "child" if command.child else "timer"
+        waits_for = "signal" if command.due_at is None else "timer"
+        kind: Any = "work" if command.call else "child" if command.child else waits_for
         payload = command.call or command.child
         return cls(
             row_id,
@@ -112,6 +115,7 @@ class DueRow(Struct, omit_defaults=True):
             at.generation,
             at.stamp,
             payload,
+            command.signal,
             command.due_at,
             command.due_at,
             command.deadline,
@@ -309,16 +313,18 @@ class StoredRun:
             cache |= dict.fromkeys(missing) | {each.key: each for each in found}
         return list(map(cache.get, keys))
 
-    def executions_of(self, nodes: Sequence[int], status: Status | None) -> list[Execution]:
-        found: list[Execution] = self._caller.call(
-            "_read_nodes", self.id, nodes, status, into=list[Execution]
-        )
+    def executions_of(self, nodes: Sequence[int]) -> list[Execution]:
+        found: list[Execution] = self._caller.call("_read_nodes", self.id, nodes, into=list[Execution])
         self._executions |= {each.key: each for each in found}
         return found
 
-    def signal_names(self, among: Sequence[str]) -> list[str]:
-        names: list[str] = self._caller.call("_read_signal_names", self.id, among)
-        return names
+    def waiters(self, signal: str) -> list[Waiter]:
+        found: list[Waiter] = self._caller.call("_read_waiters", self.id, signal, into=list[Waiter])
+        return found
+
+    def oldest_signals(self, names: Sequence[str]) -> dict[str, int]:
+        oldest: dict[str, int] = self._caller.call("_read_oldest_signals", self.id, names)
+        return oldest
 
     def take_signal(self, name: str) -> Value:
         if self._is_foreseeing:
@@ -334,7 +340,7 @@ def _event(due: Due, recorded: Recorded) -> Event:
             return Resumed(((int(error.node, 16), error.item), recorded.value))
         return Resumed()
     if due.node is None or due.item is None or due.generation is None:
-        return Woken()
+        return Woken(recorded.signal)
     if due.kind == "timer":
         return TimerFired((due.node, due.item), due.generation)
     if error and recorded.child:

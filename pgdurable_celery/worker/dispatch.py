@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from pgdurable_celery.engine.calls import AnyCall
 from pgdurable_celery.engine.state import Changes, Command
+from pgdurable_celery.engine.subtrees import Subtrees
 from pgdurable_celery.errors import NodeError
 from pgdurable_celery.graph.values import storable_text
 from pgdurable_celery.store.coordination import Due, DueRow, Locked
@@ -80,17 +81,17 @@ class Dispatch(Struct):
 
     def plan(self, changes: Changes, locked: Locked) -> None:
         self.now, self.absorbed = locked.now, changes.absorbed
-        for due in locked.due:
-            if due.kind == "work" and not any(
-                subtree.holds(due.node or 0, due.item or ()) for subtree in changes.abandoned
-            ):
+        work = [due for due in locked.due if due.kind == "work"]
+        abandoned = Subtrees(changes.abandoned if work else ())
+        for due in work:
+            if not abandoned.hold(due.node or 0, due.item or ()):
                 self._plan_again(due)
         for command in changes.commands:
             self.rows.append(row := DueRow.of(command, uuid.uuid4()))
             if command.call and not (command.due_at and command.due_at > self.now):
                 self._place(row, command.call, command=command)
         self._plan_pool(has_lanes=locked.has_pool)
-        if locked.has_pool and any(due.kind == "work" for due in locked.due):
+        if locked.has_pool and work:
             self.lanes = max(self.lanes, 1)  # That work may be all that is left of a lane.
 
     def _plan_again(self, due: Due) -> None:

@@ -216,12 +216,13 @@ CREATE TABLE df._signals (
 CREATE TABLE df._due (
     id uuid PRIMARY KEY DEFAULT gen_random_uuid(),  -- for work, the id of its Celery task
     instance_id text NOT NULL,
-    kind text NOT NULL,  -- wake, resume, timer, work, outcome or child
+    kind text NOT NULL,  -- wake, resume, timer, signal, work, outcome or child
     node integer,
     item integer[],
     generation bigint[],
     stamp text,
     payload json,
+    signal text,  -- the name that a node waits for; with a timeout, the row is its timer
     due_at timestamptz,
     queue text,
     lost_at timestamptz,
@@ -251,6 +252,7 @@ CREATE INDEX due_claimed ON df._due (token) WHERE token IS NOT NULL;
 CREATE INDEX due_pooled ON df._due (instance_id, pooled_at, item, node) WHERE pooled_at IS NOT NULL;
 CREATE INDEX due_by_node ON df._due (instance_id, node, item) WHERE node IS NOT NULL;
 CREATE INDEX due_winners ON df._due (instance_id, race) WHERE kind = 'outcome' AND wins IS NOT NULL;
+CREATE INDEX due_by_signal ON df._due (instance_id, signal, ready_at) WHERE signal IS NOT NULL;
 CREATE INDEX due_by_child ON df._due (child_id) WHERE child_id IS NOT NULL;
 
 -- One row for each start of a worker. Its claims are leased until expires_at.

@@ -2,7 +2,7 @@
 -- with the caller.
 
 CREATE FUNCTION df._handle(p_id text) RETURNS uuid
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 DECLARE
     v_handle uuid := (SELECT handle FROM df._runs WHERE id = p_id);
 BEGIN
@@ -14,7 +14,7 @@ END $$;
 
 -- Only inserts, so a signal held uncommitted blocks nothing. False if the run has ended.
 CREATE FUNCTION df._signal(p_id text, p_handle uuid, p_name text, p_value json) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 BEGIN
     PERFORM df._require(p_name <> '', 'signal_name cannot be empty');
     PERFORM df._require(octet_length(p_name) <= 1000, 'signal_name is over the limit of 1000 bytes');
@@ -27,7 +27,7 @@ BEGIN
     IF NOT FOUND THEN
         RETURN false;
     END IF;
-    PERFORM df._wake(p_id);
+    PERFORM df._wake(p_id, 'wake', json_build_object('signal', p_name));
     RETURN true;
 END $$;
 

@@ -93,13 +93,12 @@ BEGIN
     );
 END $$;
 
-CREATE FUNCTION df._read_nodes(p_id text, p_nodes json, p_status text) RETURNS json LANGUAGE plpgsql STABLE
+CREATE FUNCTION df._read_nodes(p_id text, p_nodes json) RETURNS json LANGUAGE plpgsql STABLE
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     RETURN (
         SELECT coalesce(json_agg(e), '[]') FROM df._executions e
         WHERE instance_id = p_id AND node = ANY (ARRAY(SELECT n::integer FROM json_array_elements_text(p_nodes) n))
-          AND status = coalesce(p_status, status)
     );
 END $$;
 
@@ -115,15 +114,26 @@ BEGIN
     );
 END $$;
 
--- Those of some names for which a signal is kept, the oldest first.
-CREATE FUNCTION df._read_signal_names(p_id text, p_names json) RETURNS json LANGUAGE plpgsql
+CREATE FUNCTION df._read_waiters(p_id text, p_signal text) RETURNS json LANGUAGE plpgsql STABLE
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+SET jit = off AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(json_agg(w), '[]') FROM (
+            -- Only one index has this order.
+            SELECT node, item, generation FROM df._due WHERE instance_id = p_id AND signal = p_signal ORDER BY ready_at
+        ) w
+    );
+END $$;
+
+-- The id of the oldest signal that is kept, by name, for those of some names that have one.
+CREATE FUNCTION df._read_oldest_signals(p_id text, p_names json) RETURNS json LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 BEGIN
-    RETURN to_json(ARRAY(
-        SELECT wanted FROM json_array_elements_text(p_names) wanted,
+    RETURN (
+        SELECT coalesce(json_object_agg(wanted, oldest.id), '{}') FROM json_array_elements_text(p_names) wanted,
             LATERAL (SELECT id FROM df._signals WHERE instance_id = p_id AND name = wanted ORDER BY id LIMIT 1) oldest
-        ORDER BY oldest.id
-    ));
+    );
 END $$;
 
 CREATE FUNCTION df._take_signal(p_id text, p_name text) RETURNS json LANGUAGE plpgsql

@@ -171,17 +171,17 @@ BEGIN
     IF p_due IS NOT NULL THEN
         -- Every marker overtakes a pool, so that is given longer, and 5 ms more for each node ahead.
         INSERT INTO df._due (
-            id, instance_id, kind, node, item, generation, stamp, payload, due_at, queue, lost_at, pooled_at,
+            id, instance_id, kind, node, item, generation, stamp, payload, signal, due_at, queue, lost_at, pooled_at,
             deadline, is_undo, race, wins, is_opaque, opaque_queue, ready_at, token, worker, pid, claimed_at
         )
-        SELECT id, p_id, kind, node, item, generation, stamp, payload, to_timestamp(due_at), queue,
+        SELECT id, p_id, kind, node, item, generation, stamp, payload, signal, to_timestamp(due_at), queue,
                CASE WHEN pooled_at IS NULL THEN df._lost_at(0) ELSE df._lost_at(2, 0.005 * ordinality) END,
                to_timestamp(pooled_at), to_timestamp(deadline), is_undo IS TRUE, race, wins,
                opaque_queue IS NOT NULL, opaque_queue,
                coalesce(to_timestamp(ready_at), least(to_timestamp(pooled_at), clock_timestamp())),
                token, worker, pid, CASE WHEN token IS NOT NULL THEN clock_timestamp() END
         FROM ROWS FROM (json_to_recordset(p_due) AS (
-            id uuid, kind text, node integer, item integer[], generation bigint[], stamp text, payload json,
+            id uuid, kind text, node integer, item integer[], generation bigint[], stamp text, payload json, signal text,
             due_at float8, queue text, pooled_at float8, deadline float8, is_undo boolean, race integer[],
             wins int4range, opaque_queue text, ready_at float8, token uuid, worker uuid, pid integer
         )) WITH ORDINALITY r;

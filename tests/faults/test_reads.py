@@ -2,7 +2,7 @@
 
 import pytest
 
-from pgdurable_celery import child, join, loop, map_, race, ref, seq, sleep, sql, task
+from pgdurable_celery import child, join, loop, map_, race, ref, seq, sleep, sql, task, wait_for_signal
 from tests.support import tasks
 from tests.support.history import add_ended_runs
 from tests.support.site import sized
@@ -11,6 +11,7 @@ from tests.support.waiting import PATIENCE, until
 READS = """SELECT sum(seq_tup_read) + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE schemaname = 'df')
            FROM pg_stat_user_tables WHERE schemaname = 'df'"""
 STEP = sql("SELECT 1")
+GO = sql("SELECT df.signal('{sys_instance_id}', 'go')") & wait_for_signal("go")
 SHAPES = {
     "a sequence": lambda size: seq(*[STEP] * size),
     "a join": lambda size: join(*[STEP] * size),
@@ -24,6 +25,8 @@ SHAPES = {
     "loops in a map": lambda size: map_(
         range(size // 10), loop(map_([1], STEP), ref("loop.index") < 9, min_interval=0)
     ),
+    "a sequence of signals": lambda size: seq(*[GO] * size),
+    "signals in a map": lambda size: map_(range(size), GO, concurrency=1),
     "children": lambda size: map_(range(size), child(STEP)),
 }
 
@@ -61,7 +64,7 @@ def test_a_step_reads_few_rows_under_plans_made_for_small_tables(own_fleet, stat
         for build in SHAPES.values():
             run(fleet, connection, build(10))
         reads = {name: reads_of(fleet, connection, build(size)) // size for name, build in SHAPES.items()}
-    assert all(0 < each < 100 for each in reads.values()), reads
+    assert {name: each for name, each in reads.items() if not 0 < each < 100} == {}
 
 
 def test_a_lane_does_not_search_through_what_has_been_taken(own_fleet):

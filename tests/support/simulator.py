@@ -1,5 +1,6 @@
 """The engine with its store in memory, and events delivered in any order that a test likes."""
 
+import itertools
 import json
 import uuid
 from collections import defaultdict
@@ -7,11 +8,15 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from pgdurable_celery.engine.advance import advance
-from pgdurable_celery.engine.state import Facts, Outcome, Resumed, Situation, TimerFired, Woken
+from pgdurable_celery.engine.state import Facts, Outcome, Resumed, Situation, TimerFired, Waiter, Woken
 from pgdurable_celery.graph.envelope import to_envelope
 from pgdurable_celery.graph.plan import Plan
 from pgdurable_celery.graph.values import Value
 from pgdurable_celery.reporting.inference import NodeReport, infer
+
+
+def holds(subtree, node, item):
+    return subtree.first <= node <= subtree.last and item[: len(subtree.item)] == subtree.item
 
 
 class Simulator:
@@ -20,8 +25,10 @@ class Simulator:
         self.plan = Plan(self.envelope)
         facts = Facts(run_id, uuid.uuid4(), self.plan, Value.from_python(given), attempts=3)
         self.run = Situation(facts, now=1000.0)
-        self.stored, self.names, self.shown, self.inbox = {}, {}, {}, []
+        self.stored, self.names, self.shown = {}, {}, {}
+        self.inbox, self.serials = defaultdict(list), itertools.count()
         self.waiting, self.voided, self.issued = [], [], []
+        self.due = []  # Commands that have an event, whose rows stay until it is applied.
         self.ending = None
         self.reads = 0
         self.apply([Woken()])
@@ -32,31 +39,35 @@ class Simulator:
         self.reads += len(keys)
         return [self.stored.get(key) for key in keys]
 
-    def executions_of(self, nodes, status):
-        return [each for each in self.stored.values() if each.node in nodes and status in {None, each.status}]
+    def executions_of(self, nodes):
+        return [each for each in self.stored.values() if each.node in nodes]
 
     def bindings(self, keys):
         self.reads += len(keys)
         return [self.names.get(key) for key in keys]
 
-    def signal_names(self, among):
-        return list(dict.fromkeys(name for name, _ in self.inbox if name in among))
+    def waiters(self, signal):
+        waiting = [each.execution for each in self.waiting + self.due if each.signal == signal]
+        return [Waiter(*each.key, each.generation) for each in waiting]
+
+    def oldest_signals(self, names):
+        return {name: self.inbox[name][0][0] for name in names if self.inbox[name]}
 
     def take_signal(self, name):
-        return self.inbox.pop([kept for kept, _ in self.inbox].index(name))[1]
+        return self.inbox[name].pop(0)[1]
 
     # Driving it
 
     def apply(self, events):
         if self.ending:
             return
-        changes = advance(self.run, self, events)
+        changes, self.due = advance(self.run, self, events), []
         for subtree in changes.abandoned:
-            self.voided += [each for each in self.waiting if subtree.holds(*each.execution.key)]
-            self.waiting = [each for each in self.waiting if not subtree.holds(*each.execution.key)]
+            self.voided += [each for each in self.waiting if holds(subtree, *each.execution.key)]
+            self.waiting = [each for each in self.waiting if not holds(subtree, *each.execution.key)]
         for subtree in changes.cleared:
-            self.stored = {key: each for key, each in self.stored.items() if not subtree.holds(*key)}
-            self.names = {key: each for key, each in self.names.items() if not subtree.holds(*key[:2])}
+            self.stored = {key: each for key, each in self.stored.items() if not holds(subtree, *key)}
+            self.names = {key: each for key, each in self.names.items() if not holds(subtree, *key[:2])}
         for key, execution in changes.executions.items():
             before = self.stored.get(key)
             is_open = (
@@ -81,6 +92,7 @@ class Simulator:
     def event_for(self, command, value=None, error=None):
         """The event that ends a command, which then no longer waits."""
         self.waiting = [each for each in self.waiting if each is not command]
+        self.due.append(command)
         at = command.execution
         if command.call or command.child:
             return Outcome(at.key, at.generation, None if error else Value.from_python(value), error)
@@ -93,12 +105,16 @@ class Simulator:
         self.apply([self.event_for(command, value, error)])
 
     def fire_timer(self):
-        timers = [each for each in self.waiting if not (each.call or each.child)]
+        timers = [each for each in self.waiting if each.due_at and not (each.call or each.child)]
         self.apply([self.event_for(min(timers, key=lambda each: each.due_at))])
 
+    def send(self, name, data=None):
+        """Keep a signal, and return the event that tells of it."""
+        self.inbox[name].append((next(self.serials), Value.from_python(data)))
+        return Woken(name)
+
     def signal(self, name, data=None):
-        self.inbox.append((name, Value.from_python(data)))
-        self.apply([Woken()])
+        self.apply([self.send(name, data)])
 
     def cancel(self, *events):
         self.run = replace(self.run, cancel_reason="stop")

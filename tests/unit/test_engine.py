@@ -20,7 +20,6 @@ from pgdurable_celery import (
 )
 from pgdurable_celery.engine.loop_metrics import LoopMetrics
 from pgdurable_celery.engine.retry import Retry
-from pgdurable_celery.graph.values import Value
 from tests.support.simulator import Simulator
 
 BOOM = NodeError("ValueError", "boom")
@@ -123,9 +122,31 @@ def test_a_signal_wakes_every_waiter_and_is_otherwise_kept_in_order():
 
 def test_a_committed_signal_beats_a_timeout_that_is_due():
     run = Simulator(wait_for_signal("go", timeout=1))
-    run.inbox.append(("go", Value("made it")))
-    run.fire_timer()
+    run.apply([run.event_for(*run.waiting), run.send("go", "made it")])
     assert run.ending.value.data == {"signal_name": "go", "timed_out": False, "data": "made it"}
+
+
+def test_of_the_signals_that_are_kept_the_oldest_wins_a_race():
+    run = Simulator(step("first") >> race(*map(wait_for_signal, "abc")))
+    for name in "bca":
+        run.signal(name)
+    run.finish("first")
+    assert run.ending.value.data["signal_name"] == "b"
+
+
+def test_a_signal_does_not_overtake_an_outcome_on_the_back_of_another():
+    run = Simulator(race(wait_for_signal("late"), step("a")))
+    (work,) = [each for each in run.waiting if each.call]
+    run.apply([run.send("other"), run.event_for(work, "first"), run.send("late")])
+    assert run.ending.value.data == "first"
+
+
+def test_a_wait_that_begins_on_a_signal_needs_the_next_one():
+    run = Simulator(join(wait_for_signal("go") >> wait_for_signal("go"), wait_for_signal("go")))
+    run.signal("go", 1)
+    assert [each.signal for each in run.waiting] == ["go"]
+    run.signal("go", 2)
+    assert [each["data"] for each in run.ending.value.data] == [2, 1]
 
 
 def test_an_abandoned_wait_does_not_use_up_a_signal():

@@ -1,0 +1,57 @@
+"""Matching the signals that are kept with the nodes that wait for them."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator
+
+from pgdurable_celery.engine.state import Execution, Waiter
+from pgdurable_celery.engine.turn import Turn
+from pgdurable_celery.graph.values import Value
+
+
+class Mailbox:
+    """A match can arise only when a signal is sent or a node begins to wait, so no other name is looked up."""
+
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
+        self._unchecked: set[str] = set()
+        self._new_waiters: dict[str, list[Waiter]] = defaultdict(list)
+        #: Names whose stored waiters have all been woken, or found dead.
+        self._served: set[str] = set()
+
+    def announce(self, name: str) -> None:
+        self._unchecked.add(name)
+
+    def expect(self, name: str, waiter: Execution) -> None:
+        self._new_waiters[name].append(Waiter(*waiter.key, waiter.generation))
+        self._unchecked.add(name)
+
+    def deliveries(self) -> Iterator[tuple[Value, list[Execution]]]:
+        """Each signal that has waiters, the oldest first. What they lead to may wait for the next."""
+        state = self._turn.state
+        kept: list[tuple[int, str]] = []
+        queued: set[str] = set()
+        while True:
+            if names := sorted(self._unchecked - queued):
+                for name, order in state.oldest_signals(names).items():
+                    heapq.heappush(kept, (order, name))
+                    queued.add(name)
+            self._unchecked.clear()
+            if not kept:
+                return
+            _, name = heapq.heappop(kept)
+            queued.remove(name)
+            if waiters := self._take_waiters(name):
+                yield state.take_signal(name), waiters
+
+    def _take_waiters(self, name: str) -> list[Execution]:
+        turn = self._turn
+        stored = () if name in self._served else turn.state.waiters(name)
+        self._served.add(name)
+        waiters = sorted([*stored, *self._new_waiters.pop(name, ())])
+        # One read for all their lines.
+        turn.executions(list({key: None for each in waiters for key in turn.keys_of_line(each.key)}))
+        lines = (turn.line(each.key, each.generation) for each in waiters)
+        return [line[0] for line in lines if turn.is_live(line)]
