@@ -10,12 +10,26 @@ from celery import Celery
 
 from bench.contenders import celery_worker, node_of
 from bench.site import sites
-from pgdurable_celery import Durable, join, loop, map_, race, ref, seq, sleep
+from pgdurable_celery import Durable, join, loop, map_, race, ref, seq, sleep, wait_for_signal
 from pgdurable_celery.graph.envelope import to_envelope
 from tests.support.history import add_ended_runs
 
 STEP = node_of("sql")
 TEN = seq(*[STEP] * 10)
+
+
+def signalled(name):
+    """A step that sends a signal, and then the wait for it."""
+    return seq(
+        f"INSERT INTO steps SELECT 0 FROM df.signal('{{sys_instance_id}}', '{name}')", wait_for_signal(name)
+    )
+
+
+def races_for_one_signal(size):
+    races = map_(range(size), race(wait_for_signal("go"), sleep(600)) >> STEP, concurrency=size)
+    return races & "SELECT df.signal('{sys_instance_id}', 'go')"
+
+
 #: The smaller size, and the graph with so many steps.
 SHAPES = {
     "steps in a sequence": (499, lambda size: seq(*[STEP] * size)),
@@ -23,6 +37,10 @@ SHAPES = {
     "map items": (5000, lambda size: map_(range(size), STEP)),
     "steps in a map of two-step items": (1000, lambda size: map_(range(size // 2), seq(STEP, STEP))),
     "map items that race": (1000, lambda size: map_(range(size), race(STEP, sleep(600)))),
+    "map items inside one race": (500, lambda size: race(map_(range(size), STEP), sleep(600))),
+    "races that one signal ends": (500, races_for_one_signal),
+    "signal names in a sequence": (249, lambda size: seq(*(signalled(str(n)) for n in range(size)))),
+    "map items that wait in turn": (249, lambda size: map_(range(size), signalled("go"), concurrency=1)),
     "loop iterations": (1000, lambda size: loop(STEP, ref("loop.index") < size - 1, min_interval=0)),
 }
 
