@@ -20,6 +20,8 @@ class Mailbox:
         self._new_waiters: dict[str, list[Waiter]] = defaultdict(list)
         #: Names whose stored waiters have all been woken, or found dead.
         self._served: set[str] = set()
+        #: The last signal taken, by name. Until the commit, a search from the start would pass them all.
+        self._taken: dict[str, int] = {}
 
     def announce(self, name: str) -> None:
         self._unchecked.add(name)
@@ -34,17 +36,18 @@ class Mailbox:
         kept: list[tuple[int, str]] = []
         queued: set[str] = set()
         while True:
-            if names := sorted(self._unchecked - queued):
-                for name, order in state.oldest_signals(names).items():
-                    heapq.heappush(kept, (order, name))
+            if after := {name: self._taken.get(name, 0) for name in self._unchecked - queued}:
+                for name, serial in state.oldest_signals(after).items():
+                    heapq.heappush(kept, (serial, name))
                     queued.add(name)
             self._unchecked.clear()
             if not kept:
                 return
-            _, name = heapq.heappop(kept)
+            serial, name = heapq.heappop(kept)
             queued.remove(name)
             if waiters := self._take_waiters(name):
-                yield state.take_signal(name), waiters
+                self._taken[name] = serial
+                yield state.take_signal(name, serial), waiters
 
     def _take_waiters(self, name: str) -> list[Execution]:
         turn = self._turn

@@ -143,10 +143,10 @@ class State(Protocol):
 
     def waiters(self, signal: str) -> Sequence[Waiter]: ...
 
-    def oldest_signals(self, names: Sequence[str]) -> Mapping[str, int]:
-        """For each of them that has a signal kept, when the oldest was sent, as a serial number."""
+    def oldest_signals(self, after: Mapping[str, int]) -> Mapping[str, int]:
+        """By name, the serial number of the oldest signal that is kept after the given one, if any is."""
 
-    def take_signal(self, name: str) -> Value: ...
+    def take_signal(self, name: str, serial: int) -> Value: ...
 
 
 class Outcome(Struct, frozen=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 from uuid import UUID
 
@@ -322,14 +322,14 @@ class StoredRun:
         found: list[Waiter] = self._caller.call("_read_waiters", self.id, signal, into=list[Waiter])
         return found
 
-    def oldest_signals(self, names: Sequence[str]) -> dict[str, int]:
-        oldest: dict[str, int] = self._caller.call("_read_oldest_signals", self.id, names)
+    def oldest_signals(self, after: Mapping[str, int]) -> dict[str, int]:
+        oldest: dict[str, int] = self._caller.call("_read_oldest_signals", self.id, after)
         return oldest
 
-    def take_signal(self, name: str) -> Value:
+    def take_signal(self, name: str, serial: int) -> Value:
         if self._is_foreseeing:
             raise Overtaken
-        value: Value = self._caller.call("_take_signal", self.id, name, into=Value)
+        value: Value = self._caller.call("_take_signal", self.id, name, serial, into=Value)
         return value
 
 

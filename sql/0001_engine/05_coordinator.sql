@@ -126,23 +126,22 @@ BEGIN
     );
 END $$;
 
--- The id of the oldest signal that is kept, by name, for those of some names that have one.
-CREATE FUNCTION df._read_oldest_signals(p_id text, p_names json) RETURNS json LANGUAGE plpgsql
+-- For an object of ids by name: the id of the oldest signal kept after each, where there is one.
+CREATE FUNCTION df._read_oldest_signals(p_id text, p_after json) RETURNS json LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     RETURN (
-        SELECT coalesce(json_object_agg(wanted, oldest.id), '{}') FROM json_array_elements_text(p_names) wanted,
-            LATERAL (SELECT id FROM df._signals WHERE instance_id = p_id AND name = wanted ORDER BY id LIMIT 1) oldest
+        SELECT coalesce(json_object_agg(a.key, oldest.id), '{}') FROM json_each_text(p_after) a, LATERAL (
+            SELECT id FROM df._signals WHERE instance_id = p_id AND name = a.key AND id > a.value::bigint ORDER BY id LIMIT 1
+        ) oldest
     );
 END $$;
 
-CREATE FUNCTION df._take_signal(p_id text, p_name text) RETURNS json LANGUAGE plpgsql
+CREATE FUNCTION df._take_signal(p_id text, p_name text, p_signal bigint) RETURNS json LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 DECLARE
     v_data json;
 BEGIN
-    DELETE FROM df._signals WHERE instance_id = p_id AND name = p_name
-       AND id = (SELECT min(id) FROM df._signals WHERE instance_id = p_id AND name = p_name)
-    RETURNING data INTO v_data;
+    DELETE FROM df._signals WHERE (instance_id, name, id) = (p_id, p_name, p_signal) RETURNING data INTO v_data;
     RETURN v_data;
 END $$;

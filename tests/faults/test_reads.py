@@ -27,6 +27,10 @@ SHAPES = {
     ),
     "a sequence of signals": lambda size: seq(*[GO] * size),
     "signals in a map": lambda size: map_(range(size), GO, concurrency=1),
+    "signals sent ahead": lambda size: seq(
+        f"SELECT df.signal('{{sys_instance_id}}', 'go') FROM generate_series(1, {size})",
+        map_(range(size), wait_for_signal("go"), concurrency=1),
+    ),
     "children": lambda size: map_(range(size), child(STEP)),
 }
 

@@ -26,7 +26,7 @@ class Simulator:
         facts = Facts(run_id, uuid.uuid4(), self.plan, Value.from_python(given), attempts=3)
         self.run = Situation(facts, now=1000.0)
         self.stored, self.names, self.shown = {}, {}, {}
-        self.inbox, self.serials = defaultdict(list), itertools.count()
+        self.inbox, self.serials = defaultdict(dict), itertools.count(1)
         self.waiting, self.voided, self.issued = [], [], []
         self.due = []  # Commands that have an event, whose rows stay until it is applied.
         self.ending = None
@@ -50,11 +50,14 @@ class Simulator:
         waiting = [each.execution for each in self.waiting + self.due if each.signal == signal]
         return [Waiter(*each.key, each.generation) for each in waiting]
 
-    def oldest_signals(self, names):
-        return {name: self.inbox[name][0][0] for name in names if self.inbox[name]}
+    def oldest_signals(self, after):
+        kept = {
+            name: [serial for serial in self.inbox[name] if serial > last] for name, last in after.items()
+        }
+        return {name: serials[0] for name, serials in kept.items() if serials}
 
-    def take_signal(self, name):
-        return self.inbox[name].pop(0)[1]
+    def take_signal(self, name, serial):
+        return self.inbox[name].pop(serial)
 
     # Driving it
 
@@ -110,7 +113,7 @@ class Simulator:
 
     def send(self, name, data=None):
         """Keep a signal, and return the event that tells of it."""
-        self.inbox[name].append((next(self.serials), Value.from_python(data)))
+        self.inbox[name][next(self.serials)] = Value.from_python(data)
         return Woken(name)
 
     def signal(self, name, data=None):
