@@ -88,7 +88,7 @@ class _Advance:
             if isinstance(event, Outcome):
                 self._take_outcome(event)
             elif isinstance(event, Woken) and event.signal:
-                self.mailbox.announce(event.signal)
+                self.mailbox.announce(event.signal, event.serial)
                 self._deliver_signals()
         if self.is_cancelling:
             turn.abandon(turn.plan.root, ())

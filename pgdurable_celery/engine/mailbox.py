@@ -6,13 +6,17 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterator
 
-from pgdurable_celery.engine.state import Execution, Waiter
+from pgdurable_celery.engine.state import Execution, SignalCursor, Waiter
 from pgdurable_celery.engine.turn import Turn
 from pgdurable_celery.graph.values import Value
 
 
 class Mailbox:
-    """A match can arise only when a signal is sent or a node begins to wait, so no other name is looked up."""
+    """A match can arise only when a signal is sent or a node begins to wait, so no other name is looked up.
+
+    A signal counts only once it has been announced, or a new waiter could take it ahead of an older
+    one of another name.
+    """
 
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
@@ -20,10 +24,11 @@ class Mailbox:
         self._new_waiters: dict[str, list[Waiter]] = defaultdict(list)
         #: Names whose stored waiters have all been woken, or found dead.
         self._served: set[str] = set()
-        #: The last signal taken, by name. Until the commit, a search from the start would pass them all.
-        self._taken: dict[str, int] = {}
+        self._cursors: dict[str, SignalCursor] = defaultdict(SignalCursor)
 
-    def announce(self, name: str) -> None:
+    def announce(self, name: str, serial: int) -> None:
+        cursor = self._cursors[name]
+        cursor.announced = max(cursor.announced, serial)
         self._unchecked.add(name)
 
     def expect(self, name: str, waiter: Execution) -> None:
@@ -36,8 +41,8 @@ class Mailbox:
         kept: list[tuple[int, str]] = []
         queued: set[str] = set()
         while True:
-            if after := {name: self._taken.get(name, 0) for name in self._unchecked - queued}:
-                for name, serial in state.oldest_signals(after).items():
+            if cursors := {name: self._cursors[name] for name in self._unchecked - queued}:
+                for name, serial in state.oldest_signals(cursors).items():
                     heapq.heappush(kept, (serial, name))
                     queued.add(name)
             self._unchecked.clear()
@@ -46,7 +51,7 @@ class Mailbox:
             serial, name = heapq.heappop(kept)
             queued.remove(name)
             if waiters := self._take_waiters(name):
-                self._taken[name] = serial
+                self._cursors[name].taken = serial
                 yield state.take_signal(name, serial), waiters
 
     def _take_waiters(self, name: str) -> list[Execution]:

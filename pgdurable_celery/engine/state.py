@@ -87,6 +87,13 @@ class Waiter(Struct, frozen=True, order=True):
         return self.node, self.item
 
 
+class SignalCursor(Struct):
+    """How far an advance has come through the signals of one name, by their serial numbers."""
+
+    taken: int = 0  # Until the commit, a search from the start would pass all that were.
+    announced: int = 0
+
+
 class Ending(Struct, frozen=True, omit_defaults=True):
     status: Literal["completed", "failed", "cancelled"]
     value: Value | None = None
@@ -143,8 +150,8 @@ class State(Protocol):
 
     def waiters(self, signal: str) -> Sequence[Waiter]: ...
 
-    def oldest_signals(self, after: Mapping[str, int]) -> Mapping[str, int]:
-        """By name, the serial number of the oldest signal that is kept after the given one, if any is."""
+    def oldest_signals(self, cursors: Mapping[str, SignalCursor]) -> Mapping[str, int]:
+        """By name, the serial number of the oldest signal not yet taken, unless its `Woken` is still to come."""
 
     def take_signal(self, name: str, serial: int) -> Value: ...
 
@@ -164,9 +171,10 @@ class TimerFired(Struct, frozen=True):
 
 
 class Woken(Struct, frozen=True):
-    """The run was started, cancelled, or sent a signal of this name."""
+    """The run was started, cancelled, or sent a signal with this name and serial number."""
 
     signal: str | None = None
+    serial: int = 0
 
 
 class Resumed(Struct, frozen=True):

@@ -31,6 +31,7 @@ from pgdurable_celery.engine.state import (
     Resumed,
     Rights,
     RunProgress,
+    SignalCursor,
     Situation,
     Subtree,
     TimerFired,
@@ -57,6 +58,7 @@ class Recorded(Struct, omit_defaults=True):
     child: str | None = None
     link: UUID | None = None  # the row by which the node waited for that child
     signal: str | None = None
+    serial: int = 0
 
 
 class Due(Struct):
@@ -322,8 +324,8 @@ class StoredRun:
         found: list[Waiter] = self._caller.call("_read_waiters", self.id, signal, into=list[Waiter])
         return found
 
-    def oldest_signals(self, after: Mapping[str, int]) -> dict[str, int]:
-        oldest: dict[str, int] = self._caller.call("_read_oldest_signals", self.id, after)
+    def oldest_signals(self, cursors: Mapping[str, SignalCursor]) -> dict[str, int]:
+        oldest: dict[str, int] = self._caller.call("_read_oldest_signals", self.id, cursors)
         return oldest
 
     def take_signal(self, name: str, serial: int) -> Value:
@@ -340,7 +342,7 @@ def _event(due: Due, recorded: Recorded) -> Event:
             return Resumed(((int(error.node, 16), error.item), recorded.value))
         return Resumed()
     if due.node is None or due.item is None or due.generation is None:
-        return Woken(recorded.signal)
+        return Woken(recorded.signal, recorded.serial)
     if due.kind == "timer":
         return TimerFired((due.node, due.item), due.generation)
     if error and recorded.child:

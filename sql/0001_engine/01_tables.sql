@@ -202,6 +202,7 @@ CREATE TABLE df._signals (
     name text NOT NULL,
     id bigint GENERATED ALWAYS AS IDENTITY,
     data json NOT NULL,
+    wake uuid NOT NULL DEFAULT gen_random_uuid(),  -- the due row that announces it
     sent_by xid8 NOT NULL DEFAULT pg_current_xact_id(),
     PRIMARY KEY (instance_id, name, id)
 );

@@ -6,10 +6,11 @@ RETURN current_setting('df.in_workflow', true) IS NOT DISTINCT FROM 'true';
 
 -- Make an advance of the run due. Notifying commits go one at a time across the whole server, so a
 -- step's never does: its worker notifies afterwards.
-CREATE FUNCTION df._wake(p_id text, p_kind text DEFAULT 'wake', p_payload json DEFAULT NULL) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+CREATE FUNCTION df._wake(
+    p_id text, p_kind text DEFAULT 'wake', p_payload json DEFAULT NULL, p_due uuid DEFAULT gen_random_uuid()
+) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    INSERT INTO df._due (instance_id, kind, payload, due_at) VALUES (p_id, p_kind, p_payload, clock_timestamp());
+    INSERT INTO df._due (id, instance_id, kind, payload, due_at) VALUES (p_due, p_id, p_kind, p_payload, clock_timestamp());
     IF df._in_workflow() THEN
         PERFORM set_config('df.woke', 'true', true);
     ELSE

@@ -15,6 +15,8 @@ END $$;
 -- Only inserts, so a signal held uncommitted blocks nothing. False if the run has ended.
 CREATE FUNCTION df._signal(p_id text, p_handle uuid, p_name text, p_value json) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+DECLARE
+    v_sent record;
 BEGIN
     PERFORM df._require(p_name <> '', 'signal_name cannot be empty');
     PERFORM df._require(octet_length(p_name) <= 1000, 'signal_name is over the limit of 1000 bytes');
@@ -23,11 +25,12 @@ BEGIN
     PERFORM p_value::jsonb;  -- Refuse now what could not be stored as the node's result.
     INSERT INTO df._signals (instance_id, name, data)
     SELECT r.id, p_name, p_value FROM df._runs r JOIN df.instances i ON i.id = r.id
-    WHERE r.id = p_id AND r.handle = p_handle AND i.status IN ('pending', 'running');
+    WHERE r.id = p_id AND r.handle = p_handle AND i.status IN ('pending', 'running')
+    RETURNING id, wake INTO v_sent;
     IF NOT FOUND THEN
         RETURN false;
     END IF;
-    PERFORM df._wake(p_id, 'wake', json_build_object('signal', p_name));
+    PERFORM df._wake(p_id, 'wake', json_build_object('signal', p_name, 'serial', v_sent.id), v_sent.wake);
     RETURN true;
 END $$;
 

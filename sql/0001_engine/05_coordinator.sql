@@ -126,14 +126,17 @@ BEGIN
     );
 END $$;
 
--- For an object of ids by name: the id of the oldest signal kept after each, where there is one.
-CREATE FUNCTION df._read_oldest_signals(p_id text, p_after json) RETURNS json LANGUAGE plpgsql
+-- By name, the id of the oldest signal after the one taken, if its wake has been announced to this
+-- advance or used up by an earlier one.
+CREATE FUNCTION df._read_oldest_signals(p_id text, p_cursors json) RETURNS json LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     RETURN (
-        SELECT coalesce(json_object_agg(a.key, oldest.id), '{}') FROM json_each_text(p_after) a, LATERAL (
-            SELECT id FROM df._signals WHERE instance_id = p_id AND name = a.key AND id > a.value::bigint ORDER BY id LIMIT 1
+        SELECT coalesce(json_object_agg(c.key, oldest.id), '{}') FROM json_each(p_cursors) c, LATERAL (
+            SELECT id, wake FROM df._signals
+            WHERE instance_id = p_id AND name = c.key AND id > (c.value ->> 'taken')::bigint ORDER BY id LIMIT 1
         ) oldest
+        WHERE oldest.id <= (c.value ->> 'announced')::bigint OR (SELECT id FROM df._due WHERE id = oldest.wake) IS NULL
     );
 END $$;
 

@@ -49,6 +49,16 @@ def test_a_signal_racing_its_wait_or_its_timeout_has_one_outcome(fleet, tag):
     assert sorted(map(int, fleet.marks(tag))) == list(range(20))
 
 
+def test_signals_that_commit_together_act_in_their_order(fleet):
+    approval = wait_for_signal("manager").named("first") >> wait_for_signal("finance")
+    run = fleet.durable.start(race(approval, wait_for_signal("reject")))
+    wait_until_running(run, "first")
+    with fleet.connect() as connection:
+        for name in ("manager", "reject", "finance"):
+            run.signal(name, connection=connection)
+    assert run.result(PATIENCE)["signal_name"] == "reject"
+
+
 def test_an_outcome_recorded_while_its_race_is_being_lost_is_kept(own_fleet, postgres, tag):
     fleet = own_fleet()
     fleet.worker(concurrency=2)

@@ -26,7 +26,7 @@ class Simulator:
         facts = Facts(run_id, uuid.uuid4(), self.plan, Value.from_python(given), attempts=3)
         self.run = Situation(facts, now=1000.0)
         self.stored, self.names, self.shown = {}, {}, {}
-        self.inbox, self.serials = defaultdict(dict), itertools.count(1)
+        self.inbox, self.wakes, self.serials = defaultdict(dict), set(), itertools.count(1)
         self.waiting, self.voided, self.issued = [], [], []
         self.due = []  # Commands that have an event, whose rows stay until it is applied.
         self.ending = None
@@ -50,11 +50,13 @@ class Simulator:
         waiting = [each.execution for each in self.waiting + self.due if each.signal == signal]
         return [Waiter(*each.key, each.generation) for each in waiting]
 
-    def oldest_signals(self, after):
-        kept = {
-            name: [serial for serial in self.inbox[name] if serial > last] for name, last in after.items()
+    def oldest_signals(self, cursors):
+        oldest = {name: min(self.inbox[name]) for name in cursors if self.inbox[name]}
+        return {
+            name: serial
+            for name, serial in oldest.items()
+            if serial <= cursors[name].announced or Woken(name, serial) not in self.wakes
         }
-        return {name: serials[0] for name, serials in kept.items() if serials}
 
     def take_signal(self, name, serial):
         return self.inbox[name].pop(serial)
@@ -65,6 +67,7 @@ class Simulator:
         if self.ending:
             return
         changes, self.due = advance(self.run, self, events), []
+        self.wakes -= {event for event in events if isinstance(event, Woken)}
         for subtree in changes.abandoned:
             self.voided += [each for each in self.waiting if holds(subtree, *each.execution.key)]
             self.waiting = [each for each in self.waiting if not holds(subtree, *each.execution.key)]
@@ -113,8 +116,10 @@ class Simulator:
 
     def send(self, name, data=None):
         """Keep a signal, and return the event that tells of it."""
-        self.inbox[name][next(self.serials)] = Value.from_python(data)
-        return Woken(name)
+        wake = Woken(name, next(self.serials))
+        self.inbox[name][wake.serial] = Value.from_python(data)
+        self.wakes.add(wake)
+        return wake
 
     def signal(self, name, data=None):
         self.apply([self.send(name, data)])

@@ -141,6 +141,16 @@ def test_a_signal_does_not_overtake_an_outcome_on_the_back_of_another():
     assert run.ending.value.data == "first"
 
 
+@pytest.mark.parametrize("second", ["manager", "finance"])
+@pytest.mark.parametrize("in_first_advance", [1, 2, 3])
+def test_signals_act_in_their_order_however_they_are_batched(second, in_first_advance):
+    run = Simulator(race(wait_for_signal("manager") >> wait_for_signal(second), wait_for_signal("reject")))
+    events = [run.send(name) for name in ("manager", "reject", second)]
+    run.apply(events[:in_first_advance])
+    run.apply(events[in_first_advance:])
+    assert run.ending.value.data["signal_name"] == "reject"
+
+
 def test_a_wait_that_begins_on_a_signal_needs_the_next_one():
     run = Simulator(join(wait_for_signal("go") >> wait_for_signal("go"), wait_for_signal("go")))
     run.signal("go", 1)

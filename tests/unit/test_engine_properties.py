@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from pgdurable_celery import join, race, seq, wait_for_signal
 from tests.support.random_graphs import drive, random_case, random_tree, to_graph
 from tests.support.simulator import Simulator
 
@@ -110,3 +111,24 @@ def test_a_failed_run_undoes_every_step_that_completed(block):
                 and node == place.number + 1
             }
             assert done == {each.execution.key for each in simulator.issued if each.is_undo}, seed
+
+
+def random_waits(rng, depth):
+    if not depth:
+        return wait_for_signal(rng.choice("abc"))
+    return rng.choice([seq, join, race])(*(random_waits(rng, rng.randrange(depth)) for _ in range(2)))
+
+
+def test_how_signals_are_batched_changes_nothing():
+    for seed in range(300):
+        rng = random.Random(seed)
+        graph, names = random_waits(rng, 5), rng.choices("abc", k=12)
+        singly, batched = Simulator(graph), Simulator(graph)
+        for order, name in enumerate(names):
+            singly.signal(name, order)
+        events = [batched.send(name, order) for order, name in enumerate(names)]
+        split = rng.randrange(len(events))
+        batched.apply(events[:split])
+        batched.apply(events[split:])
+        assert batched.stored.keys() == singly.stored.keys(), seed
+        assert all(batched.stored[key].value == each.value for key, each in singly.stored.items()), seed
