@@ -17,7 +17,7 @@ from uuid import UUID
 import msgspec
 import psycopg
 from billiard.common import terminate_handler_fired  # type: ignore[attr-defined]
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from pgdurable_celery.activities.failures import Abandoned
@@ -95,6 +95,13 @@ class Shortcut(Struct, frozen=True):
     unanswered: Callable[[], None]
 
 
+class Claim(Struct, frozen=True):
+    """Made before it is asked for, since a process can be frozen while the answer waits to be read."""
+
+    token: UUID = field(default_factory=uuid.uuid4)
+    asked_at: float = field(default_factory=time.monotonic)
+
+
 class _Seized(Struct):
     call: AnyCall
     attempt: int
@@ -104,35 +111,35 @@ class _Seized(Struct):
 class Attempt:
     """Each method that records raises `Abandoned` if the record was refused or could not be made."""
 
-    def __init__(self, runtime: Runtime, ticket: Ticket, token: UUID, call: AnyCall, retries: int) -> None:
+    def __init__(self, runtime: Runtime, ticket: Ticket, claim: Claim, call: AnyCall, retries: int) -> None:
         self.runtime = runtime
         self.database = runtime.database
         self.settings = runtime.settings
         self.ticket = ticket
-        self.token = token
+        self.token = claim.token
         self.call = call
         self.retries = retries
         self.is_settled = False
         self.shortcut: Callable[[Session, Value], Shortcut | None] | None = None
         #: Called before the message of a retry is made.
         self.before_retry: Callable[[], None] = lambda: None
-        self._claimed_at = time.monotonic()
+        self._asked_at = claim.asked_at
 
     @classmethod
     def claim(cls, runtime: Runtime, ticket: Ticket, retries: int) -> Attempt | Literal["early"] | None:
-        token, call = _take(
+        claim, call = _take(
             runtime, ticket.id, "_claim", ticket.attempt, retries, into=AnyCall | Literal["early"] | None
         )
-        return call if call is None or call == "early" else cls(runtime, ticket, token, call, retries)
+        return call if call is None or call == "early" else cls(runtime, ticket, claim, call, retries)
 
     @classmethod
     def seize(cls, runtime: Runtime, work: UUID, attempt: int | None) -> Attempt | None:
         """Take over an attempt that has ended out of its guard's sight."""
-        token, seized = _take(runtime, work, "_seize", attempt, into=_Seized | None)
+        claim, seized = _take(runtime, work, "_seize", attempt, into=_Seized | None)
         if seized is None:
             return None
         ticket = Ticket.for_call(work, seized.call, seized.attempt, runtime.queue)
-        return cls(runtime, ticket, token, seized.call, seized.retries)
+        return cls(runtime, ticket, claim, seized.call, seized.retries)
 
     @property
     def step(self) -> Step:
@@ -141,14 +148,16 @@ class Attempt:
 
     def begin(self) -> None:
         """Publishing, or a frozen process, can leave time for a cancel or a lost lease since the claim."""
-        if time.monotonic() - self._claimed_at < _FRESH:
-            return
-        try:
-            is_unwanted = self.database.call("_unwanted", {str(self.ticket.id): self.token})
-        except TRANSIENT as error:
-            raise Abandoned(error) from error
-        if is_unwanted:
-            raise Abandoned("the node is no longer wanted, and does not start")
+        asked_at, is_good_for = self._asked_at, _FRESH
+        while (now := time.monotonic()) - asked_at >= is_good_for:
+            # This answer can go stale too. It gets longer, or a slow database would be asked for ever.
+            asked_at, is_good_for = now, self.settings.lease / 2
+            try:
+                is_unwanted = self.database.call("_unwanted", {str(self.ticket.id): self.token})
+            except TRANSIENT as error:
+                raise Abandoned(error) from error
+            if is_unwanted:
+                raise Abandoned("the node is no longer wanted, and does not start")
 
     def watching(self, session: Session) -> contextlib.AbstractContextManager[None]:
         return self.runtime.watchdog.watching(self.ticket.id, self.token, session)
@@ -317,12 +326,12 @@ class Attempt:
         self.is_settled = True
 
 
-def _take(runtime: Runtime, work: UUID, function: str, *which: object, into: Any) -> tuple[UUID, Any]:
-    def take() -> tuple[UUID, Any]:
-        token = uuid.uuid4()
-        with runtime.watchdog.claiming(token):
-            return token, runtime.database.call(
-                function, work, *which, token, runtime.worker_id, os.getpid(), into=into
+def _take(runtime: Runtime, work: UUID, function: str, *which: object, into: Any) -> tuple[Claim, Any]:
+    def take() -> tuple[Claim, Any]:
+        claim = Claim()
+        with runtime.watchdog.claiming(claim.token):
+            return claim, runtime.database.call(
+                function, work, *which, claim.token, runtime.worker_id, os.getpid(), into=into
             )
 
     return write_status(take)

@@ -21,7 +21,7 @@ from pgdurable_celery.graph.values import Value
 from pgdurable_celery.store.connections import COMMIT, Session, begin
 from pgdurable_celery.store.coordination import Locked, Overtaken, StoredRun
 from pgdurable_celery.worker import messages, run_ahead
-from pgdurable_celery.worker.attempts import Attempt, Shortcut
+from pgdurable_celery.worker.attempts import Attempt, Claim, Shortcut
 from pgdurable_celery.worker.dispatch import Ahead, Dispatch
 from pgdurable_celery.worker.events import Announcer
 from pgdurable_celery.worker.messages import Message
@@ -66,12 +66,12 @@ class Coordinator:
     def work_through_pool(self, pooled_by: float | None) -> None:
         """A lane that comes after its work has been taken does nothing, so lanes never pile up."""
         with self._leaving_it_to_recovery():
-            token = uuid.uuid4()
-            with self._runtime.watchdog.claiming(token):
+            claim = Claim()
+            with self._runtime.watchdog.claiming(claim.token):
                 pooled = self._runtime.database.call(
-                    "_take_pooled", self._run.id, pooled_by, *self._claimant(token), into=_Pooled | None
+                    "_take_pooled", self._run.id, pooled_by, *self._claimant(claim), into=_Pooled | None
                 )
-            self._took(token, pooled)
+            self._took(claim, pooled)
             self._follow(self._next)
 
     @contextlib.contextmanager
@@ -179,26 +179,26 @@ class Coordinator:
     def _record_and_take(self, work: uuid.UUID, _: Session, __: Value) -> Shortcut | None:
         if not self._is_in_slice:
             return None
-        token = uuid.uuid4()
+        claim = Claim()
         return Shortcut(
             "_record_and_take",
-            (self._run.id, *self._claimant(token)),
+            (self._run.id, *self._claimant(claim)),
             _Pooled | None,
-            functools.partial(self._took, token, after=work),
-            functools.partial(self._runtime.watchdog.disown, token),
+            functools.partial(self._took, claim, after=work),
+            functools.partial(self._runtime.watchdog.disown, claim.token),
         )
 
-    def _claimant(self, token: uuid.UUID) -> tuple[object, ...]:
-        return token, self._runtime.worker_id, os.getpid()
+    def _claimant(self, claim: Claim) -> tuple[object, ...]:
+        return claim.token, self._runtime.worker_id, os.getpid()
 
-    def _took(self, token: uuid.UUID, pooled: _Pooled | None, after: uuid.UUID | None = None) -> None:
+    def _took(self, claim: Claim, pooled: _Pooled | None, after: uuid.UUID | None = None) -> None:
         runtime, self._has_emptied_pool = self._runtime, pooled is None
         if pooled:
             with contextlib.suppress(Exception):  # Routing runs the user's code.
                 message = Message.of(runtime, pooled.id, pooled.call, attempt=1, retries=0)
                 if run_ahead.is_possible(runtime, message):
-                    attempt = Attempt(runtime, message.ticket, token, pooled.call, retries=0)
+                    attempt = Attempt(runtime, message.ticket, claim, pooled.call, retries=0)
                     ahead = Ahead(message, attempt, is_lane=True, after=after)
                     self._next = Dispatch(runtime, self._run.id, ahead=ahead)
                     return
-            runtime.watchdog.disown(token)  # It then gets a message of its own.
+            runtime.watchdog.disown(claim.token)  # It then gets a message of its own.

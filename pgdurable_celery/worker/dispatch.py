@@ -24,7 +24,7 @@ from pgdurable_celery.errors import NodeError
 from pgdurable_celery.graph.values import storable_text
 from pgdurable_celery.store.coordination import Due, DueRow, Locked
 from pgdurable_celery.worker import messages, reports, run_ahead
-from pgdurable_celery.worker.attempts import Attempt
+from pgdurable_celery.worker.attempts import Attempt, Claim
 from pgdurable_celery.worker.messages import Message
 from pgdurable_celery.worker.relay import POLL
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime
@@ -126,8 +126,9 @@ class Dispatch(Struct):
         row.due_at, chord = None, (command and command.join) or row.id
         can_run_here = runtime.settings.run_ahead and run_ahead.is_possible(runtime, message)
         if can_run_here and self.may_run_ahead and not self.ahead:
-            row.token, row.worker, row.pid = uuid.uuid4(), runtime.worker_id, os.getpid()
-            self.ahead = Ahead(message, Attempt(runtime, message.ticket, row.token, call, retries), command)
+            claim = Claim()
+            row.token, row.worker, row.pid = claim.token, runtime.worker_id, os.getpid()
+            self.ahead = Ahead(message, Attempt(runtime, message.ticket, claim, call, retries), command)
         elif message.is_opaque:
             row.opaque_queue, row.due_at = message.ticket.queue, self.now + runtime.settings.opaque_deadline
             self.chords.setdefault(row.id, []).append(message)

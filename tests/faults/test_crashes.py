@@ -1,5 +1,6 @@
 """Processes and servers that die."""
 
+import re
 import signal
 import sys
 import time
@@ -29,6 +30,24 @@ def crash(body, headers, **_):
             os.kill(os.getpid(), signal.SIGKILL)
 """
 
+FREEZE_BEFORE_READING_ANSWER = """
+import os, signal, time
+from pgdurable_celery.store.connections import Session
+from tests.support.tasks import write_mark
+
+call, awaited = Session.call, os.environ["PGDURABLE_FREEZE_AT"]
+
+def call_and_freeze(self, function, *args, **options):
+    answer = call(self, function, *args, **options)
+    if function == awaited and write_mark("frozen") == 1:
+        os.killpg(0, signal.SIGSTOP)
+    elif function == "_claim":
+        time.sleep(0.1)  # So slow that it is checked again.
+    return answer
+
+Session.call = call_and_freeze
+"""
+
 
 def test_a_step_that_kills_its_process_every_time_fails_and_others_go_on(own_fleet, tag):
     fleet = own_fleet(max_deaths=3)
@@ -54,6 +73,30 @@ def test_a_frozen_workers_open_transaction_times_out(own_fleet, tag):
     fleet.worker(concurrency=1)  # Its attempt waits for the lock, which the frozen one now holds.
     assert (run.wait(PATIENCE), len(fleet.marks(tag))) == ("completed", 1)
     frozen.send(signal.SIGCONT)
+
+
+@pytest.mark.parametrize(
+    ("function", "run_ahead"),
+    [
+        ("_claim", 0),
+        ("_unwanted", 0),
+        ("_save", 60),
+        ("_record_and_save", 60),
+        ("_record_and_take", 60),
+        ("_take_pooled", 1e-6),
+    ],
+)
+def test_a_worker_frozen_as_it_claims_a_task_does_not_start_it_later(own_fleet, tag, function, run_ahead):
+    fleet = own_fleet(lease=1, run_ahead=run_ahead)
+    frozen = fleet.worker(setup=FREEZE_BEFORE_READING_ANSWER, concurrency=1, freeze_at=function)
+    mark = task(tasks.mark, tag)
+    run = fleet.durable.start(seq(mark, mark, join(mark, mark, mark)))
+    until(lambda: fleet.marks("frozen"))
+    fleet.worker(concurrency=1)
+    run.result(PATIENCE)
+    frozen.send(signal.SIGCONT)
+    until(lambda: re.search("does not start|outcome was dropped", frozen.output()))
+    assert len(fleet.marks(tag)) == 5
 
 
 def test_a_crash_between_any_commit_and_its_publish_loses_nothing(own_fleet):
