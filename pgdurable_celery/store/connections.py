@@ -89,10 +89,15 @@ class Session:
     def call(
         self, function: str, *args: object, into: Any = Any, before: Statements = (), after: Statements = ()
     ) -> Any:
-        """The arguments are bound, which keeps them out of pg_stat_activity and the server's error log."""
+        return self.query(_call_of(function, len(args)), *args, into=into, before=before, after=after)
+
+    def query(
+        self, sql: str, *args: object, into: Any = Any, before: Statements = (), after: Statements = ()
+    ) -> Any:
+        """Read one JSON value. Bound arguments stay out of pg_stat_activity and the server's error log."""
         texts = [None if text is None else text.encode() for text in map(as_argument, args)]
-        answer, *_ = self.pipeline(before, _call_of(function, len(args)), texts, after)
-        return codec.load_as(into, answer.get_value(0, 0) or b"null")
+        answer, *_ = self.pipeline(before, sql, texts, after)
+        return codec.load_as(into, (answer.ntuples and answer.get_value(0, 0)) or b"null")
 
     def pipeline(
         self,

@@ -22,8 +22,9 @@ from pgdurable_celery.store.connections import Database
 from pgdurable_celery.store.coordination import Due, DueRow, StoredRun
 from pgdurable_celery.testing import steps
 from pgdurable_celery.testing.transaction import Transaction
-from pgdurable_celery.worker.attempts import Attempt, Ticket
+from pgdurable_celery.worker.attempts import Attempt
 from pgdurable_celery.worker.runtime import Runtime
+from pgdurable_celery.worker.tickets import Ticket
 
 MAX_TURNS = 20_000
 

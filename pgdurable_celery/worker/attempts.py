@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 from uuid import UUID
 
-import msgspec
 import psycopg
 from billiard.common import terminate_handler_fired  # type: ignore[attr-defined]
 from msgspec import Struct, field
@@ -28,40 +27,14 @@ from pgdurable_celery.graph.values import Value
 from pgdurable_celery.store.connections import BEGIN, COMMIT, Session, Statements
 from pgdurable_celery.store.coordination import Recorded
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
+from pgdurable_celery.worker.tickets import Ticket
 
 logger = logging.getLogger(__name__)
 
-HEADER = "pgdurable"
 #: A longer wait is left to the relay, so that no worker holds a message through it.
 MAX_COUNTDOWN = 2.0
 _FRESH = 0.05
 REFUSED = "DF003"
-
-
-class Ticket(Struct, frozen=True):
-    """The header that makes a message a node's. It gives no right: a claim must still be won."""
-
-    id: UUID
-    run: str
-    node: str
-    attempt: int
-    queue: str
-    idempotency_key: str
-    shares_chord: bool = False
-
-    @classmethod
-    def for_call(cls, work: UUID, call: AnyCall, attempt: int, queue: str) -> Ticket:
-        return cls(work, call.run, call.node, attempt, queue, call.idempotency_key)
-
-    def to_header(self) -> dict[str, Any]:
-        header: dict[str, Any] = msgspec.to_builtins(self)
-        return header
-
-    @classmethod
-    def of(cls, task_id: str | None, headers: dict[str, Any] | None) -> Ticket | None:
-        header = headers.get(HEADER) if headers else None
-        # A task may pass its headers on to tasks of its own, which are no nodes.
-        return msgspec.convert(header, cls) if header and header["id"] == task_id else None
 
 
 @dataclass(frozen=True)

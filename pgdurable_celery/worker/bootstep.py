@@ -7,11 +7,12 @@ import functools
 import logging
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import billiard
 from celery import bootsteps, current_app, signals
+from celery.app.task import Context
 from celery.app.trace import build_tracer
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
 
@@ -19,12 +20,12 @@ from pgdurable_celery.errors import NodeError
 from pgdurable_celery.settings import Settings
 from pgdurable_celery.store.connections import Database
 from pgdurable_celery.worker import guard, logs, messages, reports, tasks
-from pgdurable_celery.worker.attempts import Ticket
 from pgdurable_celery.worker.leases import Keeper
 from pgdurable_celery.worker.relay import Relay
 from pgdurable_celery.worker.retention import Retention
 from pgdurable_celery.worker.runtime import WORKER_ID, Profile, Runtime
 from pgdurable_celery.worker.schedules import Schedule, Scheduler
+from pgdurable_celery.worker.tickets import Obsolete, Ticket, is_work_id, recognise
 
 logger = logging.getLogger(__name__)
 
@@ -65,16 +66,17 @@ def _prepare_process(runtime: Runtime) -> None:
     def failed_before_guard(sender: Any, exception: BaseException, **_: object) -> None:
         """Such as in the task's `before_start`."""
         request = sender.request
-        ticket = Ticket.of(request.id, request.headers)
         if (
-            ticket
-            and sender.app is runtime.app
-            and not guard.attempt_of(request)
-            and not isinstance(exception, WorkerLostError)
+            sender.app is not runtime.app
+            or guard.attempt_of(request)
+            or isinstance(exception, WorkerLostError)
         ):
-            ahead = guard.AHEAD.get()
-            is_claimed = ahead and ahead.ticket.id == ticket.id
-            _fail(runtime, ticket.id, None if is_claimed else ticket.attempt, exception)
+            return
+        with contextlib.suppress(Obsolete):
+            if ahead := guard.ahead_of(request):
+                _fail(runtime, ahead.ticket.id, None, exception)
+            elif ticket := recognise(runtime, sender.name, request):
+                _fail(runtime, ticket.id, ticket.attempt, exception)
 
     signals.task_failure.connect(failed_before_guard, weak=False)
 
@@ -169,19 +171,31 @@ class _Step(bootsteps.StartStopStep):
                 self.keeper.reports.append(lambda: _fail(self.runtime, work, None, exception))
 
     def revoked(self, request: Any, expired: bool, terminated: bool, **_: object) -> None:
-        if ticket := Ticket.of(request.id, request.headers):
-            # Not retried: the task's id stays revoked.
-            error = NodeError(
-                "TaskRevokedError", "the task expired before it began" if expired else "the task was revoked"
-            )
-            attempt = None if terminated else ticket.attempt
-            self.keeper.reports.append(
-                lambda: _fail(self.runtime, ticket.id, attempt, error, may_retry=False)
-            )
+        # Not retried: the task's id stays revoked.
+        error = NodeError(
+            "TaskRevokedError", "the task expired before it began" if expired else "the task was revoked"
+        )
+        self._report(
+            request,
+            lambda ticket: _fail(
+                self.runtime, ticket.id, None if terminated else ticket.attempt, error, may_retry=False
+            ),
+        )
 
-    def unknown(self, message: Any, id: str, **_: object) -> None:
-        if ticket := Ticket.of(id, message.headers):
-            patience = self.runtime.settings.unknown_task_timeout
-            self.keeper.reports.append(
-                lambda: self.runtime.database.call("_record_unknown", ticket.id, ticket.attempt, patience)
-            )
+    def unknown(self, message: Any, name: str, id: str, **_: object) -> None:
+        patience = self.runtime.settings.unknown_task_timeout
+        self._report(
+            Context({**(message.headers or {}), "task": name, "id": id}),
+            lambda ticket: self.runtime.database.call("_record_unknown", ticket.id, ticket.attempt, patience),
+        )
+
+    def _report(self, request: Any, record: Callable[[Ticket], object]) -> None:
+        """Have the keeper record what became of a message, if that was a node's."""
+
+        def report() -> None:
+            with contextlib.suppress(Obsolete):
+                if ticket := recognise(self.runtime, request.task, request):
+                    record(ticket)
+
+        if Ticket.of(request) or is_work_id(request.id, request.task):
+            self.keeper.reports.append(report)

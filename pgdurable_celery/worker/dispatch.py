@@ -28,6 +28,7 @@ from pgdurable_celery.worker.attempts import Attempt, Claim
 from pgdurable_celery.worker.messages import Message
 from pgdurable_celery.worker.relay import POLL
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime
+from pgdurable_celery.worker.tickets import new_work_id
 
 #: The most nodes that are left to one slot.
 FEW = 16
@@ -87,7 +88,9 @@ class Dispatch(Struct):
             if not abandoned.hold(due.node or 0, due.item or ()):
                 self._plan_again(due)
         for command in changes.commands:
-            self.rows.append(row := DueRow.of(command, uuid.uuid4()))
+            self.rows.append(
+                row := DueRow.of(command, new_work_id(command.call) if command.call else uuid.uuid4())
+            )
             if command.call and not (command.due_at and command.due_at > self.now):
                 self._place(row, command.call, command=command)
         self._plan_pool(has_lanes=locked.has_pool)

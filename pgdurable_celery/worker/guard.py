@@ -23,8 +23,9 @@ from pgdurable_celery.activities.failures import Abandoned, describe
 from pgdurable_celery.engine.calls import TaskCall
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.worker import errbacks, messages
-from pgdurable_celery.worker.attempts import CURRENT_STEP, HEADER, MAX_COUNTDOWN, Attempt, Ticket
+from pgdurable_celery.worker.attempts import CURRENT_STEP, MAX_COUNTDOWN, Attempt
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime
+from pgdurable_celery.worker.tickets import HEADER, Obsolete, Ticket, recognise
 
 logger = logging.getLogger(__name__)
 
@@ -58,14 +59,18 @@ def attempt_of(request: Any) -> Attempt | None:
     return attempt
 
 
+def ahead_of(request: Any) -> Attempt | None:
+    """The attempt that this slot claimed before it made the request."""
+    ahead = AHEAD.get()
+    return ahead if ahead and str(ahead.ticket.id) == request.id else None
+
+
 def _run(runtime: Runtime, task: Any, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     request = task.request
-    ticket = Ticket.of(request.id, request.headers)
-    if ticket is None or attempt_of(request):
+    attempt = None if attempt_of(request) else _take_up(runtime, task)
+    if attempt is None:
         return body(*args, **kwargs)
-    ahead = AHEAD.get()
-    attempt = ahead if ahead and ahead.ticket.id == ticket.id else _claim(runtime, ticket, request.retries)
-    request._pgdurable_attempt = attempt
+    request._pgdurable_attempt, ticket = attempt, attempt.ticket
     if isinstance(attempt.call, TaskCall) and attempt.call.failure:
         args = errbacks.arguments(task, attempt.call.failure, args, kwargs)
     step = CURRENT_STEP.set(attempt.step)
@@ -73,7 +78,7 @@ def _run(runtime: Runtime, task: Any, body: Callable[..., Any], args: Any, kwarg
         attempt.begin()
         call = attempt.call
         with tracing.span(task.name, call.trace, run=call.run, node=call.node, attempt=ticket.attempt):
-            return _Ending(task, attempt, is_ahead=attempt is ahead).of(
+            return _Ending(task, attempt, is_ahead=attempt is AHEAD.get()).of(
                 functools.partial(body, *args, **kwargs)
             )
     except Abandoned as reason:
@@ -85,20 +90,28 @@ def _run(runtime: Runtime, task: Any, body: Callable[..., Any], args: Any, kwarg
         attempt.close()
 
 
-def _claim(runtime: Runtime, ticket: Ticket, retries: int) -> Attempt:
-    """A message that loses is ignored, which keeps it out of its chord's count."""
-    give_up_at = time.monotonic() + _EARLY_RETRY_PATIENCE
+def _take_up(runtime: Runtime, task: Any) -> Attempt | None:
+    """None if the request is no node's. A message that loses is ignored, which keeps it out of its chord's count."""
+    request = task.request
+    if ahead := ahead_of(request):
+        return ahead
     try:
-        while (
-            attempt := Attempt.claim(runtime, ticket, retries)
-        ) == "early" and time.monotonic() < give_up_at:
-            time.sleep(0.02)
+        ticket = recognise(runtime, task.name, request)
+        return _claim(runtime, ticket, request.retries) if ticket else None
     except TRANSIENT as error:
-        logger.warning("Run %s: a node could not be claimed, and will be sent again: %s", ticket.run, error)
+        logger.warning("Task %s could not be claimed, and will be sent again: %s", request.id, error)
         raise Ignore from None
+    except Obsolete:
+        logger.debug("Task %s is a late or duplicate message, and is ignored", request.id)
+        raise Ignore from None
+
+
+def _claim(runtime: Runtime, ticket: Ticket, retries: int) -> Attempt:
+    give_up_at = time.monotonic() + _EARLY_RETRY_PATIENCE
+    while (attempt := Attempt.claim(runtime, ticket, retries)) == "early" and time.monotonic() < give_up_at:
+        time.sleep(0.02)
     if not isinstance(attempt, Attempt):
-        logger.debug("Run %s: ignoring a late or duplicate message", ticket.run)
-        raise Ignore
+        raise Obsolete
     return attempt
 
 
@@ -147,11 +160,9 @@ class _Ending:
             return
         # What Task.retry does, less its limit on retries, which would stick to the shared task.
         if wait <= MAX_COUNTDOWN:
-            request, ticket = self.task.request, replace(attempt.ticket, attempt=attempt.ticket.attempt + 1)
-            headers = request.headers | {HEADER: ticket.to_header()}
-            again = self.task.signature_from_request(
-                request, countdown=wait, retries=attempt.next_retries, headers=headers
-            )
+            ticket = replace(attempt.ticket, attempt=attempt.ticket.attempt + 1)
+            again = self.task.signature_from_request(countdown=wait, retries=attempt.next_retries)
+            _attach(ticket, again)
             with messages.best_effort(ticket.run):
                 again.apply_async()
         raise Retry(exc=error, when=wait) from error  # type: ignore[arg-type]
@@ -202,4 +213,9 @@ def _signature_for_retry(task: Any, make: Callable[..., Any], *args: Any, **opti
     if attempt:
         attempt.before_retry()
         signature.set(kwargsrepr=messages.searchable(attempt.call, signature.kwargs))
+        _attach(attempt.ticket, signature)  # Celery copies `request.headers`, which may not show it.
     return signature
+
+
+def _attach(ticket: Ticket, signature: Any) -> None:
+    signature.set(headers={**(signature.options.get("headers") or {}), HEADER: ticket.to_header()})

@@ -8,7 +8,7 @@ import logging
 from celery import current_task
 from celery.utils.log import ColorFormatter
 
-from pgdurable_celery.worker.attempts import Ticket
+from pgdurable_celery.worker.tickets import Ticket
 
 
 def install() -> None:
@@ -23,7 +23,7 @@ def install() -> None:
 
 def _add_attributes(record: logging.LogRecord) -> bool:
     request = current_task.request if current_task else None
-    ticket = Ticket.of(request.id, request.headers) if request else None
+    ticket = Ticket.of(request) if request else None
     record.pgdurable_run, record.pgdurable_node = (ticket.run, ticket.node) if ticket else (None, None)
     return True
 

@@ -19,11 +19,11 @@ from celery.utils.saferepr import saferepr
 from kombu.exceptions import OperationalError
 from msgspec import Struct
 
-from pgdurable_celery.engine.calls import AnyCall, SqlCall, TaskCall
+from pgdurable_celery.engine.calls import AnyCall, TaskCall
 from pgdurable_celery.errors import BadValue
 from pgdurable_celery.worker import runtime as names
-from pgdurable_celery.worker.attempts import HEADER, Ticket
 from pgdurable_celery.worker.runtime import Runtime
+from pgdurable_celery.worker.tickets import HEADER, Ticket, task_of
 
 logger = logging.getLogger(__name__)
 
@@ -69,14 +69,13 @@ class Message(Struct):
 
     @classmethod
     def of(cls, runtime: Runtime, work: uuid.UUID, call: AnyCall, attempt: int, retries: int) -> Message:
-        options = dict(call.options)
+        name, options = task_of(call), dict(call.options)
         if reserved := _RESERVED_HEADERS & options.get("headers", {}).keys():
             raise BadValue(f"the header {min(reserved)!r} is Celery's own, and cannot be set")
         if isinstance(call, TaskCall):
-            name, (args, kwargs) = call.name, call.arguments.to_python()
+            args, kwargs = call.arguments.to_python()
             args = [call.failure.task_id, *args] if call.failure else args
         else:
-            name = names.SQL_TASK if isinstance(call, SqlCall) else names.HTTP_TASK
             args, kwargs = [], {"run": call.run, "node": call.node}
             options.setdefault("queue", runtime.queue)
         is_default = not (call.options or isinstance(call, TaskCall))

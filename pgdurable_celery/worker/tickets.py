@@ -1,0 +1,100 @@
+"""Telling a node's message from any other, whatever the app's own handlers have done to it."""
+
+from __future__ import annotations
+
+import contextlib
+import uuid
+import zlib
+from typing import Any
+from uuid import UUID
+
+import msgspec
+from msgspec import Struct
+
+from pgdurable_celery.engine.calls import AnyCall, SqlCall, TaskCall
+from pgdurable_celery.worker.runtime import HTTP_TASK, SQL_TASK, Runtime
+
+HEADER = "pgdurable"
+
+_WORK = """
+SELECT json_build_object('call', payload, 'attempt', attempt, 'is_replaced', is_opaque AND claimed_at IS NOT NULL)
+FROM df._due WHERE id = $1 AND kind = 'work'
+"""
+
+
+class Ticket(Struct, frozen=True):
+    """The header that makes a message a node's. It gives no right: a claim must still be won."""
+
+    id: UUID
+    run: str
+    node: str
+    attempt: int
+    queue: str
+    idempotency_key: str
+    shares_chord: bool = False
+
+    @classmethod
+    def for_call(cls, work: UUID, call: AnyCall, attempt: int, queue: str) -> Ticket:
+        return cls(work, call.run, call.node, attempt, queue, call.idempotency_key)
+
+    def to_header(self) -> dict[str, Any]:
+        header: dict[str, Any] = msgspec.to_builtins(self)
+        return header
+
+    @classmethod
+    def of(cls, request: Any) -> Ticket | None:
+        """Tracing agents add a header named `headers`, which then hides all others from `request.headers`."""
+        for headers in (request, request.headers or {}):
+            if header := headers.get(HEADER):
+                with contextlib.suppress(msgspec.ValidationError):
+                    ticket = msgspec.convert(header, cls)
+                    # A task may pass its headers on to tasks of its own, which are no nodes.
+                    return ticket if str(ticket.id) == request.id else None
+        return None
+
+
+class Obsolete(Exception):
+    """The message was a node's, and that node has ended."""
+
+
+class _Work(Struct):
+    call: AnyCall
+    attempt: int
+    is_replaced: bool
+
+
+def recognise(runtime: Runtime, task: str, request: Any) -> Ticket | None:
+    """The request's ticket, from the database if the message has lost it. Raises `Obsolete`."""
+    if ticket := Ticket.of(request):
+        return ticket
+    # A task's replacement has its id, and reports by links.
+    if request.replaced_task_nesting or not is_work_id(request.id, task):
+        return None
+    with runtime.database.session() as session:
+        work = session.query(_WORK, request.id, into=_Work | None)
+    if work is None:
+        raise Obsolete
+    queue = (request.delivery_info or {}).get("routing_key") or runtime.queue
+    return None if work.is_replaced else Ticket.for_call(UUID(request.id), work.call, work.attempt, queue)
+
+
+def task_of(call: AnyCall) -> str:
+    return call.name if isinstance(call, TaskCall) else SQL_TASK if isinstance(call, SqlCall) else HTTP_TASK
+
+
+def new_work_id(call: AnyCall) -> UUID:
+    """It ends in a checksum, by which a message that has lost its header is still known for a node's."""
+    random = str(uuid.uuid4())[:-8]
+    # Version 8 is for layouts of one's own, so no id that Celery makes can match by chance.
+    random = f"{random[:14]}8{random[15:]}"
+    return UUID(random + _checksum(random, task_of(call)))
+
+
+def is_work_id(task_id: object, task: str) -> bool:
+    return (
+        isinstance(task_id, str) and task_id[14:15] == "8" and task_id[-8:] == _checksum(task_id[:-8], task)
+    )
+
+
+def _checksum(random: str, task: str) -> str:
+    return f"{zlib.crc32(f'{random} {task}'.encode()):08x}"
