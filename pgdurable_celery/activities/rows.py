@@ -13,7 +13,7 @@ from psycopg.adapt import Transformer
 from psycopg.pq import Format
 
 from pgdurable_celery.graph import codec
-from pgdurable_celery.graph.values import Shape, Value
+from pgdurable_celery.graph.values import Shape, Value, read_json
 
 _VOID = 2278
 _TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\d) ([\d:.]+)(?:([+-]\d\d)(:\d\d(?::\d\d)?)?)?")
@@ -77,8 +77,8 @@ _READERS: dict[str, Callable[[str], object]] = {
     "oid": int,
     "real": _float,
     "double precision": _float,
-    "json": codec.loads,
-    "jsonb": codec.loads,
+    "json": read_json,
+    "jsonb": read_json,
     "timestamp with time zone": _timestamp,
     "timestamp without time zone": _timestamp,
     "void": lambda _: None,

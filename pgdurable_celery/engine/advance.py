@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
@@ -23,9 +24,9 @@ from pgdurable_celery.engine.state import (
     Woken,
 )
 from pgdurable_celery.engine.turn import Entry, Turn, encloses
-from pgdurable_celery.errors import BadValue, NodeError
+from pgdurable_celery.errors import NodeError
 from pgdurable_celery.graph import configs
-from pgdurable_celery.graph.values import NULL, Value
+from pgdurable_celery.graph.values import NULL, Value, ascii_text, storable_text
 
 BEHAVIOURS: dict[str, type[Behaviour]] = {
     "SQL": leaves.Work,
@@ -64,9 +65,7 @@ class _Advance:
         self.supplied: dict[Key, Value] = {}
         self.mailbox = Mailbox(turn)
         self.ending: Ending | None = None  # unless it completes
-        run = turn.run
-        # A cancel does not stop undo steps, unless it is one that wants none.
-        self.is_cancelling = run.cancel_reason is not None and not (run.progress.undo_begun and run.has_undo)
+        self.stop = _stop_of(turn.run)
 
     def apply(self, events: Sequence[Event]) -> Changes:
         turn = self.turn
@@ -77,11 +76,7 @@ class _Advance:
         self.supplied = dict(
             event.supplied for event in events if isinstance(event, Resumed) and event.supplied
         )
-        if (
-            not self.is_cancelling
-            and (root is None or root.status == "pending")
-            and not turn.progress.undo_begun
-        ):
+        if not self.stop and (root is None or root.status == "pending") and not turn.progress.undo_begun:
             turn.schedule(Entry(*ROOT, (1 + turn.run.resumes,), is_resumed=root is not None))
             self._settle()
         for event in events:
@@ -90,16 +85,16 @@ class _Advance:
             elif isinstance(event, Woken) and event.signal:
                 self.mailbox.announce(event.signal, event.serial)
                 self._deliver_signals()
-        if self.is_cancelling:
+        if self.stop:
             turn.abandon(turn.plan.root, ())
-            self.ending = Ending("cancelled", error=NodeError("Cancelled", turn.run.cancel_reason or ""))
+            self.ending = self.stop
         else:
             self._deliver_signals()
             for event in events:  # Timers go last: whatever has been recorded, or committed, beats them.
                 if isinstance(event, TimerFired):
                     self._fire(event)
         if self.ending:  # Only now, since a later event of the batch may be a step to undo.
-            self.is_cancelling = False
+            self.stop = None
             undo.begin(turn, self.ending)
             self._settle()
             self._deliver_signals()
@@ -112,7 +107,7 @@ class _Advance:
             return
         # Work that got its outcome in before it was abandoned has taken effect, so it counts as
         # done (and can be undone), though nothing follows from it.
-        turn.is_halted = self.is_cancelling or not turn.is_live(line)
+        turn.is_halted = bool(self.stop) or not turn.is_live(line)
         if outcome.error:
             turn.fail(line[0], outcome.error)
         else:
@@ -128,11 +123,11 @@ class _Advance:
 
     def _deliver_signals(self) -> None:
         """Each kept signal wakes every node that now waits on its name."""
-        if self.is_cancelling:
+        if self.stop:
             return
         for data, waiters in self.mailbox.deliveries():
             for waiter in waiters:
-                leaves.Signal(self.turn, waiter).receive(data)
+                self._react(waiter, operator.methodcaller("receive", data))
             self._settle()
 
     def _settle(self) -> None:
@@ -184,5 +179,16 @@ class _Advance:
         behaviour = BEHAVIOURS[self.turn.plan[execution.node].kind](self.turn, execution)
         try:
             hook(behaviour)
-        except BadValue as error:
-            behaviour.fail(NodeError("BadValue", str(error)))
+        except (ValueError, ArithmeticError, RecursionError) as error:
+            if behaviour.place.children:
+                behaviour.abandon()
+            text = ascii_text if self.turn.run.is_careful else storable_text
+            behaviour.fail(NodeError("BadValue", text(str(error))))
+
+
+def _stop_of(run: Situation) -> Ending | None:
+    """How the run is to end, if it must stop where it is."""
+    # A cancel does not stop undo steps, unless it is one that wants none.
+    if run.cancel_reason is not None and not (run.progress.undo_begun and run.has_undo):
+        return Ending("cancelled", error=NodeError("Cancelled", run.cancel_reason))
+    return Ending("failed", error=run.fault) if run.fault else None

@@ -19,7 +19,7 @@ from pgdurable_celery.graph.values import Value
 class Behaviour:
     """One running execution, and what it does when something happens to it.
 
-    A `BadValue` raised by any of the three hooks fails the node.
+    An error about data, raised by any of the three hooks, fails the node.
     """
 
     def __init__(self, turn: Turn, execution: Execution) -> None:
@@ -53,8 +53,9 @@ class Behaviour:
     def abandon(self) -> None:
         self.turn.abandon(self.place, self.execution.item)
 
-    def complete(self, value: Value) -> None:
-        self.turn.complete(self.execution, value)
+    def complete(self, value: Value, *, broke: bool = False) -> None:
+        self.turn.vet(value)
+        self.turn.complete(self.execution, value, broke=broke)
 
     def fail(self, error: NodeError, prefix: str = "") -> None:
         self.turn.fail(self.execution, error, prefix)

@@ -184,8 +184,10 @@ class Signal(Behaviour):
             self.remember(until=self.turn.run.now + self.seconds(config.timeout_seconds))
         self.turn.wait(self.execution, signal=config.signal_name, due_at=self.execution.progress.until)
 
-    def receive(self, data: Value | None) -> None:
+    def receive(self, data: Value | BadValue | None) -> None:
         self.abandon()  # Its own wait.
+        if isinstance(data, BadValue):
+            raise data
         name = Value(self.place.settings(configs.Signal).signal_name)
         self.complete(
             Value.from_dict({"signal_name": name, "timed_out": Value(data is None), "data": data or NULL})
@@ -201,7 +203,7 @@ class Break(Behaviour):
             raise BadValue("df.break() was called outside of a loop; it can only end a df.loop() around it")
         config = self.place.settings(configs.Break)
         value = config.value.resolve(self.names) if config.value else self._from_text(config.break_value)
-        self.turn.complete(self.execution, value, broke=True)
+        self.complete(value, broke=True)
 
     def _from_text(self, text: str | None) -> Value:
         if whole := text and placeholders.read_whole(text, self.names):
@@ -216,6 +218,7 @@ class Break(Behaviour):
 class Fail(Behaviour):
     def enter(self) -> None:
         reason = placeholders.fill(self.place.settings(configs.Fail).reason, self.names)
+        self.turn.vet(reason)
         self.fail(NodeError("Failed", reason, is_fatal=True))
 
 

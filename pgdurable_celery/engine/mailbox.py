@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from pgdurable_celery.engine.state import Execution, SignalCursor, Waiter
 from pgdurable_celery.engine.turn import Turn
+from pgdurable_celery.errors import BadValue
 from pgdurable_celery.graph.values import Value
 
 
@@ -35,7 +36,7 @@ class Mailbox:
         self._new_waiters[name].append(Waiter(*waiter.key, waiter.generation))
         self._unchecked.add(name)
 
-    def deliveries(self) -> Iterator[tuple[Value, list[Execution]]]:
+    def deliveries(self) -> Iterator[tuple[Value | BadValue, list[Execution]]]:
         """Each signal that has waiters, the oldest first. What they lead to may wait for the next."""
         state = self._turn.state
         kept: list[tuple[int, str]] = []

@@ -11,7 +11,7 @@ from msgspec import Struct
 from pgdurable_celery.engine.calls import AnyCall
 from pgdurable_celery.engine.lineage import Generation
 from pgdurable_celery.engine.loop_metrics import LoopMetrics
-from pgdurable_celery.errors import NodeError
+from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph.plan import Place, Plan
 from pgdurable_celery.graph.values import Value
 
@@ -137,6 +137,10 @@ class Situation(Struct, frozen=True):
     cancel_reason: str | None = None
     has_undo: bool = True
     rights: Rights | None = None
+    #: Have the store vet each value, so that one which cannot be saved fails the node that made it.
+    is_careful: bool = False
+    #: The run cannot go on, and is to fail with this error once its steps are undone.
+    fault: NodeError | None = None
 
 
 class State(Protocol):
@@ -153,7 +157,11 @@ class State(Protocol):
     def oldest_signals(self, cursors: Mapping[str, SignalCursor]) -> Mapping[str, int]:
         """By name, the serial number of the oldest signal not yet taken, unless its `Woken` is still to come."""
 
-    def take_signal(self, name: str, serial: int) -> Value: ...
+    def take_signal(self, name: str, serial: int) -> Value | BadValue:
+        """Its data, or why that cannot be read."""
+
+    def vet(self, data: object) -> None:
+        """Raise `BadValue` if this could not be saved and read again."""
 
 
 class Outcome(Struct, frozen=True):

@@ -207,6 +207,7 @@ class Map(Behaviour):
         items = config.items.resolve(self.names).members()
         if len(items) > MAX_ITEMS:
             raise BadValue(f"{len(items)} items is over a map's limit of {MAX_ITEMS}; map over batches")
+        self.turn.vet(items)
         if any(above.kind == "LOOP" for above in self.place.ancestors()):
             self.turn.clear(body, here.item)
         for index, item in enumerate(items):

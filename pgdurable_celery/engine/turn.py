@@ -148,6 +148,10 @@ class Turn:
     def remember(self, execution: Execution, **progress: Any) -> Execution:
         return self.write(replace(execution, progress=replace(execution.progress, **progress)))
 
+    def vet(self, data: object) -> None:
+        if self.run.is_careful:
+            self.state.vet(data)
+
     def tick(self) -> int:
         self.changes.progress = replace(self.progress, clock=self.progress.clock + 1)
         return self.changes.progress.clock
@@ -214,6 +218,7 @@ class Turn:
 
     def wait(self, execution: Execution, **command: Any) -> None:
         if not self.is_halted:
+            self.vet(command.get("call") or command.get("child"))
             is_undo = self.plan[execution.node].undo_of is not None
             self._commands.append((len(self._abandoned), Command(execution, is_undo=is_undo, **command)))
 

@@ -29,6 +29,8 @@ from pgdurable_celery.graph import codec
 Column = tuple[str, str]
 
 _MAX_DEPTH = 100
+#: Python 3.11 parses about 1,000 levels less the depth of its stack, which differs from place to place.
+_MAX_JSON_DEPTH = 800
 _MAX_INTEGER = 10**4000  # Python refuses to print an integer of over 4,300 digits.
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
@@ -125,8 +127,8 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True):
             if row := rows.member(key):
                 return Value(row.data, Shape(row=shape.rows))
         if shape.is_response and key == "json":
-            with contextlib.suppress(msgspec.DecodeError, RecursionError):
-                return Value(codec.loads(data["body"]))
+            with contextlib.suppress(BadValue):
+                return Value(read_json(data["body"]))
         if isinstance(data, dict) and key in data and not shape.marker:
             return self._field(key, data[key])
         if isinstance(data, list) and re.fullmatch(r"-?\d{1,9}", key):
@@ -161,6 +163,33 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 NULL = Value(None)
+
+
+def read_json(text: str) -> Any:
+    """JSON from outside. Raises `BadValue` unless every part of the engine could read it again."""
+    too_deep = f"the JSON is nested over {_MAX_JSON_DEPTH} deep, which is near Python's recursion depth"
+    try:
+        data = codec.loads(text)
+    except RecursionError:
+        raise BadValue(too_deep) from None
+    except (msgspec.DecodeError, ArithmeticError) as error:
+        raise BadValue(f"the JSON cannot be read: {error}") from None
+    if text.count("[") + text.count("{") > _MAX_JSON_DEPTH and depth_of(data) > _MAX_JSON_DEPTH:
+        raise BadValue(too_deep)
+    return data
+
+
+def depth_of(data: object) -> int:
+    level, depth = [data], 0
+    while nested := [each for each in level if isinstance(each, list | dict)]:
+        level = [inner for each in nested for inner in (each.values() if isinstance(each, dict) else each)]
+        depth += 1
+    return depth
+
+
+def ascii_text(text: str) -> str:
+    """Text that a database of any encoding can hold."""
+    return storable_text(text).encode("ascii", "backslashreplace").decode()
 
 
 def storable_text(text: str) -> str:

@@ -53,6 +53,9 @@ class Caller(Protocol):
     def call(self, function: str, *args: object, into: Any = Any) -> Any:
         """Call `df.<function>`, and read its result as the type `into`."""
 
+    def try_out(self, text: str) -> None:
+        """Raise what PostgreSQL would if it had to store this JSON, and leave the transaction usable."""
+
 
 def as_argument(argument: object) -> str | None:
     """Arguments travel as text of no type, which PostgreSQL reads as what the function takes."""
@@ -98,6 +101,15 @@ class Session:
         texts = [None if text is None else text.encode() for text in map(as_argument, args)]
         answer, *_ = self.pipeline(before, sql, texts, after)
         return codec.load_as(into, (answer.ntuples and answer.get_value(0, 0)) or b"null")
+
+    def try_out(self, text: str) -> None:
+        try:
+            self.query("SELECT to_json($1::jsonb IS NULL)", text, before=("SAVEPOINT try_out",))
+        except psycopg.Error:
+            self.execute("ROLLBACK TO try_out")
+            raise
+        finally:
+            self.execute("RELEASE try_out")
 
     def pipeline(
         self,

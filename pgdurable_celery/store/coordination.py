@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import logging
 import time
@@ -9,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 from uuid import UUID
 
+import msgspec
 import psycopg
 from msgspec import Struct
 from msgspec.structs import replace
@@ -38,16 +40,17 @@ from pgdurable_celery.engine.state import (
     Waiter,
     Woken,
 )
-from pgdurable_celery.errors import NodeError
+from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.plan import MAX_NODES, Plan
-from pgdurable_celery.graph.values import NULL, Value, storable_text
+from pgdurable_celery.graph.values import NULL, Value, read_json
 from pgdurable_celery.store.connections import Caller, Statements
 
 logger = logging.getLogger(__name__)
 
 _CACHED_RUNS = 32
 _OVERTAKEN = "DF004"
+_UNREADABLE = (msgspec.DecodeError, RecursionError, ArithmeticError)
 
 
 class Recorded(Struct, omit_defaults=True):
@@ -151,6 +154,18 @@ class Locked(Struct):
     due: list[Due]
 
 
+class Remedy(enum.IntEnum):
+    """What to do about a run that could not be advanced. Each is tried when the one before has failed."""
+
+    NONE = 0
+    #: Have PostgreSQL try each value first, and fail the node that made a bad one.
+    VET = 1
+    #: Fail the run, through its undo steps.
+    UNDO = 2
+    #: End the run without reading it.
+    END = 3
+
+
 class Overtaken(Exception):
     """The advance cannot stand as it was worked out, and must be done again under the run's lock."""
 
@@ -191,16 +206,23 @@ class StoredRun:
         self._version = -1  # Until the advance is known to have committed.
         return locked
 
-    def advance(self, locked: Locked) -> tuple[Changes, list[UUID]]:
-        """What follows from the due rows, and which of them that uses up."""
+    def advance(
+        self, locked: Locked, remedy: Remedy = Remedy.NONE, fault: NodeError | None = None
+    ) -> tuple[Changes, list[UUID]]:
+        """What follows from the due rows, and which of them that uses up. `fault` is what called for the remedy."""
+        if remedy == Remedy.END or (remedy == Remedy.UNDO and locked.progress and locked.progress.undo_begun):
+            return _end(locked, fault), [due.id for due in locked.due]
         events: list[Event] = []
         consumed: list[UUID] = []
         for due in locked.due:
             if due.kind != "work":
-                recorded = codec.load_as(Recorded, due.payload or "{}")
+                recorded = _read_payload(due)
                 events.append(_event(due, recorded))
                 consumed += filter(None, (due.id, recorded.link))
-        return advance(self._situation(locked), self, events), consumed
+        situation = self._situation(locked)
+        if remedy:
+            situation = replace(situation, is_careful=True, fault=fault if remedy == Remedy.UNDO else None)
+        return advance(situation, self, events), consumed
 
     def foresee(self, caller: Caller, outcome: Outcome) -> tuple[Locked, Changes]:
         """What follows from one outcome if nothing else has happened, worked out with no lock.
@@ -229,13 +251,6 @@ class StoredRun:
             locked.has_undo,
             locked.rights,
         )
-
-    def give_up(self, locked: Locked, error: Exception) -> tuple[Changes, list[UUID]]:
-        """Fail a run that cannot be advanced, such as one with a hand-written graph that is wrong."""
-        message = storable_text(str(error).partition("\n")[0])[:1000]
-        status: Any = "failed" if locked.cancel_reason is None else "cancelled"
-        ending = Ending(status, error=NodeError(type(error).__name__, message, is_fatal=True))
-        return Changes(abandoned=[Subtree(1, MAX_NODES, ())], ending=ending), [due.id for due in locked.due]
 
     def save(
         self, changes: Changes, consumed: Sequence[UUID], rows: Sequence[DueRow], **how: Statements
@@ -328,11 +343,46 @@ class StoredRun:
         oldest: dict[str, int] = self._caller.call("_read_oldest_signals", self.id, cursors)
         return oldest
 
-    def take_signal(self, name: str, serial: int) -> Value:
+    def take_signal(self, name: str, serial: int) -> Value | BadValue:
         if self._is_foreseeing:
             raise Overtaken
-        value: Value = self._caller.call("_take_signal", self.id, name, serial, into=Value)
+        try:
+            value: Value = self._caller.call("_take_signal", self.id, name, serial, into=Value)
+            read_json(codec.dumps(value.data))
+        except (BadValue, *_UNREADABLE) as error:
+            return BadValue(f"the data of the signal {name!r} cannot be used: {error}")
         return value
+
+    def vet(self, data: object) -> None:
+        if data is None:
+            return
+        read_json(text := codec.dumps(data))
+        try:
+            self._caller.try_out(text)
+        except Exception as error:
+            diag: Any = getattr(error, "diag", None)  # The test harness may be on psycopg2.
+            if not (diag and (diag.sqlstate or "").startswith(("22", "54"))):
+                raise
+            cause = ": ".join(filter(None, (diag.message_primary, diag.message_detail)))
+            raise BadValue(f"a value cannot be stored: {cause}") from None
+
+
+def _end(locked: Locked, fault: NodeError | None) -> Changes:
+    """Whatever steps the run has to undo are left as they are, which `undo_failed` says."""
+    ending = (locked.progress and locked.progress.undo_begun) or Ending(
+        "failed" if locked.cancel_reason is None else "cancelled", error=fault
+    )
+    ending = replace(ending, undo_failed=locked.has_undo and locked.version > 0)
+    return Changes(abandoned=[Subtree(1, MAX_NODES, ())], ending=ending)
+
+
+def _read_payload(due: Due) -> Recorded:
+    try:
+        return codec.load_as(Recorded, due.payload or "{}")
+    except _UNREADABLE as error:
+        if due.kind != "outcome":
+            raise
+        return Recorded(error=NodeError("BadValue", f"the result cannot be read: {error}"))
 
 
 def _event(due: Due, recorded: Recorded) -> Event:

@@ -19,7 +19,7 @@ from pgdurable_celery.graph.plan import Place
 from pgdurable_celery.runs import LIVE, Run
 from pgdurable_celery.store import migrations
 from pgdurable_celery.store.connections import Database
-from pgdurable_celery.store.coordination import Due, DueRow, StoredRun
+from pgdurable_celery.store.coordination import Due, DueRow, Remedy, StoredRun
 from pgdurable_celery.testing import steps
 from pgdurable_celery.testing.transaction import Transaction
 from pgdurable_celery.worker.attempts import Attempt
@@ -126,7 +126,7 @@ class Harness:
         if not (locked := run.lock(self._transaction)) or not locked.due:
             return
         now, locked.now = locked.now, locked.now + self._skipped
-        changes, consumed = run.advance(locked)
+        changes, consumed = run.advance(locked, Remedy.VET)
         if not consumed:
             self._perform(run, locked.due[0])
             return

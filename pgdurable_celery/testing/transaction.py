@@ -51,6 +51,10 @@ class Transaction:
             )
         return codec.load_as(into, answer or "null")
 
+    def try_out(self, text: str) -> None:
+        with self._in_workflow():
+            self.fetch("SELECT %s::jsonb IS NULL", text)
+
     def run(self, statement: str) -> Value:
         """A SQL node's statement."""
         with self._in_workflow(), cursor_of(self._connection) as cursor:

@@ -75,6 +75,10 @@ class Claim(Struct, frozen=True):
     asked_at: float = field(default_factory=time.monotonic)
 
 
+class _NoShortcut(Exception):
+    """Some data was refused, which may be a later node's and not this one's."""
+
+
 class _Seized(Struct):
     call: AnyCall
     attempt: int
@@ -139,6 +143,10 @@ class Attempt:
         """Record success inside the statement's own transaction, and commit both or neither."""
         try:
             self._record_success(session, value, is_atomic=True, after=(*COMMIT, *cleanup))
+        except _NoShortcut:
+            raise Abandoned(
+                "the statement was rolled back, and will be run and recorded on its own"
+            ) from None
         except psycopg.Error as error:
             if error.sqlstate == REFUSED:
                 raise Abandoned("the statement was rolled back, since its node is no longer wanted") from None
@@ -156,8 +164,10 @@ class Attempt:
         record = (self.ticket.id, self.token, Recorded(value), is_atomic, self.runtime.queue)
         try:
             answer = session.call(shortcut.function, *record, *shortcut.arguments, into=shortcut.into, **how)
-        except BaseException:
+        except BaseException as error:
             shortcut.unanswered()
+            if isinstance(error, psycopg.DataError | psycopg.errors.ProgramLimitExceeded):
+                raise _NoShortcut from error
             raise
         shortcut.answered(answer)
 
@@ -175,9 +185,10 @@ class Attempt:
             return True
 
         try:
-            if self.shortcut:
-                self._settle(record)
-            else:
+            with contextlib.suppress(_NoShortcut):
+                if self.shortcut:
+                    self._settle(record)
+            if not self.is_settled:
                 self._write("_record", *self._record_arguments(Recorded(value), is_atomic=False))
         except psycopg.DataError as error:
             raise BadValue(f"the result cannot be stored: {error.diag.message_primary}") from None

@@ -16,10 +16,10 @@ from msgspec import Struct
 
 from pgdurable_celery.engine.calls import AnyCall
 from pgdurable_celery.engine.state import Command, Outcome
-from pgdurable_celery.errors import DatabaseUnavailable
-from pgdurable_celery.graph.values import Value
+from pgdurable_celery.errors import DatabaseUnavailable, NodeError
+from pgdurable_celery.graph.values import Value, ascii_text
 from pgdurable_celery.store.connections import COMMIT, Session, begin
-from pgdurable_celery.store.coordination import Locked, Overtaken, StoredRun
+from pgdurable_celery.store.coordination import Locked, Overtaken, Remedy, StoredRun
 from pgdurable_celery.worker import messages, run_ahead
 from pgdurable_celery.worker.attempts import Attempt, Claim, Shortcut
 from pgdurable_celery.worker.dispatch import Ahead, Dispatch
@@ -110,7 +110,7 @@ class Coordinator:
 
     def _try_to_advance(self) -> Dispatch | None:
         runtime, run = self._runtime, self._run
-        fault: Exception | None = None
+        remedy, fault = Remedy.NONE, None
         while True:
             with runtime.database.session() as session:
                 try:
@@ -118,7 +118,7 @@ class Coordinator:
                     if locked is None or not locked.due:
                         session.execute("COMMIT")
                         return None
-                    return self._commit(locked, fault)
+                    return self._commit(locked, remedy, fault)
                 except Overtaken:
                     continue
                 except psycopg.errors.LockNotAvailable:
@@ -128,15 +128,17 @@ class Coordinator:
                     is_runs_fault = isinstance(
                         error, psycopg.DataError | psycopg.errors.ProgramLimitExceeded
                     ) or not isinstance(error, psycopg.Error | DatabaseUnavailable)
-                    if fault or not is_runs_fault:
+                    if remedy == Remedy.END or not is_runs_fault:
                         raise
                     # It would fail in the same way every time, and a failed run is better than a stuck one.
-                    logger.exception("Run %s cannot be advanced, and fails", run.id)
-                    fault = error
+                    logger.exception("Run %s cannot be advanced", run.id)
+                    message = ascii_text(str(error).partition("\n")[0])[:1000]
+                    remedy = Remedy(remedy + 1)
+                    fault = fault or NodeError(type(error).__name__, message, is_fatal=True)
 
-    def _commit(self, locked: Locked, fault: Exception | None) -> Dispatch:
+    def _commit(self, locked: Locked, remedy: Remedy, fault: NodeError | None) -> Dispatch:
         run = self._run
-        changes, consumed = run.give_up(locked, fault) if fault else run.advance(locked)
+        changes, consumed = run.advance(locked, remedy, fault)
         dispatch = Dispatch(self._runtime, run.id, self._is_in_slice, self._is_behind)
         dispatch.plan(changes, locked)
         try:

@@ -21,6 +21,7 @@ from msgspec import Struct
 
 from pgdurable_celery.engine.calls import AnyCall, TaskCall
 from pgdurable_celery.errors import BadValue
+from pgdurable_celery.graph.values import depth_of
 from pgdurable_celery.worker import runtime as names
 from pgdurable_celery.worker.runtime import Runtime
 from pgdurable_celery.worker.tickets import HEADER, Ticket, task_of
@@ -35,6 +36,9 @@ BROKER_ERRORS = (
     redis.OutOfMemoryError,
     OSError,
 )
+
+#: A worker pickles arguments for its pool, and exits if they are nested about 470 deep.
+_MAX_DEPTH = 400
 
 # A header of one of these names would replace Celery's own, the task's name among them.
 _RESERVED_HEADERS = frozenset(
@@ -74,6 +78,8 @@ class Message(Struct):
             raise BadValue(f"the header {min(reserved)!r} is Celery's own, and cannot be set")
         if isinstance(call, TaskCall):
             args, kwargs = call.arguments.to_python()
+            if depth_of([args, kwargs]) > _MAX_DEPTH:
+                raise BadValue(f"its arguments are nested over {_MAX_DEPTH} deep; pass them as text")
             args = [call.failure.task_id, *args] if call.failure else args
         else:
             args, kwargs = [], {"run": call.run, "node": call.node}

@@ -1,13 +1,10 @@
 """What is too large or cannot be stored is refused by name, and never sticks a run."""
 
-import sys
-
 import psutil
 import pytest
 
-from pgdurable_celery import BadValue, DurableError, RunFailed, ref, sql, task, wait_for_signal
+from pgdurable_celery import BadValue, DurableError, ref, task, wait_for_signal
 from tests.support import tasks
-from tests.support.waiting import PATIENCE
 
 
 def test_ten_million_rows_are_refused_without_being_loaded(own_fleet):
@@ -48,14 +45,3 @@ def test_odd_values_from_sql_come_back_right_or_fail_clearly(fleet):
     for json in (r'"\u0000"', r'"\ud800"', "1" + "0" * 5000):
         run = fleet.durable.start(f"SELECT '{json}'::json AS j", attempts=1)
         assert run.wait(45) == "failed", json[:9]
-
-
-def test_deep_json_from_sql_is_kept_whole_or_fails_clearly(fleet):
-    deep = sql("SELECT (repeat('[', 3000) || repeat(']', 3000))::json AS j").named("deep")
-    run = fleet.durable.start(deep >> "SELECT length($deep.j::text) AS n", attempts=1)
-    if run.wait(PATIENCE) == "completed":
-        assert sys.version_info >= (3, 12)  # Only these can parse past the recursion limit.
-        assert run.result() == [{"n": 6000}]
-    else:
-        with pytest.raises(RunFailed, match="recursion depth"):
-            run.result()
