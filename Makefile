@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/.ready
 
-.PHONY: demo dev test browser chaos bench growth soak compat installs check format lock
+.PHONY: demo dev test browser pooler chaos bench growth soak compat installs check format lock
 
 demo: $(READY)  ## Run the demo on private servers
 	$(BIN)/pgdurable demo
@@ -15,10 +15,13 @@ dev: $(READY)  ## Keep private servers and a worker running
 # workers, each of which would compile the package where Python is told not to keep bytecode.
 test: $(READY)  ## Run the tests on private servers
 	$(BIN)/python -m compileall -q pgdurable_celery tests/support
-	$(BIN)/pytest -n 3 --dist loadscope --ignore tests/browser --ignore tests/installs $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadscope --ignore tests/browser --ignore tests/pooler --ignore tests/installs $(ARGS)
 
 browser: $(READY)  ## Test the Flower pages (needs Chromium on the PATH)
 	$(BIN)/pytest tests/browser $(ARGS)
+
+pooler: $(READY)  ## Test what only a pooler shows (needs pgbouncer on the PATH)
+	$(BIN)/pytest tests/pooler $(ARGS)
 
 chaos: $(READY)  ## 1,000 workflows under random faults; ARGS="--seed 7"
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -18,6 +18,7 @@ from pgdurable_celery.errors import (
 from pgdurable_celery.graph.builders import (
     break_,
     fail,
+    for_each,
     http,
     if_,
     if_rows,
@@ -63,6 +64,7 @@ __all__ = [
     "child",
     "current_step",
     "fail",
+    "for_each",
     "from_canvas",
     "http",
     "if_",

@@ -1,4 +1,4 @@
-"""The schema as a Django migration: `operations = [MigrateDurable(to=2)]`."""
+"""The schema as a Django migration: `operations = [MigrateDurable(to=3)]`."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class MigrateDurable(Operation):  # type: ignore[misc]
 
     def database_forwards(self, app_label: str, schema_editor: Any, *_: Any) -> None:
         connection = schema_editor.connection
-        if not router.allow_migrate(connection.alias, app_label):
+        if connection.vendor != "postgresql" or not router.allow_migrate(connection.alias, app_label):
             return
         execute = functools.partial(migrations.first_value, connection)
         with transaction.atomic(connection.alias):
@@ -39,6 +39,8 @@ class MigrateDurable(Operation):  # type: ignore[misc]
                 done = migrations.apply(execute, self.to, self.operator_schema)
                 if done.grant_needed:
                     logger.warning("The SQL operators, such as ~>, need this first: %s", done.grant_needed)
+                for advice in done.advice:
+                    logger.warning("pgdurable: %s", advice)
 
     def database_backwards(self, *_: Any) -> None:
         """Runs in flight are users' data."""

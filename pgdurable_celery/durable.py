@@ -66,7 +66,7 @@ class Durable:
         self.app = app or self._make_app()
         self.workflows: dict[str, Workflow] = {}
         self._scheduled: dict[str, tuple[Schedule, str]] = {}
-        self._gateway = Gateway(lambda: self._database, connection)
+        self._gateway = Gateway(lambda: self._database, connection, self.settings.namespace)
         if getattr(self.app, "pgdurable", None):
             raise ConfigurationError(
                 "this Celery app already has a Durable: make one, and import it where it is needed"

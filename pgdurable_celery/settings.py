@@ -9,7 +9,7 @@ import re
 from datetime import timedelta
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator
+from pydantic import BeforeValidator, Field, StringConstraints, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from pgdurable_celery.errors import ConfigurationError
@@ -24,6 +24,8 @@ Seconds = Annotated[
     BeforeValidator(lambda given: given.total_seconds() if isinstance(given, timedelta) else given),
     Field(ge=0, allow_inf_nan=False),
 ]
+Namespace = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[A-Za-z0-9_.-]{1,63}$")]
+DEFAULT_NAMESPACE = "default"
 MIB = 1024 * 1024
 
 
@@ -36,6 +38,7 @@ class Settings(BaseSettings):
     broker_url: str | None = Field(None, repr=False)
     result_backend: str | None = Field(None, repr=False)
     queue: str | None = None
+    namespace: Namespace = DEFAULT_NAMESPACE
     run_ahead: Seconds = 0.25
     lease: Annotated[Seconds, Field(ge=1)] = 15
     max_deaths: int = Field(5, ge=1)

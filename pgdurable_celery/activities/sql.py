@@ -9,7 +9,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import re
+import time
+import weakref
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -23,7 +26,9 @@ from pgdurable_celery.graph import sql_text
 from pgdurable_celery.graph.checks import TRANSACTION_CONTROL
 from pgdurable_celery.graph.values import Value
 from pgdurable_celery.settings import Settings
-from pgdurable_celery.store.connections import NOTIFY, OWN, Database, Login, Session, Statements, limits
+from pgdurable_celery.store.connections import NOTIFY, OWN, Database, Login, Session, Statements
+
+logger = logging.getLogger(__name__)
 
 # Substitution relies on standard strings, and reading results on the rest. The server keeps the
 # client told of these, so those that are right are left alone.
@@ -37,8 +42,11 @@ _UNREPORTED = {
     "df.in_workflow": "true",
     "df.woke": "false",
     "bytea_output": "hex",
-    "client_connection_check_interval": "1000",  # so that a dead worker's statement stops
+    "extra_float_digits": "1",  # Any less rounds floats.
 }
+# So that a dead worker's statement stops. A server on Windows cannot do this, and refuses the setting.
+_CHECK_CLIENT = "client_connection_check_interval = 1000"
+_can_check_client: weakref.WeakKeyDictionary[Session, bool] = weakref.WeakKeyDictionary()
 # Deferred triggers and held cursors are the user's code too, and must run before the engine's rows
 # are locked. Then whatever role or setting the statement left behind is undone.
 _HAND_BACK = (
@@ -50,6 +58,7 @@ _CLEAN = (
     "UNLISTEN *", "DEALLOCATE ALL", "DISCARD TEMP", "DISCARD SEQUENCES", "SELECT pg_catalog.pg_advisory_unlock_all()",
 )  # fmt: skip
 _NEEDS_NO_TRANSACTION = (psycopg.errors.ActiveSqlTransaction, psycopg.errors.InvalidTransactionTermination)
+_READ_ONLY = (b"default_transaction_read_only", b"in_hot_standby")
 _OUR_OUTAGE = re.compile("too many|connection slots|starting up|shutting down|recovery|not yet accepting")
 
 
@@ -75,18 +84,20 @@ def run(call: SqlCall, host: Host) -> tuple[Value, bool]:
     if sql_text.controls_transaction(call.sql):
         raise NonRetryable(TRANSACTION_CONTROL)
     with _logged_in(Login(call.role, call.database), host.database) as session:
+        was_read_only = b"on" in map(session.pgconn.parameter_status, _READ_ONLY)
         try:
             return _in_transaction(call, host, session), call.database is None
         except _NEEDS_NO_TRANSACTION:
             session.is_reusable = False  # Its settings will outlive the statement.
             session.execute("ROLLBACK")
-            session.execute(*_set(session, "SESSION"))
+            session.execute(*_set(session, "SESSION", host.settings))
             with host.watching(session):
                 fetched, _ = statements.fetch(session, call.sql, host.settings.max_result_bytes)
             return rows.to_value(fetched, session.first_value), False
         except psycopg.Error:
             if not session.connection.broken and session.is_reusable:
                 session.execute("ROLLBACK", *_CLEAN)
+                _wait_if_read_only(call, host.database, session, was_read_only=was_read_only)
             raise
         except BaseException:
             session.is_reusable = False
@@ -94,8 +105,8 @@ def run(call: SqlCall, host: Host) -> tuple[Value, bool]:
 
 
 def _in_transaction(call: SqlCall, host: Host, session: Session) -> Value:
-    before = ("BEGIN ISOLATION LEVEL READ COMMITTED", *_set(session, "LOCAL"))
-    after = (*_HAND_BACK, *limits(2 * host.settings.lease))  # The session is first idle after these.
+    before = ("BEGIN ISOLATION LEVEL READ COMMITTED", *_set(session, "LOCAL", host.settings))
+    after = (*_HAND_BACK, *session.limits(2 * host.settings.lease))  # The session is first idle after these.
     with host.watching(session):
         fetched, handed_back = statements.fetch(
             session, call.sql, host.settings.max_result_bytes, before, after
@@ -110,8 +121,31 @@ def _in_transaction(call: SqlCall, host: Host, session: Session) -> Value:
     return value
 
 
-def _set(session: Session, scope: str) -> list[str]:
-    return _corrections(scope, *map(session.pgconn.parameter_status, map(str.encode, _REPORTED)))
+def _wait_if_read_only(call: SqlCall, database: Database, session: Session, *, was_read_only: bool) -> None:
+    """A failure is not the statement's own if the server is read-only. A role or database of its own may be."""
+    if not (was_read_only or session.first_value("SHOW transaction_read_only") == b"on"):
+        return
+    if Login(call.role, call.database) == OWN or database.is_read_only():
+        database.forget(session)
+        logger.warning("PostgreSQL is read-only, or a standby, so SQL nodes wait until it takes writes")
+        time.sleep(1)  # Or the fleet would spin through every node that is ready.
+        raise Abandoned("PostgreSQL is read-only")
+
+
+def _set(session: Session, scope: str, settings: Settings) -> list[str]:
+    if session not in _can_check_client:
+        try:
+            _can_check_client[session] = bool(
+                session.execute("BEGIN", f"SET LOCAL {_CHECK_CLIENT}", "ROLLBACK")
+            )
+        except psycopg.errors.InvalidParameterValue:
+            session.execute("ROLLBACK")
+            _can_check_client[session] = False
+    return [
+        *_corrections(scope, *map(session.pgconn.parameter_status, map(str.encode, _REPORTED))),
+        f"SET {scope} pg_durable.namespace = '{settings.namespace}'",
+        *([f"SET {scope} {_CHECK_CLIENT}"] if _can_check_client[session] else []),
+    ]
 
 
 @functools.lru_cache(16)

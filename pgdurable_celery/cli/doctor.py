@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -12,17 +13,36 @@ from pgdurable_celery.cli.context import json_option, load_durable, print_json
 from pgdurable_celery.cli.drawing import coloured, printable
 from pgdurable_celery.durable import Durable
 from pgdurable_celery.errors import DurableError
-from pgdurable_celery.store import migrations, operations, queries
+from pgdurable_celery.store import advice, migrations, operations, queries
+from pgdurable_celery.worker import census
 from pgdurable_celery.worker.runtime import supports_chords
 
 #: Seconds by which a timer may be late before that is a problem.
 OVERDUE = 10
+#: Seconds for which a run may be due for an advance before it counts as stuck.
+STUCK = 60
+
+
+class _Warning(Exception):
+    """It may be meant, so it is no failure."""
 
 
 class _Checks:
     """Each returns what it found, or raises what is wrong."""
 
-    NAMES = ("database", "schema", "broker", "result_backend", "workers", "queues", "timers")
+    NAMES = (
+        "database",
+        "schema",
+        "broker",
+        "result_backend",
+        "workers",
+        "fleets",
+        "queues",
+        "timers",
+        "progress",
+        "roles",
+        "backups",
+    )
 
     def __init__(self, durable: Durable) -> None:
         self.durable = durable
@@ -35,6 +55,10 @@ class _Checks:
     def database(self) -> str:
         with self.durable._database.session() as session:
             info = session.connection.info
+            if self.durable._database.is_read_only():
+                raise DurableError(
+                    f"{info.dbname} is read-only or a standby: name the primary, or allow writes"
+                )
             return f"{info.dbname} as {info.user}, PostgreSQL {info.server_version // 10_000}"
 
     def schema(self) -> str:
@@ -63,6 +87,20 @@ class _Checks:
             )
         return ", ".join(sorted(self.health.workers))
 
+    def fleets(self) -> str:
+        gateway, namespace = self.durable._gateway, self.durable.settings.namespace
+        answers = census.roll_call(self.app) if self.app.conf.broker_url else []
+        workers = gateway.ask(operations.workers())
+        problems = census.clashes(workers, answers, census.broker_of(self.app))
+        problems += [
+            f"the namespace {other} has live runs and no worker"
+            for other in gateway.ask(operations.unserved_namespaces())
+        ]
+        problems += [f"{each.name} runs an older release: upgrade it" for each in workers if not each.broker]
+        if problems:
+            raise _Warning("; ".join(problems))
+        return f"no other is in the way of the namespace {namespace}"
+
     def queues(self) -> str:
         queued = self.health.queued
         unserved = queued.keys() - {queue for queues in self.health.workers.values() for queue in queues}
@@ -82,6 +120,27 @@ class _Checks:
             )
         return "none is overdue"
 
+    def progress(self) -> str:
+        if stuck := self.durable._gateway.ask(operations.stuck_runs(STUCK, limit=10)):
+            listed = (f"{run.run_id} ({run.cause or f'due for {run.seconds:.0f} s'})" for run in stuck)
+            raise DurableError(f"these runs are not advancing: {', '.join(listed)}")
+        return "no run is stuck"
+
+    def roles(self) -> str:
+        if problems := self._advice(advice.on_restores):
+            raise DurableError(" ".join(problems))
+        return "every live run's role can log in"
+
+    def backups(self) -> str:
+        if problems := self._advice(advice.on_backups):
+            raise _Warning(" ".join(problems))
+        return "no role with pg_read_all_data is kept from the runs"
+
+    def _advice(self, ask: Callable[[migrations.Execute], list[str]]) -> list[str]:
+        self.durable._gateway.ask(queries.schema_version())
+        with self.durable._database.session() as session:
+            return ask(functools.partial(migrations.first_value, session.connection))
+
 
 @click.command()
 @json_option
@@ -91,11 +150,14 @@ def doctor(as_json: bool) -> None:
     for name in checks.NAMES:
         try:
             findings[name] = {"ok": True, "detail": getattr(checks, name)()}
+        except _Warning as warning:
+            findings[name] = {"ok": True, "warning": True, "detail": str(warning)}
         except Exception as error:  # noqa: BLE001 - each broker and backend fails in its own way
             findings[name] = {"ok": False, "detail": str(error).partition("\n")[0]}
     if as_json:
         print_json(findings)
     for name, found in {} if as_json else findings.items():
         verdict = coloured("ok  ", "completed") if found["ok"] else coloured("FAIL", "failed")
+        verdict = coloured("warn", "running") if "warning" in found else verdict
         click.echo(f"{verdict}  {name.replace('_', ' '):15} {printable(found['detail'])}")
     sys.exit(not all(found["ok"] for found in findings.values()))

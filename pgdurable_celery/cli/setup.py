@@ -47,6 +47,8 @@ def migrate(to: int | None, prints_sql: bool, before: int, operator_schema: str 
         click.echo(f"The schema is at version {done.after} already.")
     else:
         click.echo(f"Migrated the schema from version {done.before} to {done.after}.")
+    for advice in done.advice:
+        click.echo(f"Warning: {advice}", err=True)
     if done.grant_needed:
         click.echo(
             "The operators (~> and the others) were not created; df.seq() and the other functions work without them.\n"

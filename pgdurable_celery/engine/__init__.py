@@ -10,3 +10,6 @@ An event counts only if its execution is still running in the generation that th
 events may come late, twice or out of order. A step reads only its own ancestors and the names it
 uses, so its cost does not depend on the size of the graph or the age of the run.
 """
+
+#: Rises whenever a run can use something that an older engine would get wrong. See `df._runs.level`.
+LEVEL = 1

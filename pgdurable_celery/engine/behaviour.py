@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from pgdurable_celery.engine.names import Names
-from pgdurable_celery.engine.state import Execution
+from pgdurable_celery.engine.state import Execution, Key
 from pgdurable_celery.engine.turn import Turn
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import configs
@@ -40,6 +40,14 @@ class Behaviour:
     @property
     def names(self) -> Names:
         return self.turn.names(self.execution)
+
+    @property
+    def race(self) -> Key | None:
+        """The outermost race that it is in."""
+        if "RACE" not in self.turn.plan.by_kind:
+            return None
+        races = [above for above in self.place.ancestors() if above.kind == "RACE"]
+        return (races[-1].number, self.execution.item[: races[-1].maps]) if races else None
 
     def enter_child(self, child: Place) -> None:
         self.turn.enter(self.execution, child)

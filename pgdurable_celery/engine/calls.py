@@ -23,6 +23,7 @@ class Call(Struct, frozen=True, omit_defaults=True, kw_only=True, tag=True):
     options: dict[str, Any] = {}  # Celery's
     trace: str | None = None
     role: str | None = None  # None is the workers' own
+    is_racing: bool = False
 
 
 class SqlCall(Call, frozen=True, kw_only=True):

@@ -12,17 +12,15 @@ from pgdurable_celery.engine.behaviour import Behaviour, seconds_of
 from pgdurable_celery.engine.state import ChildRun, Key
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec, configs, cron, http_text, placeholders, secrets
-from pgdurable_celery.graph.plan import Place
 from pgdurable_celery.graph.values import NULL, Shape, Value
 
 _BUILDERS = {"HTTP": "df.http()", "HTTP_MULTIPART": "df.http_multipart()", "TASK": "df.task()"}
 
-#: The children whose end, however it comes, is their parent's.
-_ENDS_WITH = {
+#: The children whose success is their parent's.
+_SUCCEEDS_WITH = {
     ("RACE", "left"), ("RACE", "right"), ("THEN", "right"), ("IF", "left"), ("IF", "right"),
-    ("TIMEOUT", "left"), ("COMPENSATE", "left"), ("CATCH", "right"),
+    ("TIMEOUT", "left"), ("COMPENSATE", "left"), ("CATCH", "left"), ("CATCH", "right"),
 }  # fmt: skip
-_SUCCEEDS_WITH = _ENDS_WITH | {("CATCH", "left")}
 
 
 class Work(Behaviour):
@@ -50,8 +48,7 @@ class Work(Behaviour):
                 deadline=self._deadline(),
                 join=self._join(),
                 may_be_pooled=self.place.is_fanned_out and not self._is_awaited(),
-                race=self._race(),
-                wins=self._wins(),
+                race=self.race,
             )
 
     def refuse(self, message: str) -> None:
@@ -72,6 +69,7 @@ class Work(Behaviour):
             },
             "trace": run.facts.trace,
             "role": run.rights and run.rights.role,
+            "is_racing": self.race is not None,
         }
         if isinstance(place.config, configs.Task):
             receives = place.config.takes_previous
@@ -112,18 +110,6 @@ class Work(Behaviour):
         above = [place.kind for place in ended.ancestors()]
         return above[:1] not in (["JOIN"], ["MAP"]) and ("RACE" in above or "TIMEOUT" in above)
 
-    def _race(self) -> Key | None:
-        if "RACE" not in self.turn.plan.by_kind:
-            return None
-        races = [above for above in self.place.ancestors() if above.kind == "RACE"]
-        return (races[-1].number, self.execution.item[: races[-1].maps]) if races else None
-
-    def _wins(self) -> Place | None:
-        below, race = self.place, None
-        while (above := below.parent) and (above.kind, below.slot) in _ENDS_WITH:
-            below, race = above, above if above.kind == "RACE" else race
-        return race
-
     def _join(self) -> Key | None:
         above = self.place.parent
         is_plain_join = above and isinstance(above.config, configs.Join) and not above.config.fail_fast
@@ -143,7 +129,7 @@ class Child(Behaviour):
             if key is None
             else placeholders.as_text(key),
         )
-        self.turn.wait(self.execution, child=child)
+        self.turn.wait(self.execution, child=child, race=self.race)
 
 
 class Sleep(Behaviour):

@@ -12,7 +12,7 @@ from pgdurable_celery.engine.calls import AnyCall
 from pgdurable_celery.engine.lineage import Generation
 from pgdurable_celery.engine.loop_metrics import LoopMetrics
 from pgdurable_celery.errors import BadValue, NodeError
-from pgdurable_celery.graph.plan import Place, Plan
+from pgdurable_celery.graph.plan import Plan
 from pgdurable_celery.graph.values import Value
 
 #: One index for each enclosing map.
@@ -28,6 +28,7 @@ class MapProgress(Struct, frozen=True):
     started: int = 0
     completed: int = 0
     failed: int = 0
+    size: int = 0  # of the results to gather, in bytes
 
 
 class Progress(Struct, frozen=True, omit_defaults=True):
@@ -215,8 +216,6 @@ class Command(Struct, frozen=True):
     may_be_pooled: bool = False
     #: The outermost race that it is in, which it shares with all its rivals.
     race: Key | None = None
-    #: The outermost race that its outcome ends.
-    wins: Place | None = None
     #: Calls with the same one can share a chord: nothing moves until all of them have ended.
     join: Key | None = None
 

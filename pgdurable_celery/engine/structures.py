@@ -10,14 +10,21 @@ from pgdurable_celery.engine.loop_metrics import HISTORY, LoopMetrics
 from pgdurable_celery.engine.names import error_value
 from pgdurable_celery.engine.state import Binding, Execution, MapProgress, Progress, Pruned
 from pgdurable_celery.errors import BadValue, NodeError
-from pgdurable_celery.graph import configs
+from pgdurable_celery.graph import codec, configs
 from pgdurable_celery.graph.values import NULL, Value
 
 MAX_ITEMS = 1_000_000
+#: The result of a join or a map is one value, which the nodes above it store too.
+MAX_GATHERED_MIB = 64
 
 
 def _goes_on(child: Execution) -> bool:
     return not child.error and not child.progress.broke
+
+
+def _check_gathered(size: int, cure: str) -> None:
+    if size > MAX_GATHERED_MIB * 2**20:
+        raise BadValue(f"the gathered results are over the limit of {MAX_GATHERED_MIB} MiB; {cure}")
 
 
 class Then(Behaviour):
@@ -88,7 +95,9 @@ class Join(Behaviour):
         if broken := next((branch for branch in branches if branch.progress.broke), None):
             self.turn.end_as(self.execution, broken)
         else:
-            self.complete(Value.from_list([branch.value or NULL for branch in branches]))
+            gathered = Value.from_list([branch.value or NULL for branch in branches])
+            _check_gathered(codec.size(gathered), "have the branches store their data, and return its id")
+            self.complete(gathered)
 
     def _fail_for(self, branch: Execution) -> None:
         position = self.place.children.index(self.turn.plan[branch.node]) + 1
@@ -199,7 +208,7 @@ class Map(Behaviour):
         for index in range(window):
             self.turn.enter(self.execution, body, index)
         if not total:
-            self.complete(Value([]))
+            self.complete(self._result(MapProgress(0)))
 
     def _bind_items(self, config: configs.Map) -> int:
         """Each item is stored apart, so that no later step has to read the whole list."""
@@ -217,17 +226,17 @@ class Map(Behaviour):
         return len(items)
 
     def child_ended(self, child: Execution) -> None:
-        collects, items = (
-            self.place.settings(configs.Map).on_error == "collect",
-            self.execution.progress.items,
-        )
+        config, items = self.place.settings(configs.Map), self.execution.progress.items
         assert items
+        if config.gather:  # Counted as they come, so that too many are never read at once.
+            items = replace(items, size=items.size + codec.size(self._gathered(child)))
+            _check_gathered(items.size, "use for_each, which does not gather them")
         items = (
             replace(items, failed=items.failed + 1)
             if child.error
             else replace(items, completed=items.completed + 1)
         )
-        stops = child.progress.broke or (child.error and not collects)
+        stops = child.progress.broke or (child.error and config.on_error == "stop")
         if not stops and items.started < items.total:
             self.turn.enter(self.execution, self.place.children[0], items.started)
             items = replace(items, started=items.started + 1)
@@ -236,19 +245,22 @@ class Map(Behaviour):
             self.abandon()
             self.turn.end_as(self.execution, child, f"MAP item {child.item[-1]} failed: ")
         elif items.completed + items.failed == items.total:
-            ended = [each for each in self._items(items.total) if each]
-            self.complete(
-                Value.from_list([_collected(each) if collects else each.value or NULL for each in ended])
-            )
+            self.complete(self._result(items))
+
+    def _result(self, items: MapProgress) -> Value:
+        if not self.place.settings(configs.Map).gather:
+            return Value({"total": items.total, "completed": items.completed, "failed": items.failed})
+        return Value.from_list([self._gathered(each) for each in self._items(items.total) if each])
+
+    def _gathered(self, item: Execution) -> Value:
+        if self.place.settings(configs.Map).on_error == "stop":
+            return item.value or NULL
+        error = error_value(item.error) if item.error else NULL
+        return Value.from_dict({"ok": Value(not item.error), "value": item.value or NULL, "error": error})
 
     def _items(self, count: int) -> list[Execution | None]:
         body, item = self.place.children[0].number, self.execution.item
         return self.turn.executions([(body, (*item, index)) for index in range(count)])
-
-
-def _collected(item: Execution) -> Value:
-    error = error_value(item.error) if item.error else NULL
-    return Value.from_dict({"ok": Value(not item.error), "value": item.value or NULL, "error": error})
 
 
 class Timeout(Behaviour):

@@ -201,9 +201,27 @@ def map_(
 
     The results come in order. With `on_error="collect"` each is `{"ok", "value", "error"}`.
     """
+    return _node("MAP", body, items=_listed(items), concurrency=concurrency, item_name=as_, on_error=on_error)
+
+
+def for_each(
+    items: Ref | Iterable[object],
+    body: NodeLike,
+    *,
+    concurrency: int = 100,
+    as_: str = "item",
+    on_error: Literal["stop", "collect"] = "stop",
+) -> Node:
+    """A `map_` that does not gather its items' results. Its own is `{"total", "completed", "failed"}`."""
+    listed = _listed(items)
+    return _node(
+        "MAP", body, items=listed, concurrency=concurrency, item_name=as_, on_error=on_error, gather=False
+    )
+
+
+def _listed(items: Ref | Iterable[object]) -> Template:
     if isinstance(items, str | Node | Mapping):
         raise GraphError(
             'map_() takes a list or a ref: name the step that makes the items, and pass ref("name")'
         )
-    listed = Template.of(items if isinstance(items, Ref) else list(items), "the items")
-    return _node("MAP", body, items=listed, concurrency=concurrency, item_name=as_, on_error=on_error)
+    return Template.of(items if isinstance(items, Ref) else list(items), "the items")

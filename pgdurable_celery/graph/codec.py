@@ -17,6 +17,10 @@ def dumps(data: object) -> str:
     return _encoder.encode(data).decode()
 
 
+def size(data: object) -> int:
+    return len(_encoder.encode(data))
+
+
 def loads(text: str | bytes) -> Any:
     return _decoder(Any, Decimal).decode(text)
 

@@ -218,6 +218,8 @@ class Map(Config):
     concurrency: int = Field(100, ge=1, le=10_000)
     item_name: str = Field("item", pattern=f"^{NAME}$")
     on_error: Literal["stop", "collect"] = "stop"
+    #: False for `for_each`, whose result is only its counts.
+    gather: bool = True
 
 
 class Child(Config):

@@ -61,22 +61,29 @@ def postgres(url: str | None = None, *, version: int | None = None, **settings: 
         made = subprocess.run(initdb, cwd=folder, capture_output=True, text=True, check=False, **owner)
         if made.returncode:
             raise DurableError(f"initdb failed: {made.stderr}")
-        settings = {"listen_addresses": "", "unix_socket_directories": folder, "port": 5432, **settings}
-        command: list[str | Path] = [
-            programs / "postgres",
-            "-D",
-            "data",
-            *(f"--{name}={setting}" for name, setting in settings.items()),
-        ]
-        own_url = f"postgresql://postgres@/postgres?host={quote(str(folder))}&port={settings['port']}"
+        with serving(folder, programs, **settings) as server:
+            yield server
 
-        def is_ready() -> bool:
-            return psycopg.pq.PGconn.ping(own_url.encode()) == psycopg.pq.Ping.OK
 
-        with Process(
-            command, folder / "log", is_ready=is_ready, stop_signal=signal.SIGINT, cwd=folder, **owner
-        ) as process:
-            yield Server(own_url, process)
+@contextlib.contextmanager
+def serving(folder: Path, programs: Path, **settings: object) -> Iterator[Server]:
+    """A PostgreSQL on the files in `folder`/data."""
+    settings = {"listen_addresses": "", "unix_socket_directories": folder, "port": 5432, **settings}
+    options = [f"--{name}={setting}" for name, setting in settings.items()]
+    url = f"postgresql://postgres@/postgres?host={quote(str(folder))}&port={settings['port']}"
+
+    def is_ready() -> bool:
+        return psycopg.pq.PGconn.ping(url.encode()) == psycopg.pq.Ping.OK
+
+    with Process(
+        [programs / "postgres", "-D", "data", *options],
+        folder / "log",
+        is_ready=is_ready,
+        stop_signal=signal.SIGINT,
+        cwd=folder,
+        **unprivileged_owner(folder),
+    ) as process:
+        yield Server(url, process)
 
 
 def unprivileged_owner(folder: Path) -> dict[str, Any]:

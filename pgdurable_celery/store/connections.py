@@ -9,6 +9,7 @@ import select
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 from uuid import UUID
 
@@ -16,11 +17,12 @@ import psycopg
 from psycopg import generators, pq
 from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.errors import error_from_result
+from psycopg.errors import ReadOnlySqlTransaction, error_from_result
 from psycopg.pq.abc import PGconn, PGresult
 
-from pgdurable_celery.errors import ConfigurationError, DatabaseUnavailable
+from pgdurable_celery.errors import ConfigurationError, DatabaseUnavailable, SchemaError
 from pgdurable_celery.graph import codec
+from pgdurable_celery.store import released
 
 Statements = tuple[str, ...]
 #: Reads the results of one statement.
@@ -28,9 +30,10 @@ Reader = Callable[[PGconn], PQGen[list[PGresult]]]
 
 #: The engine's locks assume this level, whatever the role's default is.
 _START = "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE"
-#: The engine never waits long, since what it waits for may be a user's open transaction.
-_LOCK_LIMIT = "SET LOCAL lock_timeout = 750"
-BEGIN = (_START, _LOCK_LIMIT)
+#: The engine's own, whatever the role's are. It never waits long, since what it waits for may be a
+#: user's open transaction. A statement has time for the largest map.
+_LIMITS = ("SET LOCAL lock_timeout = 750", "SET LOCAL statement_timeout = '5 min'")
+BEGIN = (_START, *_LIMITS)
 COMMIT = ("COMMIT",)
 #: After the commit, in a transaction of its own: notifying commits are serialised.
 NOTIFY = "NOTIFY pgdurable"
@@ -40,17 +43,30 @@ MAX_IDLE = 4
 GUEST_IDLE_SECONDS = 2
 
 _DEFAULTS = {
-    "connect_timeout": "10",
+    "connect_timeout": "5",
     "fallback_application_name": "pgdurable",
-    # So that a server that vanishes is noticed within about half a minute.
-    "keepalives_idle": "15",
-    "keepalives_interval": "5",
+    # A server that has gone silent is given up after 12 s: by keepalives if the connection is idle, and
+    # by tcp_user_timeout if it has data to send, when there are no keepalives. The two can add up.
+    "keepalives_idle": "6",
+    "keepalives_interval": "2",
     "keepalives_count": "3",
+    "tcp_user_timeout": "12000",
 }
 
 
+#: Classes and codes of errors that say nothing about the data or the run that met them.
+_OUTAGES = ("08", "25006", "40", "42", "53100", "53300", "55P03", "57P", "58")
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether the database is away, full, read-only, busy or not set up for us, which is to be waited out."""
+    if isinstance(error, psycopg.Error):
+        return (error.sqlstate or "08").startswith(_OUTAGES)
+    return isinstance(error, DatabaseUnavailable | SchemaError)
+
+
 class Caller(Protocol):
-    def call(self, function: str, *args: object, into: Any = Any) -> Any:
+    def call(self, function: str, *args: object, into: Any = Any, **named: Any) -> Any:
         """Call `df.<function>`, and read its result as the type `into`."""
 
     def try_out(self, text: str) -> None:
@@ -64,22 +80,44 @@ def as_argument(argument: object) -> str | None:
     return str(argument) if isinstance(argument, UUID) else codec.dumps(argument)
 
 
-def limits(idle: float) -> Statements:
-    """For a transaction that spans round trips, which a frozen worker must not keep open."""
-    return _LOCK_LIMIT, f"SET LOCAL idle_in_transaction_session_timeout = {int(idle * 1000)}"
+class _Standby(psycopg.OperationalError):
+    """It refuses to begin a transaction that may write."""
 
 
-def begin(idle: float) -> Statements:
-    return _START, *limits(idle)
+@dataclass
+class Schema:
+    """The version last seen. One that is out of date is asked for again with each call that it matters to."""
+
+    version: int = 0
 
 
 class Session:
     """One connection. It skips psycopg's cursors, whose cost is a large share of a step's."""
 
-    def __init__(self, connection: psycopg.Connection[Any]) -> None:
+    def __init__(self, connection: psycopg.Connection[Any], schema: Schema) -> None:
         self.connection = connection
+        self._schema = schema
         self.pgconn = connection.pgconn
         self.is_reusable = True
+
+    def begin(self, idle: float | None = None) -> Statements:
+        """`idle` is for a transaction that spans round trips, which a frozen worker must not keep open."""
+        return *BEGIN, *self._further_limits(idle)
+
+    def limits(self, idle: float) -> Statements:
+        """The same, for a transaction that has begun."""
+        return *_LIMITS, *self._further_limits(idle)
+
+    def _further_limits(self, idle: float | None) -> Iterator[str]:
+        if self.pgconn.server_version >= 170_000:
+            yield "SET LOCAL transaction_timeout = 0"
+        if idle:
+            yield f"SET LOCAL idle_in_transaction_session_timeout = {int(idle * 1000)}"
+
+    @functools.cached_property
+    def is_direct(self) -> bool:
+        """Whether it has a server process to itself. A pooler makes up the pid that it gives its clients."""
+        return int(self.first_value("SELECT pg_catalog.pg_backend_pid()") or 0) == self.pgconn.backend_pid
 
     def execute(self, *statements: str) -> list[PGresult]:
         """Run statements in one round trip."""
@@ -90,9 +128,26 @@ class Session:
         return self.execute(query)[0].get_value(0, 0)
 
     def call(
-        self, function: str, *args: object, into: Any = Any, before: Statements = (), after: Statements = ()
+        self,
+        function: str,
+        *args: object,
+        into: Any = Any,
+        before: Statements = (),
+        after: Statements = (),
+        **named: object,
     ) -> Any:
-        return self.query(_call_of(function, len(args)), *args, into=into, before=before, after=after)
+        """Each named argument `x` is the function's `p_x`."""
+        sql = None
+        if (named or function in released.STAND_INS) and self.has_released_schema():
+            released.refuse_new_features(named)
+            sql, named = released.STAND_INS.get(function), {}
+        sql = sql or call_of(function, len(args), tuple(named))
+        return self.query(sql, *args, *named.values(), into=into, before=before, after=after)
+
+    def has_released_schema(self) -> bool:
+        if self._schema.version <= released.LAST_VERSION:
+            self._schema.version = self.query("SELECT df._schema_version()")
+        return self._schema.version <= released.LAST_VERSION
 
     def query(
         self, sql: str, *args: object, into: Any = Any, before: Statements = (), after: Statements = ()
@@ -145,6 +200,8 @@ class Session:
         except psycopg.OperationalError:
             _checked(results)  # The server may have said why it hung up.
             raise
+        if before[:1] == (_START,) and results[0].error_field(pq.DiagnosticField.SQLSTATE) == b"0A000":
+            raise _Standby
         return _checked(results)[len(before) : -1]
 
     @property
@@ -153,8 +210,9 @@ class Session:
 
 
 @functools.cache
-def _call_of(function: str, arguments: int) -> str:
-    slots = ", ".join(f"${number + 1}" for number in range(arguments))
+def call_of(function: str, positional: int, named: tuple[str, ...], slot: str = "${}") -> str:
+    names = [""] * positional + [f"p_{name} => " for name in named]
+    slots = ", ".join(name + slot.format(number) for number, name in enumerate(names, 1))
     return f"SELECT to_json(df.{function}({slots}))"
 
 
@@ -196,6 +254,9 @@ class Database:
             raise ConfigurationError(
                 "database_url is not a PostgreSQL URL; write postgresql://user:password@host:5432/name"
             ) from None
+        if "," in f"{self._parameters.get('host')}{self._parameters.get('hostaddr')}":
+            self._parameters.setdefault("target_session_attrs", "primary")
+        self.schema = Schema()
         # A child leaves its parent's pool alone: closing a connection would end the parent's session.
         self._pools: dict[int, _Pool] = {}
 
@@ -229,24 +290,39 @@ class Database:
 
     @contextlib.contextmanager
     def session(self, login: Login = OWN) -> Iterator[Session]:
-        session = self._take(login) or Session(self.open(login))
+        session = self._take(login) or Session(self.open(login), self.schema)
         try:
             yield session
         except psycopg.Error as error:
+            if session.connection.broken or isinstance(error, _Standby | ReadOnlySqlTransaction):
+                self.forget(session)
             if session.connection.broken:
                 raise DatabaseUnavailable(
                     f"lost the connection to PostgreSQL: {_first_line(error)}"
+                ) from error
+            if isinstance(error, _Standby):
+                raise DatabaseUnavailable(
+                    "database_url leads to a standby, which cannot be written to: promote it, or name the primary"
                 ) from error
             raise
         finally:
             self._give_back(login, session)
 
-    def call(self, function: str, *args: object, into: Any = Any, notify: bool = False) -> Any:
+    def forget(self, session: Session) -> None:
+        """The idle connections lead to the same server as this one, and the address may now lead to another."""
+        session.is_reusable = False
+        self.close()
+
+    def call(self, function: str, *args: object, into: Any = Any, notify: bool = False, **named: Any) -> Any:
         """Call a function in a transaction of its own."""
+        after = (*COMMIT, NOTIFY) if notify else COMMIT
         with self.session() as session:
-            return session.call(
-                function, *args, into=into, before=BEGIN, after=(*COMMIT, NOTIFY) if notify else COMMIT
-            )
+            return session.call(function, *args, into=into, before=session.begin(), after=after, **named)
+
+    def is_read_only(self) -> bool:
+        """For a new session, since a setting of the database or the role does not reach older ones."""
+        with self.open() as connection:
+            return connection.execute("SHOW transaction_read_only").fetchall() == [("on",)]
 
     def notify(self) -> None:
         with self.session() as session:

@@ -44,6 +44,7 @@ from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.plan import MAX_NODES, Plan
 from pgdurable_celery.graph.values import NULL, Value, read_json
+from pgdurable_celery.store import released
 from pgdurable_celery.store.connections import Caller, Statements
 
 logger = logging.getLogger(__name__)
@@ -76,6 +77,7 @@ class Due(Struct):
     attempt: int
     retries: int
     is_opaque: bool
+    sends: int = 0
 
     @property
     def call(self) -> AnyCall:
@@ -99,7 +101,7 @@ class DueRow(Struct, omit_defaults=True):
     deadline: float | None = None
     is_undo: bool = False
     race: tuple[int, ...] | None = None
-    wins: str | None = None
+    wins: str | None = None  # see `released`
     queue: str | None = None
     opaque_queue: str | None = None
     pooled_at: float | None = None
@@ -126,7 +128,6 @@ class DueRow(Struct, omit_defaults=True):
             command.deadline,
             command.is_undo,
             (command.race[0], *command.race[1]) if command.race else None,
-            f"[{command.wins.number},{command.wins.last}]" if command.wins else None,
         )
 
 
@@ -152,6 +153,9 @@ class Locked(Struct):
     facts: _StoredFacts | None
     has_pool: bool
     due: list[Due]
+    #: What the failed tries so far call for. Schema versions 1 and 2 do not count them.
+    remedy: Literal["NONE", "UNDO", "END"] | None = None
+    fault: NodeError | None = None
 
 
 class Remedy(enum.IntEnum):
@@ -183,7 +187,7 @@ class StoredRun:
         self._known: Facts | None = None
         self._last: Locked  # as the last advance left it
         self._asked_at = 0.0
-        self._is_foreseeing = False
+        self._is_foreseeing = self._has_released_schema = False
         self._version = -1
         self._is_whole = False  # The cache holds every row there is.
         self._executions: dict[Key, Execution | None] = {}
@@ -194,13 +198,14 @@ class StoredRun:
         assert self._known
         return self._known.plan
 
-    def lock(self, caller: Caller, **how: Statements) -> Locked | None:
+    def lock(self, caller: Caller, **how: Any) -> Locked | None:
         """None if the run has ended, or is locked by a cancel that has not committed."""
         self._caller = caller
         self._known, self._asked_at = self._known or _facts.get(self.id), time.monotonic()
         locked: Locked | None = caller.call(
             "_lock_run", self.id, self._known and self._known.handle, into=Locked | None, **how
         )
+        self._has_released_schema = bool(locked and not locked.remedy)
         if locked and locked.version != self._version:
             self._executions, self._bindings, self._is_whole = {}, {}, locked.version == 0
         self._version = -1  # Until the advance is known to have committed.
@@ -268,9 +273,11 @@ class StoredRun:
                 raise Overtaken from None
             raise
 
-    @staticmethod
-    def writes(changes: Changes, rows: Sequence[DueRow]) -> tuple[object, ...]:
+    def writes(self, changes: Changes, rows: Sequence[DueRow]) -> tuple[object, ...]:
         """The last arguments of `df._save`."""
+        for row in rows if self._has_released_schema else ():
+            if row.kind == "work" and row.node:
+                row.wins = released.nodes_beaten_by(self.plan[row.node])
         written = (list(changes.executions.values()), list(changes.bindings.values()))
         return (
             changes.progress,

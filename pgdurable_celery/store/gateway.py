@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import psycopg
+from msgspec.structs import replace
 from psycopg.rows import tuple_row
 
 from pgdurable_celery.errors import BadValue, ConfigurationError, DurableError, GraphError, SchemaError
 from pgdurable_celery.graph.values import Value
-from pgdurable_celery.store import migrations, queries
+from pgdurable_celery.settings import DEFAULT_NAMESPACE
+from pgdurable_celery.store import migrations, queries, released
 from pgdurable_celery.store.connections import Database, as_argument
 from pgdurable_celery.store.queries import Query
 
@@ -29,10 +31,13 @@ _OURS: dict[str, type[DurableError]] = {
 
 
 class Gateway:
-    def __init__(self, database: Callable[[], Database], default: object = None) -> None:
+    def __init__(
+        self, database: Callable[[], Database], default: object = None, namespace: str = DEFAULT_NAMESPACE
+    ) -> None:
         self._database = database
         self.default = default
-        self._has_checked = False
+        self._namespace = namespace
+        self._version = 0
 
     def ask(self, query: Query[T], connection: object = None) -> T:
         connection = self.choose(connection)
@@ -42,18 +47,18 @@ class Gateway:
         if _is_async(connection):
             raise TypeError("this connection is asynchronous: pass it to `await durable.aio...` instead")
         with _translated():
-            if not self._has_checked:
+            if self._version < migrations.LATEST:
                 self._accept(_fetch(connection, queries.schema_version()))
-            return query.read(_fetch(connection, query))
+            return query.read(_fetch(connection, self._fitted(query)))
 
     async def ask_async(self, query: Query[T], connection: object = None) -> T:
         if not _is_async(chosen := self.choose(connection)):
             return await asyncio.to_thread(self.ask, query, connection)
         connection = chosen
         with _translated():
-            if not self._has_checked:
+            if self._version < migrations.LATEST:
                 self._accept(await _fetch_async(connection, queries.schema_version()))
-            return query.read(await _fetch_async(connection, query))
+            return query.read(await _fetch_async(connection, self._fitted(query)))
 
     def choose(self, connection: object) -> object:
         chosen = self.default if connection is None else connection
@@ -61,7 +66,15 @@ class Gateway:
 
     def _accept(self, version: str) -> None:
         migrations.check_version(int(version))
-        self._has_checked = True
+        self._version = int(version)
+
+    def _fitted(self, query: Query[T]) -> Query[T]:
+        if "{namespace}" in query.sql:
+            query = replace(query, arguments=query.arguments | {"namespace": self._namespace})
+        if self._version <= released.LAST_VERSION:
+            released.refuse_new_features(query.arguments)
+            query = replace(query, sql=released.without_namespace(query.sql))
+        return query
 
 
 def is_sqlalchemy(connection: object) -> bool:

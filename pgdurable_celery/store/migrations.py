@@ -1,4 +1,4 @@
-"""Creating and upgrading the schema. Each folder of sql/ is one version, applied file by file."""
+"""Creating and upgrading the schema. sql/README.md says which files do what."""
 
 from __future__ import annotations
 
@@ -14,14 +14,16 @@ import psycopg
 from psycopg import sql
 
 from pgdurable_celery.errors import SchemaError
+from pgdurable_celery.store import advice
 from pgdurable_celery.store.connections import Database
 
 logger = logging.getLogger(__name__)
 
-LATEST = 2
+LATEST = 3
 MISSING = "this database has no pgdurable schema: run `pgdurable migrate`, or call Durable.migrate()"
 
 _LOCK = 0x7067_6475_7261_626C  # "pgdurabl"
+_AHEAD_LOCK = _LOCK + 1
 _PATIENCE = 600
 
 #: Runs a script, or a query whose first value it returns.
@@ -34,6 +36,8 @@ class Migrated:
     after: int
     #: What an administrator must run before the operators can be created, if they could not be.
     grant_needed: str | None = None
+    #: What would go wrong with a backup, or has with a restore, and the remedy.
+    advice: tuple[str, ...] = ()
 
 
 def check_version(version: int) -> None:
@@ -47,28 +51,30 @@ def check_version(version: int) -> None:
 def script(before: int, after: int) -> str:
     """The SQL that takes a schema from one version to another, to be run in one transaction."""
     # Functions with SQL bodies bind their names as they are created.
-    return "".join(
-        [
-            "SET LOCAL search_path = pg_catalog, pg_temp;\n\n",
-            *map(_version_script, range(before + 1, after + 1)),
-        ]
-    )
+    parts = ["SET LOCAL search_path = pg_catalog, pg_temp;\nSET LOCAL statement_timeout = 0;\n"]
+    versions = range(before + 1, after + 1)
+    if (before, after) == (0, LATEST):
+        parts += _read("tables.sql") + _read("functions/*.sql") + _read("access.sql")
+    elif versions:
+        parts += _read("migrations/lock.sql") if before else []
+        parts += [part for version in versions for part in _read(f"migrations/{version:04}_*/*.sql")]
+        parts = [part.replace("INDEX CONCURRENTLY", "INDEX") for part in parts]
+        if after == LATEST:
+            # Version 2 draws with symbols that some encodings lack, in functions that are now replaced.
+            parts = [part.encode("ascii", "replace").decode() for part in parts] + _read("functions/*.sql")
+    return "\n".join([*parts, *(f"INSERT INTO df._migrations VALUES ({version});\n" for version in versions)])
 
 
 def operators_script(schema: str | None) -> str:
     return f"SELECT df._create_operators({sql.quote(schema)}) AS grant_needed;\n"
 
 
-@functools.cache
-def _version_script(version: int) -> str:
+def _read(pattern: str) -> list[str]:
     package = Path(__file__).parents[1]
     # The wheel has sql/ inside the package; a checkout has it beside.
     root = package / "sql" if (package / "sql").is_dir() else package.parent / "sql"
-    files = sorted(root.glob(f"{version:04}_*/*.sql"))
-    assert files, f"the SQL of version {version} is not installed"
-    return "\n".join(
-        [*(file.read_text("utf-8") for file in files), f"INSERT INTO df._migrations VALUES ({version});\n\n"]
-    )
+    assert (root / "tables.sql").exists(), "the schema's SQL is not installed"
+    return [file.read_text("utf-8") for file in sorted(root.glob(pattern))]
 
 
 def target_version(to: int | None) -> int:
@@ -98,10 +104,12 @@ def apply(execute: Execute, to: int | None = None, operator_schema: str | None =
     check_version(before)
     if before > after:
         raise SchemaError(f"the schema is at version {before} already, and cannot go back to {after}")
-    search_path = execute("SHOW search_path")
+    theirs = {name: execute(f"SHOW {name}") for name in ("search_path", "statement_timeout")}
     execute(script(before, after))
-    execute(f"SELECT set_config('search_path', {sql.quote(search_path)}, true)")
-    return Migrated(before, after, execute(operators_script(operator_schema)))
+    grant_needed = execute(operators_script(operator_schema))
+    for name, setting in theirs.items():
+        execute(f"SELECT set_config('{name}', {sql.quote(setting)}, true)")
+    return Migrated(before, after, grant_needed, (*advice.on_backups(execute), *advice.on_restores(execute)))
 
 
 def migrate(database: Database, to: int | None = None, operator_schema: str | None = None) -> Migrated:
@@ -111,6 +119,7 @@ def migrate(database: Database, to: int | None = None, operator_schema: str | No
         connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
         while True:
             try:
+                _work_ahead(database, connection, target_version(to))
                 with connection.transaction():
                     # While we wait for a lock, everyone else waits behind us.
                     connection.execute("SET LOCAL lock_timeout = 500")
@@ -132,6 +141,27 @@ def migrate(database: Database, to: int | None = None, operator_schema: str | No
                 ) from None
             except psycopg.errors.RaiseException as error:
                 raise SchemaError(error.diag.message_primary) from None
+
+
+def _work_ahead(database: Database, connection: psycopg.Connection[Any], after: int) -> None:
+    """Run the `ahead.sql` of the versions to come, which leaves their transaction little to do."""
+    execute = functools.partial(first_value, connection)
+    if not 0 < current_version(execute) < after:
+        return
+    # The lock has a connection of its own, and is not waited for: an index build waits for every statement.
+    with database.open() as holder, holder.transaction():
+        holder.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        holder.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
+        while not first_value(holder, f"SELECT pg_try_advisory_xact_lock({_AHEAD_LOCK})"):
+            time.sleep(0.2)
+        for version in range(current_version(execute) + 1, after + 1):
+            for statement in "".join(_read(f"migrations/{version:04}_*/ahead.sql")).split(";\n\n"):
+                if "CONCURRENTLY" in statement:  # Nobody waits behind it, so it may take its time.
+                    execute("SET statement_timeout = 0; SET lock_timeout = 0")
+                    execute(statement)
+                    execute("RESET statement_timeout; RESET lock_timeout")
+                else:
+                    execute(f"SET LOCAL lock_timeout = 500; {statement}")
 
 
 def first_value(connection: Any, statement: str) -> Any:

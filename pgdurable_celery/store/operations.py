@@ -65,6 +65,21 @@ class Health(Struct, frozen=True):
     loop_failures: int
 
 
+class Worker(Struct, frozen=True):
+    id: str
+    name: str
+    #: Workers of the first release give neither.
+    broker: str | None
+    engine_queue: str | None
+
+
+class Stuck(Struct, frozen=True):
+    run_id: str
+    seconds: float
+    #: Why its last advance failed, if one did.
+    cause: str | None
+
+
 def overview(run_id: str) -> Query[Overview | None]:
     fields = f"""json_build_object(
         'workflow', r.workflow, 'key', r.key, 'parent_id', r.parent_id, 'created_at', i.created_at,
@@ -94,7 +109,10 @@ def last_attempts(run_id: str, node_id: str, row: Any) -> Query[list[Any] | None
 def counts(most: int | None = None) -> Query[dict[str, int]]:
     """Runs by status, each counted up to `most`."""
     sql = """SELECT json_object_agg(wanted, (
-        SELECT count(*) FROM (SELECT FROM df.instances WHERE status = wanted ORDER BY created_at DESC LIMIT {most}::bigint) few
+        SELECT count(*) FROM (
+            SELECT FROM df.instances i JOIN df._runs r ON r.id = i.id WHERE status = wanted AND r.namespace = {namespace}
+            ORDER BY i.created_at DESC LIMIT {most}::bigint
+        ) few
     )) FROM json_array_elements_text({statuses}::json) wanted"""
     return Query(sql, {"most": most, "statuses": STATUSES}, dict[str, int])
 
@@ -104,16 +122,50 @@ def workflow_names() -> Query[list[str]]:
     sql = """WITH RECURSIVE names(name) AS (
         SELECT min(workflow) FROM df._runs
         UNION ALL SELECT (SELECT min(workflow) FROM df._runs WHERE workflow > name) FROM names WHERE name IS NOT NULL
-    ) SELECT to_json(ARRAY(SELECT name FROM names WHERE name IS NOT NULL LIMIT 500))"""
+    ) SELECT to_json(ARRAY(
+        SELECT name FROM names, LATERAL (SELECT FROM df._runs r WHERE workflow = name AND r.namespace = {namespace} LIMIT 1) ours
+        LIMIT 500))"""
     return Query(sql, {}, list[str])
 
 
 def health() -> Query[Health]:
-    return Query("SELECT df._health()", {}, Health)
+    return Query("SELECT df._health(p_namespace => {namespace})", {}, Health)
+
+
+def workers() -> Query[list[Worker]]:
+    """Those with a live lease."""
+    sql = """SELECT to_json(ARRAY(SELECT live FROM (
+        SELECT id, name, profile ->> 'broker' AS broker, profile ->> 'engine_queue' AS engine_queue
+        FROM df._workers w WHERE w.namespace = {namespace} AND expires_at > now()) live))"""
+    return Query(sql, {}, list[Worker])
+
+
+def unserved_namespaces() -> Query[list[str]]:
+    """The others that have live runs and no worker."""
+    sql = """SELECT to_json(ARRAY(
+        SELECT d.namespace FROM df._due d WHERE d.namespace <> {namespace}
+        EXCEPT SELECT w.namespace FROM df._workers w WHERE expires_at > now() ORDER BY 1))"""
+    return Query(sql, {}, list[str])
+
+
+def stuck_runs(seconds: float, limit: int) -> Query[list[Stuck]]:
+    """Those whose last advance failed, and those that have been due for one for so long."""
+    sql = """SELECT to_json(ARRAY(SELECT run FROM (
+        SELECT instance_id AS run_id, greatest(df._epoch(now()) - df._epoch(min(due_at)), 0) AS seconds,
+               min(payload -> 'error' ->> 'message') FILTER (WHERE kind = 'stall') AS cause
+        FROM df._due d
+        WHERE d.namespace = {namespace} AND kind <> 'timer'
+          AND (kind = 'stall' OR due_at < now() - make_interval(secs => {seconds}::float8))
+        GROUP BY 1 ORDER BY 3, 2 DESC LIMIT {limit}::integer) run))"""
+    return Query(sql, {"seconds": seconds, "limit": limit}, list[Stuck])
 
 
 def purge(age: float, limit: int) -> Query[int]:
-    return Query("SELECT df._purge({age}::float8, {limit}::integer)", {"age": age, "limit": limit}, int)
+    return Query(
+        "SELECT df._purge({age}::float8, {limit}::integer, p_namespace => {namespace})",
+        {"age": age, "limit": limit},
+        int,
+    )
 
 
 def envelope_of(expression: str) -> Query[str]:

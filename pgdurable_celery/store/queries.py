@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class Query(Struct, Generic[T], frozen=True):
-    """`sql` is a scalar subquery, with `{name}` for each argument."""
+    """`sql` is a scalar subquery, with `{name}` for each argument. The gateway supplies `{namespace}`."""
 
     sql: str
     arguments: dict[str, object]
@@ -73,7 +73,8 @@ def start(
     trace: str | None,
 ) -> Query[list[tuple[str, bool]]]:
     return Query(
-        "SELECT df._start_many({graph}::jsonb, {starts}::json, {reuse_key}::boolean, {attempts}::integer, {workflow}, {trace})",
+        "SELECT df._start_many({graph}::jsonb, {starts}::json, {reuse_key}::boolean, {attempts}::integer, "
+        "{workflow}, {trace}, p_namespace => {namespace})",
         {
             "graph": envelope,
             "starts": starts,
@@ -87,7 +88,8 @@ def start(
 
 
 def find(run_id: str | None, key: str | None) -> Query[str | None]:
-    sql = "SELECT id FROM df.instances WHERE id = coalesce({id}, df.find({key}))"
+    sql = """SELECT id FROM df.instances WHERE id = coalesce({id}, (
+        SELECT id FROM df._runs r WHERE key = {key} AND submitted_by = df._current_role() AND r.namespace = {namespace}))"""
     return Query(sql, {"id": run_id, "key": key}, str | None)
 
 
@@ -178,7 +180,7 @@ def _matching(only: Filter, also: str = "true") -> tuple[str, dict[str, object]]
     arguments = {
         name: each.isoformat() if isinstance(each, datetime) else each for name, each in given.items()
     }
-    where = " AND ".join([also, *(_CONDITIONS[name] for name in given)])
+    where = " AND ".join(["r.namespace = {namespace}", also, *(_CONDITIONS[name] for name in given)])
     sql = (
         f"FROM df.instances i JOIN df._runs r ON r.id = i.id WHERE {where} ORDER BY by.created_at DESC, by.id"
     )

@@ -33,7 +33,8 @@ _NEXT = """
 SELECT d.instance_id, extract(epoch FROM d.due_at - clock_timestamp())::float8,
        d.kind = 'work' AND d.retries > 0 OR d.attempt > 1
 FROM df._due d JOIN df._runs r ON r.id = d.instance_id
-WHERE d.due_at IS NOT NULL AND r.started_by >= pg_current_xact_id() ORDER BY d.due_at LIMIT 1
+WHERE d.due_at IS NOT NULL AND r.started_by >= pg_current_xact_id() AND r.namespace = df._namespace()
+ORDER BY d.due_at LIMIT 1
 """
 
 
@@ -63,6 +64,9 @@ class Harness:
             connection = gateway.choose(connection) or held.enter_context(durable._database.open())
             transaction = held.enter_context(Transaction.rolled_back(connection))
             migrations.apply(transaction.first_value)
+            transaction.fetch(
+                "SELECT set_config('pg_durable.namespace', %s, true)", durable.settings.namespace
+            )
             held.callback(setattr, gateway, "default", gateway.default)
             gateway.default = connection
             yield cls(durable, transaction)
@@ -123,7 +127,7 @@ class Harness:
 
     def _turn(self, run: StoredRun) -> None:
         """Advance the run or, if there is nothing to advance on, do one piece of its work."""
-        if not (locked := run.lock(self._transaction)) or not locked.due:
+        if not (locked := run.lock(self._transaction, **self._runtime.reach)) or not locked.due:
             return
         now, locked.now = locked.now, locked.now + self._skipped
         changes, consumed = run.advance(locked, Remedy.VET)

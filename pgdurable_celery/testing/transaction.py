@@ -11,7 +11,7 @@ import psycopg
 from pgdurable_celery.activities import rows
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.values import Value
-from pgdurable_celery.store.connections import as_argument
+from pgdurable_celery.store.connections import as_argument, call_of
 from pgdurable_celery.store.gateway import cursor_of, is_sqlalchemy
 
 
@@ -43,12 +43,10 @@ class Transaction:
     def first_value(self, sql: str) -> Any:
         return next((row[0] for row in self.fetch(sql)), None)
 
-    def call(self, function: str, *args: object, into: Any = Any, notify: bool = False) -> Any:
-        slots = ", ".join(["%s"] * len(args))
+    def call(self, function: str, *args: object, into: Any = Any, notify: bool = False, **named: Any) -> Any:
+        sql = call_of(function, len(args), tuple(named), slot="%s")
         with self._in_workflow():
-            ((answer,),) = self.fetch(
-                f"SELECT to_json(df.{function}({slots}))::text", *map(as_argument, args)
-            )
+            ((answer,),) = self.fetch(f"{sql}::text", *map(as_argument, (*args, *named.values())))
         return codec.load_as(into, answer or "null")
 
     def try_out(self, text: str) -> None:
@@ -65,7 +63,7 @@ class Transaction:
 
     @contextlib.contextmanager
     def _in_workflow(self) -> Iterator[None]:
-        self.fetch("SAVEPOINT pgdurable; SET LOCAL df.in_workflow = true")
+        self.fetch("SAVEPOINT pgdurable; SET LOCAL df.in_workflow = true; SET LOCAL extra_float_digits = 1")
         try:
             yield
         except BaseException:

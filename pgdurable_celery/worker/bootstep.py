@@ -11,15 +11,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import billiard
+from billiard.common import terminate_handler_fired  # type: ignore[attr-defined]
 from celery import bootsteps, current_app, signals
 from celery.app.task import Context
 from celery.app.trace import build_tracer
+from celery.concurrency import solo
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
 
 from pgdurable_celery.errors import NodeError
 from pgdurable_celery.settings import Settings
 from pgdurable_celery.store.connections import Database
-from pgdurable_celery.worker import guard, logs, messages, reports, tasks
+from pgdurable_celery.worker import census, guard, logs, messages, reports, tasks
 from pgdurable_celery.worker.leases import Keeper
 from pgdurable_celery.worker.relay import Relay
 from pgdurable_celery.worker.retention import Retention
@@ -78,7 +80,12 @@ def _prepare_process(runtime: Runtime) -> None:
             elif ticket := recognise(runtime, sender.name, request):
                 _fail(runtime, ticket.id, ticket.attempt, exception)
 
+    def exiting(**_: object) -> None:
+        if not terminate_handler_fired():
+            runtime.wait_for_outcomes()
+
     signals.task_failure.connect(failed_before_guard, weak=False)
+    signals.worker_process_shutdown.connect(exiting, weak=False)
 
 
 def _fail(
@@ -109,11 +116,15 @@ class _Step(bootsteps.StartStopStep):
         for task in runtime.app.tasks.values():
             if task.name.startswith("pgdurable.") and (worker.time_limit or worker.soft_time_limit):
                 task.time_limit = task.soft_time_limit = _NO_TIME_LIMIT
+        self.broker = census.broker_of(runtime.app)
+        # A solo worker reads no control command while it runs a task.
+        self.answers = census.has_remote_control(runtime.app) and worker.pool_cls is not solo.TaskPool
         self.keeper = Keeper(runtime, worker.hostname, self.profile)
         self.services = [
             Relay(runtime, self.profile, self.slots),
             Scheduler(runtime, self.scheduled),
             Retention(runtime),
+            census.Census(runtime, worker.hostname, self.profile),
         ]
 
     def start(self, worker: Any) -> None:
@@ -130,6 +141,10 @@ class _Step(bootsteps.StartStopStep):
         for service in (self.keeper, *self.services):
             service.start()
 
+    def close(self, worker: Any) -> None:
+        """From here on it reads no control command, though its tasks may run for long."""
+        self.answers = False
+
     def stop(self, worker: Any) -> None:
         for service in self.services:
             service.stop()
@@ -138,6 +153,7 @@ class _Step(bootsteps.StartStopStep):
         self.stop(worker)
 
     def shut_down(self, **_: object) -> None:
+        self.runtime.wait_for_outcomes()
         self.keeper.stop()
 
     def slots(self) -> int:
@@ -162,6 +178,9 @@ class _Step(bootsteps.StartStopStep):
             has_time_limit=bool(worker.time_limit or worker.soft_time_limit),
             sends_events=not events.groups or "task" in events.groups if events else bool(worker.task_events),
             slots=self.slots(),
+            broker=self.broker,
+            engine_queue=self.runtime.queue,
+            answers=self.answers,
         )
 
     def timed_out(self, task_id: str, exception: BaseException, **_: object) -> None:

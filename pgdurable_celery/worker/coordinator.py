@@ -14,11 +14,12 @@ from typing import Any
 import psycopg
 from msgspec import Struct
 
+from pgdurable_celery import engine
 from pgdurable_celery.engine.calls import AnyCall
 from pgdurable_celery.engine.state import Command, Outcome
-from pgdurable_celery.errors import DatabaseUnavailable, NodeError
+from pgdurable_celery.errors import NodeError
 from pgdurable_celery.graph.values import Value, ascii_text
-from pgdurable_celery.store.connections import COMMIT, Session, begin
+from pgdurable_celery.store.connections import COMMIT, Session, is_outage
 from pgdurable_celery.store.coordination import Locked, Overtaken, Remedy, StoredRun
 from pgdurable_celery.worker import messages, run_ahead
 from pgdurable_celery.worker.attempts import Attempt, Claim, Shortcut
@@ -29,6 +30,11 @@ from pgdurable_celery.worker.relay import take_due_runs
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
 
 logger = logging.getLogger(__name__)
+
+
+#: A message that is lost this often may be killing the process that takes it.
+_SUSPICIOUS_SENDS = 2
+_DIED = NodeError("WorkerLost", "the process or connection that advances this run keeps dying", is_fatal=True)
 
 
 class _Pooled(Struct):
@@ -46,15 +52,22 @@ def coordinate(runtime: Runtime, run_id: str, *, is_behind: bool) -> None:
             Coordinator(runtime, taken.runs[0], is_behind=is_behind).coordinate()
 
 
+def advance_only(runtime: Runtime, run_id: str) -> None:
+    """For a slot that is in the middle of a node."""
+    Coordinator(runtime, run_id, may_run_ahead=False).coordinate()
+
+
 class Coordinator:
     """Safe to run at any time and any number of times: it acts only on the run's due rows."""
 
-    def __init__(self, runtime: Runtime, run_id: str, *, is_behind: bool = False) -> None:
+    def __init__(
+        self, runtime: Runtime, run_id: str, *, is_behind: bool = False, may_run_ahead: bool = True
+    ) -> None:
         self._runtime = runtime
         self._is_behind = is_behind
         self._run = StoredRun(run_id)
         self._announcer = Announcer(runtime, run_id)
-        self._slice_ends = time.monotonic() + runtime.settings.run_ahead
+        self._slice_ends = time.monotonic() + runtime.settings.run_ahead * may_run_ahead
         #: What follows from the node that is running here, once its record has settled that too.
         self._next: Dispatch | None = None
         self._has_emptied_pool = False
@@ -69,7 +82,12 @@ class Coordinator:
             claim = Claim()
             with self._runtime.watchdog.claiming(claim.token):
                 pooled = self._runtime.database.call(
-                    "_take_pooled", self._run.id, pooled_by, *self._claimant(claim), into=_Pooled | None
+                    "_take_pooled",
+                    self._run.id,
+                    pooled_by,
+                    *self._claimant(claim),
+                    into=_Pooled | None,
+                    **self._runtime.reach,
                 )
             self._took(claim, pooled)
             self._follow(self._next)
@@ -110,31 +128,37 @@ class Coordinator:
 
     def _try_to_advance(self) -> Dispatch | None:
         runtime, run = self._runtime, self._run
-        remedy, fault = Remedy.NONE, None
+        remedy, fault, is_counted = Remedy.NONE, None, False
         while True:
-            with runtime.database.session() as session:
-                try:
-                    locked = run.lock(session, before=begin(2 * runtime.settings.lease))
+            try:
+                with runtime.database.session() as session:
+                    locked = run.lock(
+                        session, before=session.begin(2 * runtime.settings.lease), **runtime.reach
+                    )
                     if locked is None or not locked.due:
                         session.execute("COMMIT")
                         return None
-                    return self._commit(locked, remedy, fault)
-                except Overtaken:
-                    continue
-                except psycopg.errors.LockNotAvailable:
-                    logger.debug("Run %s is locked; its due rows will bring a coordinator back", run.id)
+                    if not is_counted and any(due.sends >= _SUSPICIOUS_SENDS for due in locked.due):
+                        is_counted = True  # Now, since a process that is killed counts nothing.
+                        session.call("_stall", run.id, _DIED, False, after=COMMIT)
+                        continue
+                    remedy = max(remedy, Remedy[locked.remedy or "NONE"])
+                    return self._commit(locked, remedy, fault or locked.fault)
+            except Overtaken:
+                continue
+            except psycopg.errors.LockNotAvailable:
+                logger.debug("Run %s is locked; its due rows will bring a coordinator back", run.id)
+                return None
+            except Exception as error:
+                if is_outage(error):
+                    raise
+                fault = fault or _fault_of(error)
+                if _may_pass(error) or remedy == Remedy.END:
+                    logger.warning("Run %s could not be advanced, and backs off: %s", run.id, error)
+                    runtime.database.call("_stall", run.id, fault, True)
                     return None
-                except Exception as error:
-                    is_runs_fault = isinstance(
-                        error, psycopg.DataError | psycopg.errors.ProgramLimitExceeded
-                    ) or not isinstance(error, psycopg.Error | DatabaseUnavailable)
-                    if remedy == Remedy.END or not is_runs_fault:
-                        raise
-                    # It would fail in the same way every time, and a failed run is better than a stuck one.
-                    logger.exception("Run %s cannot be advanced", run.id)
-                    message = ascii_text(str(error).partition("\n")[0])[:1000]
-                    remedy = Remedy(remedy + 1)
-                    fault = fault or NodeError(type(error).__name__, message, is_fatal=True)
+                logger.exception("Run %s cannot be advanced as it is", run.id)
+                remedy = Remedy(remedy + 1)
 
     def _commit(self, locked: Locked, remedy: Remedy, fault: NodeError | None) -> Dispatch:
         run = self._run
@@ -176,7 +200,9 @@ class Coordinator:
                 run.committed(locked, changes)
 
         arguments = (run.id, locked.version, *run.writes(changes, dispatch.rows))
-        return Shortcut("_record_and_save", arguments, Any, answered, dispatch.disown)
+        return Shortcut(
+            "_record_and_save", arguments, Any, answered, dispatch.disown, {"level": engine.LEVEL}
+        )
 
     def _record_and_take(self, work: uuid.UUID, _: Session, __: Value) -> Shortcut | None:
         if not self._is_in_slice:
@@ -188,6 +214,7 @@ class Coordinator:
             _Pooled | None,
             functools.partial(self._took, claim, after=work),
             functools.partial(self._runtime.watchdog.disown, claim.token),
+            self._runtime.reach,
         )
 
     def _claimant(self, claim: Claim) -> tuple[object, ...]:
@@ -204,3 +231,15 @@ class Coordinator:
                     self._next = Dispatch(runtime, self._run.id, ahead=ahead)
                     return
             runtime.watchdog.disown(claim.token)  # It then gets a message of its own.
+
+
+def _may_pass(error: Exception) -> bool:
+    """A timeout or a lack of memory may, while bad data or a fault in the engine would come again."""
+    if isinstance(error, psycopg.Error):
+        return not (error.sqlstate or "").startswith(("22", "54"))
+    return isinstance(error, MemoryError)
+
+
+def _fault_of(error: Exception) -> NodeError:
+    message = ascii_text(str(error).partition("\n")[0] or "the run could not be advanced")[:1000]
+    return NodeError(type(error).__name__, message, sqlstate=getattr(error, "sqlstate", None), is_fatal=True)

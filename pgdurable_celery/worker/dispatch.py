@@ -209,7 +209,7 @@ class Dispatch(Struct):
             and unsent[0].is_opaque
             and (attempt := Attempt.seize(runtime, unsent[0].ticket.id, unsent[0].ticket.attempt))
         ):
-            attempt.release(died=False)
+            attempt.release("its message could not be sent")
 
 
 def _cannot_send(error: Exception) -> NodeError:

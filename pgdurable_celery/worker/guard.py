@@ -83,7 +83,7 @@ def _run(runtime: Runtime, task: Any, body: Callable[..., Any], args: Any, kwarg
             )
     except Abandoned as reason:
         logger.info("Run %s node %s: %s", ticket.run, ticket.node, reason)
-        attempt.release(died=reason.died)
+        attempt.release(reason, died=reason.died)
         raise Ignore from None
     finally:
         CURRENT_STEP.reset(step)
@@ -182,7 +182,7 @@ class _Ending:
             return
         is_broker_down = isinstance(getattr(refusal, "reason", None), messages.BROKER_ERRORS)  # in self.retry
         if is_broker_down or getattr(refusal, "requeue", False):
-            attempt.release(died=False)
+            attempt.release(f"the task asked to be sent again: {refusal}")
             return
         name = type(refusal).__name__
         attempt.fail(

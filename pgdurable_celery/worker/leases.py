@@ -11,13 +11,24 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from pgdurable_celery.worker.runtime import Profile, Runtime
+from msgspec import Struct
+
+from pgdurable_celery.store.connections import COMMIT
+from pgdurable_celery.worker.runtime import TRANSIENT, Profile, Runtime
 from pgdurable_celery.worker.service import Service
 
 logger = logging.getLogger(__name__)
 
 
+class _Beat(Struct):
+    version: int
+    #: The processes that hold claims.
+    pids: list[int]
+
+
 class Keeper(Service):
+    outlives_schema = True  # Work that has begun keeps its lease until it is recorded.
+
     def __init__(self, runtime: Runtime, hostname: str, profile: Callable[[], Profile]) -> None:
         super().__init__(runtime)
         self._hostname = hostname
@@ -28,13 +39,18 @@ class Keeper(Service):
 
     def step(self) -> float:
         runtime, settings = self.runtime, self.runtime.settings
-        holders = self._beat(None)
-        if holders is None:
-            holders = self._beat(list(runtime.app.tasks)) or []
+        beat = self._beat(None) or self._beat(list(runtime.app.tasks))
+        assert beat
+        runtime.database.schema.version = beat.version
         # Found dead first and reported second: a child killed at its time limit is in both.
-        dead = [pid for pid in holders if not _is_alive(pid)]
+        dead = [pid for pid in beat.pids if not _is_alive(pid)]
         while self.reports:
-            self.reports.popleft()()
+            report = self.reports.popleft()
+            try:
+                report()
+            except TRANSIENT:
+                self.reports.appendleft(report)
+                raise
         now = time.monotonic()
         if now - self._last_beat > settings.lease / 2:
             self._connected_since = now
@@ -52,12 +68,19 @@ class Keeper(Service):
     def reset(self) -> None:
         self._last_beat = 0
 
-    def _beat(self, tasks: list[str] | None) -> list[int] | None:
+    def _beat(self, tasks: list[str] | None) -> _Beat | None:
         runtime = self.runtime
-        holders: list[int] | None = runtime.database.call(
-            "_heartbeat", runtime.worker_id, self._hostname, tasks, self._profile(), runtime.settings.lease
-        )
-        return holders
+        with runtime.database.session() as session:
+            beat: _Beat | None = session.call(
+                "_beat",
+                *(runtime.worker_id, self._hostname, tasks, self._profile(), runtime.settings.lease),
+                into=_Beat | None,
+                before=session.begin(),
+                after=COMMIT,
+                is_direct=session.is_direct,
+                **runtime.reach,
+            )
+        return beat
 
 
 def _is_alive(pid: int) -> bool:

@@ -15,6 +15,7 @@ import psycopg
 from celery.worker import state
 from msgspec import Struct
 
+from pgdurable_celery.store.connections import Session
 from pgdurable_celery.worker import messages
 from pgdurable_celery.worker.runtime import COORDINATOR, LANE, MARKER, Profile, Runtime
 from pgdurable_celery.worker.service import Service
@@ -37,7 +38,9 @@ class _Taken(Struct):
 
 def take_due_runs(runtime: Runtime, limit: int) -> _Taken:
     """The caller owes each of them a coordinator. If it fails to, a marker finds that out."""
-    taken: _Taken = runtime.database.call("_relay", runtime.queue, limit, into=_Taken)
+    taken: _Taken = runtime.database.call(
+        "_relay", runtime.queue, limit, into=_Taken, namespace=runtime.settings.namespace
+    )
     return taken
 
 
@@ -60,7 +63,9 @@ class Relay(Service):
             )
         if self._listener is None:
             self._listener = runtime.database.open()
-            self._listener.execute("LISTEN pgdurable")
+            # A pooler would go on to give that session, and its notifications, to other clients.
+            if Session(self._listener, runtime.database.schema).is_direct:
+                self._listener.execute("LISTEN pgdurable")
         was_full = self._wait_for_room()
         taken = take_due_runs(runtime, BATCH)
         # A relay with a free slot behind it would have left no such backlog.
@@ -91,7 +96,10 @@ class Relay(Service):
         if time.monotonic() >= self._next_markers:
             self._next_markers = time.monotonic() + _MARKER_INTERVAL
             markers = self.runtime.database.call(
-                "_take_markers", self._profile().queues, into=dict[str, float]
+                "_take_markers",
+                self._profile().queues,
+                into=dict[str, float],
+                namespace=self.runtime.settings.namespace,
             )
             for queue, sent_at in markers.items():
                 messages.send(

@@ -11,5 +11,7 @@ _INTERVAL = 60
 class Retention(Service):
     def step(self) -> float:
         retention = self.runtime.settings.retention
-        purged = self.runtime.database.call("_purge", retention or None, BATCH)
+        purged = self.runtime.database.call(
+            "_purge", retention or None, BATCH, namespace=self.runtime.settings.namespace
+        )
         return 0.1 if purged == BATCH else min(retention or _INTERVAL, _INTERVAL)

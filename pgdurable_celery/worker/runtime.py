@@ -17,6 +17,7 @@ from celery.backends.redis import RedisBackend
 from celery.backends.rpc import RPCBackend
 from msgspec import Struct
 
+from pgdurable_celery import engine
 from pgdurable_celery.errors import DatabaseUnavailable
 from pgdurable_celery.settings import Settings
 from pgdurable_celery.store.connections import Database
@@ -53,6 +54,11 @@ class Profile(Struct, frozen=True):
     has_time_limit: bool = False
     sends_events: bool = False
     slots: int = 0
+    #: Its broker's address and the engine's queue there, which the workers of one fleet share.
+    broker: str = ""
+    engine_queue: str = ""
+    #: It would answer a control command within a second.
+    answers: bool = False
 
 
 _MAYBE_PROFILE = Profile | None
@@ -63,6 +69,10 @@ class Runtime:
         self.app = app
         self.settings = settings
         self._database = database
+        #: The named arguments that tell the engine's functions which runs this worker may touch.
+        self.reach: dict[str, Any] = {"namespace": settings.namespace, "level": engine.LEVEL}
+        #: Advances a run, and runs none of its nodes here.
+        self.advance: Callable[[str], None]
         self._watchdogs: dict[int, Watchdog] = {}
         self._fleet: dict[tuple[object, ...], tuple[float, Any]] = {}
 
@@ -86,6 +96,11 @@ class Runtime:
             pid, Watchdog(self.database, self.settings)
         )
 
+    def wait_for_outcomes(self) -> None:
+        """Until those that this process has kept are written."""
+        if watchdog := self._watchdogs.get(os.getpid()):
+            watchdog.wait_for_offers()
+
     @functools.cached_property
     def has_chords(self) -> bool:
         return supports_chords(self.app)
@@ -101,16 +116,18 @@ class Runtime:
     def is_served(self, task: str, queue: str) -> bool:
         """Whether a worker with this package runs the task from that queue."""
         is_served_here = task in self.app.tasks and queue in self.profile().queues
-        return is_served_here or bool(self._ask_fleet("_is_served", task, queue))
+        return is_served_here or bool(
+            self._ask_fleet("_is_served", task, queue, namespace=self.settings.namespace)
+        )
 
     def fleet_slots(self) -> int:
         """How many of the engine's own tasks can run at once."""
-        return int(self._ask_fleet("_fleet_slots", self.queue) or 1)
+        return int(self._ask_fleet("_fleet_slots", self.queue, namespace=self.settings.namespace) or 1)
 
-    def _ask_fleet(self, *call: Any, into: Any = Any) -> Any:
+    def _ask_fleet(self, *call: Any, **named: Any) -> Any:
         expires_at, answer = self._fleet.get(call, (0, None))
         if expires_at < time.monotonic():
-            answer = self.database.call(*call, into=into)
+            answer = self.database.call(*call, **named)
             if len(self._fleet) > 1000:
                 self._fleet.clear()
             self._fleet[call] = (time.monotonic() + (_FLEET_CACHE_SECONDS if answer else 0.2), answer)
@@ -122,7 +139,7 @@ def supports_chords(app: Celery) -> bool:
 
 
 def write_status(write: Callable[[], T]) -> T:
-    """Try a write three times. If it still fails, recovery will redo what it was to record."""
+    """Try a write three times, a second apart."""
     for tried in range(1, STATUS_WRITE_TRIES):
         try:
             return write()

@@ -7,19 +7,21 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from pgdurable_celery.graph import cron
 from pgdurable_celery.graph.values import Value
-from pgdurable_celery.store.connections import begin
+from pgdurable_celery.store import released
 from pgdurable_celery.worker.runtime import Runtime
 from pgdurable_celery.worker.service import Service
 
 #: How late a tick may start and not count as missed.
 GRACE = 60
 _BATCH = 100
+#: Longer than a service waits, so that one schedule that fails does not hold up those after it.
+_AFTER_FAILURE = 2
 
 
 @dataclass(frozen=True)
@@ -62,15 +64,19 @@ class Scheduler(Service):
     def step(self) -> float:
         for name, (schedule, envelope) in list(self._scheduled.items()):
             if self._next_look.get(name, 0) <= time.monotonic():
+                self._next_look[name] = time.monotonic() + _AFTER_FAILURE
                 self._next_look[name] = self._start_due(name, schedule, envelope) + time.monotonic()
         return min([1, *(max(at - time.monotonic(), 0.01) for at in self._next_look.values())])
 
     def _start_due(self, name: str, schedule: Schedule, envelope: str) -> float:
         """Returns how long until there can be more to do."""
+        settings = self.runtime.settings
+        ours: dict[str, Any] = {"namespace": settings.namespace}
         with self.runtime.database.session() as session:
-            at = session.call(
-                "_lock_schedule", name, into=_Position | None, before=begin(self.runtime.settings.lease)
-            )
+            if session.has_released_schema():
+                released.refuse_new_features({"graph": envelope})
+            before = session.begin(settings.lease)
+            at = session.call("_lock_schedule", name, into=_Position | None, before=before, **ours)
             if at is None:
                 return 1
             due = schedule.due(at.last_tick, at.now)
@@ -81,10 +87,10 @@ class Scheduler(Service):
                 if not (at.is_running and schedule.overlap == "skip"):
                     given = Value.from_python({"tick": tick})
                     run_id = session.call(
-                        "_start", envelope, None, None, given, None, False, None, name, None
+                        "_start", envelope, None, None, given, None, False, None, name, None, **ours
                     )["id"]
                     at.is_running = True
-                session.call("_pass_tick", name, tick.timestamp(), run_id)
+                session.call("_pass_tick", name, tick.timestamp(), run_id, **ours)
             session.execute("COMMIT")
         following = next(cron.ticks(schedule.cron, schedule.tz, at.now), None)
         return 0.25 if due else min(following.timestamp() - at.now if following else GRACE, GRACE)

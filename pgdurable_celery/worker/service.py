@@ -19,6 +19,9 @@ logger = logging.getLogger(__name__)
 class Service(abc.ABC):
     """It outlives any failure, and says so once for each."""
 
+    #: It goes on when the schema is newer than this release knows.
+    outlives_schema = False
+
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.stopping = threading.Event()
@@ -45,6 +48,8 @@ class Service(abc.ABC):
             try:
                 if self._complaint is not None:
                     self._check_schema()
+                if not self.outlives_schema:
+                    migrations.check_version(self.runtime.database.schema.version)
                 wait = self.step()
                 if self._complaint:
                     logger.warning("The pgdurable %s is working again", self.name)
@@ -71,4 +76,4 @@ class Service(abc.ABC):
                 raise SchemaError(
                     f"workers must connect as {owner}, which owns the df schema, or as a member of that role"
                 )
-            migrations.check_version(session.call("_schema_version"))
+            self.runtime.database.schema.version = session.call("_schema_version")

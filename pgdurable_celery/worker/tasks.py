@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 from uuid import UUID
@@ -14,12 +15,13 @@ from pgdurable_celery.errors import DurableError
 from pgdurable_celery.worker import guard, reports
 from pgdurable_celery.worker import runtime as names
 from pgdurable_celery.worker.attempts import Attempt
-from pgdurable_celery.worker.coordinator import Coordinator, coordinate
+from pgdurable_celery.worker.coordinator import Coordinator, advance_only, coordinate
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
 
 
 def register(runtime: Runtime, *, lazy: bool = True) -> None:
     app: Any = runtime.app
+    runtime.advance = functools.partial(advance_only, runtime)
 
     def engine_task(name: str, **options: object) -> Callable[[Callable[..., Any]], Any]:
         # Whatever is left unset is inherited from the app. Recovery is PostgreSQL's job, not the broker's.
@@ -83,7 +85,11 @@ def register(runtime: Runtime, *, lazy: bool = True) -> None:
 
     @engine_task(names.MARKER, send_events=False)
     def marker(*, queue: str, sent_at: float) -> int:
-        lost: int = write_status(lambda: runtime.database.call("_marker_arrived", queue, sent_at))
+        lost: int = write_status(
+            lambda: runtime.database.call(
+                "_marker_arrived", queue, sent_at, namespace=runtime.settings.namespace
+            )
+        )
         if lost:
             runtime.database.notify()
         return lost

@@ -13,13 +13,15 @@ from uuid import UUID
 import psycopg
 
 from pgdurable_celery.activities.failures import Abandoned
-from pgdurable_celery.errors import DatabaseUnavailable
+from pgdurable_celery.errors import DurableError
 from pgdurable_celery.settings import Settings
 from pgdurable_celery.store.connections import Database, Session
+from pgdurable_celery.worker.offers import Offer
 
 logger = logging.getLogger(__name__)
 
 INTERVAL = 0.25
+_OFFER_INTERVAL = 1.0
 _LONGEST_COMMIT = 3600  # It can wait for a synchronous replica.
 
 
@@ -34,12 +36,13 @@ class _Statement:
 @dataclass
 class _Disowned:
     died: bool
+    cause: str | None
     wait: float = INTERVAL
     next_look: float = 0
 
 
 class Watchdog:
-    """Interrupts unwanted statements, gives back claims and outcomes, and closes idle guest connections."""
+    """Interrupts unwanted statements, offers kept outcomes, gives back claims, and closes idle guest connections."""
 
     def __init__(self, database: Database, settings: Settings) -> None:
         self._database = database
@@ -48,6 +51,8 @@ class Watchdog:
         self._statements: dict[UUID, _Statement] = {}
         self._disowned: dict[UUID, _Disowned] = {}
         self._held_up: dict[UUID, float] = {}
+        self._offers: list[Offer] = []
+        self._next_offers = 0.0
         self._thread = threading.Thread(target=self._run, name="pgdurable-watchdog", daemon=True)
 
     @contextlib.contextmanager
@@ -87,14 +92,26 @@ class Watchdog:
             self.disown(token)
             raise
 
-    def disown(self, token: UUID, *, died: bool = False) -> None:
+    def disown(self, token: UUID, *, died: bool = False, cause: str | None = None) -> None:
         """Give back a claim, if it is held, as soon as the database can be reached.
 
         Its lease would never run out, since the worker is alive.
         """
         with self._lock:
             self._start()
-            self._disowned[token] = _Disowned(died)
+            self._disowned[token] = _Disowned(died, cause)
+
+    def keep(self, offer: Offer) -> None:
+        with self._lock:
+            self._start()
+            self._offers.append(offer)
+
+    def wait_for_offers(self) -> None:
+        """Before the process exits, which would lose them."""
+        if self._offers:
+            logger.warning("Waiting for PostgreSQL to take %d outcome(s) before exiting", len(self._offers))
+        while self._offers:
+            time.sleep(INTERVAL)
 
     def _start(self) -> None:
         if self._thread.ident is None:
@@ -103,22 +120,27 @@ class Watchdog:
     def _run(self) -> None:
         while True:
             time.sleep(INTERVAL)
-            try:
-                self._database.close(only_idle_guests=True)
-                self._interrupt_unwanted()
-                self._give_back()
-                self._leave_to_relay()
-            except (DatabaseUnavailable, psycopg.Error) as error:
-                logger.debug("The watchdog will try again: %s", error)
+            self._database.close(only_idle_guests=True)
+            for chore in (self._interrupt_unwanted, self._offer, self._give_back, self._leave_to_relay):
+                try:
+                    chore()
+                except (DurableError, psycopg.Error) as error:
+                    logger.debug("The watchdog will try again: %s", error)
+
+    def _offer(self) -> None:
+        if self._next_offers <= time.monotonic():
+            self._next_offers = time.monotonic() + _OFFER_INTERVAL
+            for offer in list(self._offers):
+                if offer.make(self._database):
+                    self._offers.remove(offer)
 
     def _give_back(self) -> None:
         """A claim that is not there may be still committing, so it is looked for again, ever more rarely."""
         now = time.monotonic()
         for token, claim in list(self._disowned.items()):
             if claim.next_look <= now:
-                was_held = self._database.call(
-                    "_release", token, self._settings.max_deaths if claim.died else None
-                )
+                max_deaths = self._settings.max_deaths if claim.died else None
+                was_held = self._database.call("_release", token, max_deaths, cause=claim.cause)
                 claim.wait *= 2
                 claim.next_look = now + claim.wait
                 if was_held or claim.wait > _LONGEST_COMMIT:

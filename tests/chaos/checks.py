@@ -17,7 +17,9 @@ def violations(site, expected, journal):
     notes = [json.loads(line) for line in journal.read_text().splitlines()]
     effects = dict(site.rows("SELECT key, count(*) FROM effects GROUP BY 1"))
     recorded = dict(
-        site.rows("SELECT task_id::text, extract(epoch FROM min(ended_at)) FROM df._attempts GROUP BY 1")
+        site.rows("""
+            SELECT task_id::text, extract(epoch FROM min(ended_at)) FROM df._attempts
+            WHERE error IS NULL OR error ->> 'type' NOT IN ('WorkerLost', 'Abandoned') GROUP BY 1""")
     )
     live = {
         run_id

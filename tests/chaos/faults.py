@@ -8,12 +8,19 @@ import time
 import psutil
 import redis
 
+from tests.support import network
+from tests.support.site import Site
+
 SABOTAGE = {
     "tokens": {
         "_claim": (" AND token IS NULL", ""),
         "_record": ("PERFORM df._refuse_outcome()", "RETURN true"),
     },
-    "recovery": {"_reap": ("token IS NOT NULL", "false"), "_marker_arrived": ("queue = p_queue", "false")},
+    "recovery": {
+        "_reap": ("token IS NOT NULL", "false"),
+        "_suspects": ("backend_pid IS NOT NULL", "false"),
+        "_marker_arrived": ("queue = p_queue", "false"),
+    },
 }
 # Raised by kombu's Redis channel as it closes. A worker that ends in any other way stays down.
 _KOMBU_FAULT = "Unrecoverable error: AttributeError(\"'NoneType' object has no attribute 'hostname'\")"
@@ -30,12 +37,13 @@ def sabotage(site, what):
 class Faults:
     NAMES = (
         "kill_child", "kill_worker", "freeze_worker", "flush_redis", "restart_redis", "crash_postgres",
-        "terminate_backends", "deliver_twice",
+        "terminate_backends", "deliver_twice", "fail_over", "drop_packets", "read_only",
     )  # fmt: skip
 
-    def __init__(self, fleet, postgres, broker, lease):
-        self.fleet, self.postgres, self.broker, self.lease = fleet, postgres, broker, lease
-        self.locks = {part: threading.Lock() for part in (postgres, broker, *fleet.workers)}
+    def __init__(self, fleet, proxy, broker, lease):
+        """Everyone reaches PostgreSQL through `proxy`."""
+        self.fleet, self.proxy, self.broker, self.lease = fleet, proxy, broker, lease
+        self.locks = {part: threading.Lock() for part in (proxy, broker, *fleet.workers)}
         self.old_messages = []
         self.restarts = 0
 
@@ -82,14 +90,35 @@ class Faults:
             self.broker.process.start()
 
     def crash_postgres(self, rng):
-        with self.locks[self.postgres]:
-            self.postgres.process.stop(signal.SIGQUIT)
+        with self.locks[self.proxy]:
+            self.proxy.server.process.stop(signal.SIGQUIT)
             time.sleep(rng.uniform(0, 2))
-            self.postgres.process.start()
+            self.proxy.server.process.start()
+
+    def fail_over(self, rng):
+        """The address leads to the standby for a while before that is promoted."""
+        with self.locks[self.proxy]:
+            primary = self.proxy.server
+            self.proxy.server = self.fleet.held.enter_context(network.standby_of(primary))
+            primary.process.stop()  # It sends the standby all that has committed.
+            time.sleep(rng.uniform(1, 4))
+            network.promote(self.proxy.server)
+
+    def drop_packets(self, rng):
+        with self.locks[self.proxy], self.proxy.unreachable():
+            time.sleep(rng.uniform(0, 3))
+
+    def read_only(self, rng):
+        with self.locks[self.proxy]:
+            site = Site(self.proxy.server.url)
+            for setting, seconds in (("on", rng.uniform(1, 4)), ("off", 0)):
+                site.rows(f"ALTER SYSTEM SET default_transaction_read_only = {setting}")
+                site.rows("SELECT pg_reload_conf()")
+                time.sleep(seconds)
 
     def terminate_backends(self, _):
-        with self.locks[self.postgres]:
-            self.fleet.rows(
+        with self.locks[self.proxy]:
+            Site(self.proxy.server.url).rows(
                 "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'pgdurable'"
             )
 

@@ -15,19 +15,22 @@ from pgdurable_celery.local import servers
 from tests.chaos import checks, workload
 from tests.chaos.faults import Faults, sabotage
 from tests.support import web
+from tests.support.network import Proxy
 from tests.support.site import Fleet
 
 IN_FLIGHT = 25
 LIVE = "SELECT count(*) FROM df.instances WHERE status IN ('pending', 'running')"
 # Work with a message out or an attempt running.
 AT_RISK = "SELECT array_agg(id) FROM df._due WHERE token IS NOT NULL OR queue IS NOT NULL"
+# For the suite's own connections. The workers' have the product's defaults.
+_IMPATIENT = "?tcp_user_timeout=1000&keepalives_idle=1&keepalives_interval=1&connect_timeout=2"
 
 
 def persistently(call, *args, **kwargs):
     while True:
         try:
             return call(*args, **kwargs)
-        except (DatabaseUnavailable, psycopg.OperationalError):
+        except (DatabaseUnavailable, psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction):
             time.sleep(0.1)
 
 
@@ -40,9 +43,16 @@ class Storm:
     def run(self, *, one_by_one=True, turn_off=None):
         """Returns the violations of each check."""
         with contextlib.ExitStack() as held:
-            postgres = held.enter_context(servers.postgres(fsync="off"))
+            proxy = held.enter_context(Proxy(held.enter_context(servers.postgres(fsync="off"))))
             broker = held.enter_context(servers.redis_server())
-            self.fleet = fleet = Fleet(postgres.url, broker.url, held, lease=self.lease, max_deaths=20)
+            self.fleet = fleet = Fleet(
+                proxy.url + _IMPATIENT,
+                broker.url,
+                held,
+                database_url=proxy.url,
+                lease=self.lease,
+                max_deaths=20,
+            )
             fleet.durable.migrate()
             fleet.rows(workload.SCHEMA)
             if turn_off:
@@ -55,7 +65,7 @@ class Storm:
                     run_ahead=run_ahead,
                     chaos_journal=journal,
                 )
-            faults, rng = Faults(fleet, postgres, broker, self.lease), random.Random(self.seed)
+            faults, rng = Faults(fleet, proxy, broker, self.lease), random.Random(self.seed)
             self.faults, is_over = faults, threading.Event()
             held.enter_context(ThreadPoolExecutor(1)).submit(self._supervise, is_over)
             held.callback(is_over.set)
@@ -103,7 +113,7 @@ class Storm:
         self._wait_until(
             lambda: self.fleet.value("SELECT count(token) > 4 FROM df._due")
         )  # Both workers are busy.
-        began, before = time.monotonic(), self.fleet.value(AT_RISK) or []
+        began, before = time.monotonic(), persistently(self.fleet.value, AT_RISK) or []
         getattr(faults, name)(rng)
         at_risk = before + (persistently(self.fleet.value, AT_RISK) or [])
         self._wait_until(lambda: not self.fleet.rows("SELECT FROM df._due WHERE id = ANY (%s)", at_risk))

@@ -1,33 +1,16 @@
 """Creating and upgrading the schema."""
 
 import re
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
-from click.testing import CliRunner
 
 from pgdurable_celery import SchemaError, loop, sql, wait_for_signal
-from pgdurable_celery.cli import main
 from pgdurable_celery.local import servers
-from tests.support.programs import program
-from tests.support.site import MARKS, Site, by_name, statuses, wait_until_running
+from tests.support.programs import dump_schema as dump
+from tests.support.site import MARKS, Site, by_name, cli, statuses, wait_until_running
 from tests.support.waiting import PATIENCE, until
-
-
-def cli(url, *arguments):
-    return CliRunner().invoke(main, arguments, env={"PGDURABLE_DATABASE_URL": url})
-
-
-def dump(site):
-    printed = subprocess.run(
-        [program(site, "pg_dump"), "--schema-only", "--exclude-table=marks*", site.url],
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    return re.sub(r"\\(un)?restrict .*", "", printed.stdout)
 
 
 def columns(site, query):
@@ -35,21 +18,23 @@ def columns(site, query):
         return [column.name for column in connection.execute(query).description]
 
 
-def test_migrate_is_safe_to_repeat_and_to_run_at_once(empty_site):
+@pytest.mark.parametrize("before", [0, 2])
+def test_migrate_is_safe_to_repeat_and_to_run_at_once(empty_site, before):
+    if before:
+        empty_site.durable.migrate(before)
     with ThreadPoolExecutor() as pool:
         done = list(pool.map(lambda _: empty_site.durable.migrate(), range(4)))
-    assert sorted((each.before, each.after) for each in done) == [(0, 2), (2, 2), (2, 2), (2, 2)]
-    assert cli(empty_site.url, "migrate").output == "The schema is at version 2 already.\n"
+    assert sorted((each.before, each.after) for each in done) == [(before, 3), (3, 3), (3, 3), (3, 3)]
+    assert cli(empty_site.url, "migrate").output == "The schema is at version 3 already.\n"
 
 
-def test_version_two_adds_the_stamps_and_an_upgraded_schema_equals_a_fresh_one(empty_site, site):
+def test_version_two_adds_the_stamps(empty_site):
     assert cli(empty_site.url, "migrate", "--to", "1").output == "Migrated the schema from version 0 to 1.\n"
     assert "status_details" not in columns(empty_site, "TABLE df.nodes")
     assert "inferred_status" not in columns(empty_site, "SELECT * FROM df.instance_nodes('')")
-    empty_site.durable.migrate()
+    empty_site.durable.migrate(2)
     assert "status_details" in columns(empty_site, "TABLE df.nodes")
     assert "inferred_status" in columns(empty_site, "SELECT * FROM df.instance_nodes('')")
-    assert dump(empty_site) == dump(site)
 
 
 def test_the_printed_sql_makes_the_same_schema(empty_site, site):
@@ -98,7 +83,7 @@ def test_a_migration_waits_for_an_open_transaction_without_blocking_others(empty
         until(lambda: "in the migration's way" in caplog.text)
         assert empty_site.durable.start("SELECT 1").status() == "pending"
         slow.commit()
-        assert migrating.result().after == 2
+        assert migrating.result().after == 3
 
 
 def test_an_ordinary_role_can_migrate_and_work_and_is_told_the_grants_it_lacks(postgres, own_fleet, tag):
@@ -131,12 +116,24 @@ def test_a_missing_schema_says_what_to_do_and_the_worker_waits_for_it(empty_site
 
 def test_a_schema_that_is_too_new_says_what_to_do(own_fleet):
     fleet = own_fleet()
-    fleet.rows("INSERT INTO df._migrations VALUES (3)")
-    for call in (fleet.durable.list, fleet.durable.migrate):
-        with pytest.raises(SchemaError, match=r"version 3.*upgrade pgdurable-celery"):
-            call()
     fleet.worker(concurrency=1)
-    until(lambda: "upgrade pgdurable-celery" in fleet.log())
+    until(lambda: fleet.rows("TABLE df._workers"))
+    fleet.rows("INSERT INTO df._migrations VALUES (4)")
+    for call in (fleet.durable.list, fleet.durable.migrate):
+        with pytest.raises(SchemaError, match=r"version 4.*upgrade pgdurable-celery"):
+            call()
+    until(lambda: "relay is waiting: the database has schema version 4" in fleet.log())
+
+
+def test_a_run_that_needs_a_higher_engine_level_is_left_alone(own_fleet):
+    fleet = own_fleet()
+    newer = fleet.durable.start("SELECT 1")
+    fleet.rows("UPDATE df._runs SET level = level + 1")
+    fleet.worker(concurrency=1)
+    until(lambda: fleet.log().count("succeeded") >= 2)  # Its coordinator has come, and come again.
+    assert (fleet.result("SELECT 1 AS n"), newer.status()) == ([{"n": 1}], "pending")
+    fleet.rows("UPDATE df._runs SET level = 1")
+    assert newer.wait(PATIENCE) == "completed"
 
 
 @pytest.mark.parametrize(

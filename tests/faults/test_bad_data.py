@@ -1,5 +1,6 @@
 """Bad data fails the node that meets it, and every failure of a run passes through its undo steps."""
 
+import psycopg
 import pytest
 
 from pgdurable_celery import break_, child, fail, http, loop, map_, ref, sql, task, wait_for_signal
@@ -39,6 +40,15 @@ def test_a_kept_signal_that_cannot_be_read_fails_its_wait(fleet, tag, bad):
     )
     assert "the signal 'go'" in error_of(run).message
     assert fleet.marks(tag) == ["charge", "BadValue", "refund"]
+
+
+@pytest.mark.parametrize("bad", BAD_JSON)
+def test_what_no_worker_could_read_is_refused_when_sent_from_sql(site, bad):
+    run = site.durable.start("SELECT 1")
+    for statement in (f"df.signal('{run.id}', 'go', %s)", "df.start_with('SELECT 1', %s)"):
+        site.rows(f"SELECT {statement}", "[" * 800 + "1" * 4300 + "]" * 800)
+        with pytest.raises(psycopg.DataError, match="send it as text"):
+            site.rows(f"SELECT {statement}", BAD_JSON[bad])
 
 
 @pytest.mark.parametrize("use", USES)

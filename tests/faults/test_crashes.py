@@ -56,7 +56,11 @@ def test_a_step_that_kills_its_process_every_time_fails_and_others_go_on(own_fle
     error = error_of(doomed)
     assert (error.type, len(fleet.marks(f"{tag} 99"))) == ("WorkerLost", 3)
     assert error.message.startswith("worker lost")
-    assert (lucky.result(PATIENCE), len(lucky.attempts())) == ("survived", 1)
+    assert lucky.result(PATIENCE) == "survived"
+    assert [(each.attempt, each.error and each.error.type) for each in lucky.attempts()] == [
+        (1, "WorkerLost"),
+        (1, None),
+    ]
 
 
 def test_a_frozen_workers_open_transaction_times_out(own_fleet, tag):
@@ -166,7 +170,7 @@ def test_a_dead_workers_claims_are_taken_over(own_fleet, tag, successor):
     until(lambda: len(fleet.marks(tag)) == 2)
     sys.stderr.write(f"Work resumed {time.monotonic() - died:.1f} s after the worker's death\n")
     fleet.open_gate(tag)
-    assert (run.wait(PATIENCE), len(run.attempts())) == ("completed", 1)
+    assert (run.wait(PATIENCE), [each.attempt for each in run.attempts()]) == ("completed", [1, 1])
 
 
 def test_an_outage_of_postgresql_spends_no_attempts(own_postgres, own_fleet, tag):

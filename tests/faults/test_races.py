@@ -2,9 +2,23 @@
 
 import pytest
 
-from pgdurable_celery import map_, race, ref, sleep, sql, task, wait_for_signal
+from pgdurable_celery import (
+    break_,
+    child,
+    fail,
+    if_,
+    join,
+    loop,
+    map_,
+    race,
+    ref,
+    sleep,
+    sql,
+    task,
+    wait_for_signal,
+)
 from tests.support import tasks
-from tests.support.site import insert, sized, statuses, wait_until_running
+from tests.support.site import error_of, insert, sized, statuses, wait_until_running
 from tests.support.waiting import PATIENCE, until
 
 
@@ -144,3 +158,59 @@ def test_a_cancel_between_a_claim_and_its_start_stops_the_node(own_fleet, tag):
     fleet.open_gate("broker")
     until(lambda: "does not start" in fleet.log())
     assert fleet.marks(tag) == []
+
+
+ENDINGS = {
+    "catch": lambda step: step.catch("SELECT 1"),
+    "join": join,
+    "map": lambda step: map_([0], step),
+    "loop": lambda step: loop(step >> break_()),
+    "condition": lambda step: if_(step, sleep(0)),
+    "no wait": lambda step: step >> sleep(0),
+    "failure": lambda step: step >> fail("over"),
+    "inner race": lambda step: race(step.timeout(600), sleep(600)).catch("SELECT 1"),
+}
+
+
+def test_a_loser_does_not_start_whatever_its_rival_ends_in(own_fleet, run_ahead):
+    fleet = own_fleet(run_ahead=run_ahead)
+    fleet.worker(concurrency=1)
+    for name, ending in ENDINGS.items():
+        for step in (insert(name), task(tasks.mark, name)):
+            fleet.durable.start(race(ending(step), ending(step))).wait(PATIENCE)
+    assert {name: len(fleet.marks(name)) for name in ENDINGS} == dict.fromkeys(ENDINGS, 2)
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_loser_does_not_commit_whatever_its_rival_ends_in(fleet, tag, ending):
+    step = sql(f"INSERT INTO marks (tag) SELECT '{tag}' FROM pg_advisory_xact_lock_shared(8)")
+    waiting = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'"
+    with fleet.connect() as gate:
+        gate.execute("SELECT pg_advisory_xact_lock(8)")
+        run = fleet.durable.start(race(ENDINGS[ending](step), ENDINGS[ending](step)))
+        until(lambda: len(fleet.rows(waiting)) == 2)
+    run.wait(PATIENCE)
+    until(lambda: not fleet.is_executing(tag))
+    assert len(fleet.marks(tag)) == 1
+
+
+def test_an_outcome_that_does_not_end_its_race_stops_no_rival(fleet, tag):
+    never = wait_for_signal("never")
+    fleet.result(race(insert(tag, "a") >> never, join(*[insert(tag, "b")] * 6)), attempts=1)
+    assert fleet.marks(tag).count("b") == 6
+
+
+def test_a_run_that_would_wait_for_itself_fails(fleet, tag):
+    _, error = fleet.failure(child("SELECT 1", key=tag), key=tag)
+    assert "is this one, or waits for it" in error.message
+    _, error = fleet.failure(child(child("SELECT 1", key=f"outer {tag}")), key=f"outer {tag}")
+    assert "is this one, or waits for it" in error.message
+    pair = [
+        fleet.durable.start(
+            wait_for_signal("go") >> child("SELECT 1", key=f"{other} {tag}"), key=f"{own} {tag}"
+        )
+        for own, other in ("ab", "ba")
+    ]
+    for run in pair:
+        run.signal("go")
+    assert all("waits for it" in error_of(run).message for run in pair)

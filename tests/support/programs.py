@@ -1,5 +1,6 @@
 """PostgreSQL's client programs."""
 
+import re
 import subprocess
 
 from psycopg.conninfo import make_conninfo
@@ -10,6 +11,12 @@ from pgdurable_celery.local import binaries
 def program(site, name):
     """Of the server's own version, as pg_dump insists."""
     return binaries.postgres(int(site.value("SHOW server_version_num")) // 10_000) / name
+
+
+def dump_schema(site):
+    command = [program(site, "pg_dump"), "--schema-only", "--exclude-table=marks*", site.url]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True)
+    return re.sub(r"\\(un)?restrict .*", "", printed.stdout)
 
 
 def psql(site, *scripts, user=None):

@@ -9,8 +9,10 @@ from pathlib import Path
 import psycopg
 import pytest
 from celery import Celery
+from click.testing import CliRunner
 
 from pgdurable_celery import Durable, RunFailed, sql
+from pgdurable_celery.cli import main
 from pgdurable_celery.local import processes, servers
 from tests.support.alternatives import DIRECT
 from tests.support.waiting import PATIENCE, until
@@ -71,6 +73,10 @@ def sized(full, quick):
     return full if os.environ.get("TEST_SIZE") == "full" else quick
 
 
+def cli(url, *arguments, **environment):
+    return CliRunner().invoke(main, arguments, env={"PGDURABLE_DATABASE_URL": url, **environment})
+
+
 def insert(tag, note=""):
     return sql(f"INSERT INTO marks (tag, note) VALUES ('{tag}', '{note}') RETURNING note")
 
@@ -127,9 +133,9 @@ class Fleet(Site):
         self.workers = []
         held.callback(self.flush_broker)
 
-    def environment(self, setup="", **settings):
+    def environment(self, setup="", root=ROOT, **settings):
         named = {f"PGDURABLE_{key.upper()}": str(given) for key, given in (self.settings | settings).items()}
-        return named | {"TEST_CELERY": json.dumps(self.celery), "TEST_SETUP": setup, "PYTHONPATH": str(ROOT)}
+        return named | {"TEST_CELERY": json.dumps(self.celery), "TEST_SETUP": setup, "PYTHONPATH": str(root)}
 
     def flower(self, *arguments, **environment):
         """Start `pgdurable flower`, and return its address."""
@@ -140,12 +146,14 @@ class Fleet(Site):
         )
         return f"http://127.0.0.1:{port}"
 
-    def worker(self, *arguments, app="tests.support.worker_app", setup="", concurrency=4, **settings):
-        """Start one more."""
+    def worker(
+        self, *arguments, app="tests.support.worker_app", setup="", concurrency=4, root=ROOT, **settings
+    ):
+        """Start one more, with the code in the folder `root`."""
         name = f"w{len(self.workers)}"
-        environment = self.environment(setup, **settings)
+        environment = self.environment(setup, root, **settings)
         options = (f"--hostname={name}@test", f"--concurrency={concurrency}", *arguments)
-        process = processes.worker(app, self.folder / f"{name}.log", environment, *options, cwd=ROOT)
+        process = processes.worker(app, self.folder / f"{name}.log", environment, *options, cwd=root)
         self.workers.append(process)
         self.held.callback(process.kill)
         process.start()

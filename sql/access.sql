@@ -1,0 +1,37 @@
+-- Who may do what. USAGE on the schema is the gate; behind it, row-level security shows each role
+-- its own rows only. The schema's owner, as which the workers connect, is exempt.
+
+ALTER TABLE df.instances ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df.nodes ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df.vars ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df.settings ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._migrations ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._runs ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._executions ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._attempts ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._signals ENABLE ROW LEVEL SECURITY;
+-- These have no policy, so that not even a careless GRANT ON ALL TABLES opens them.
+ALTER TABLE df._bindings ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._due ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._workers ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._markers ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._schedules ENABLE ROW LEVEL SECURITY;
+
+CREATE POLICY own ON df.instances USING (submitted_by = (SELECT df._current_role()));
+CREATE POLICY own ON df.nodes USING (submitted_by = (SELECT df._current_role()));
+CREATE POLICY own ON df.vars USING (owner = (SELECT df._current_role()));
+CREATE POLICY readable ON df.settings FOR SELECT USING (true);
+CREATE POLICY readable ON df._migrations FOR SELECT USING (true);
+CREATE POLICY own ON df._runs FOR SELECT USING (submitted_by = (SELECT df._current_role()));
+CREATE POLICY start ON df._runs FOR INSERT WITH CHECK (submitted_by = df._current_role());
+CREATE POLICY own ON df._executions FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
+CREATE POLICY own ON df._attempts FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
+CREATE POLICY own ON df._signals FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
+
+-- Granted to all, so that pg_durable's grants, given by hand, are enough.
+GRANT SELECT ON df.runs, df.settings, df._migrations, df._runs, df._executions, df._attempts, df._signals TO PUBLIC;
+GRANT INSERT (submitted_by, label, database, graph, input, workflow, key, attempts, trace, namespace) ON df._runs TO PUBLIC;
+
+REVOKE EXECUTE ON FUNCTION
+    df.http, df.http_multipart, df.task, df.metrics, df.grant_usage, df.grant_tasks, df.revoke_usage
+FROM PUBLIC;

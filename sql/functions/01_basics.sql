@@ -1,0 +1,77 @@
+-- Small functions that the others build on, and the triggers that keep the tables whole.
+--
+-- Every function whose body is a string sets its search_path. It is compiled once for a session, so
+-- a role could otherwise have it bind to temporary objects before a definer function calls it.
+
+CREATE OR REPLACE FUNCTION df._node_types() RETURNS text[] LANGUAGE sql IMMUTABLE
+RETURN ARRAY['SQL', 'THEN', 'IF', 'JOIN', 'LOOP', 'BREAK', 'RACE', 'SLEEP', 'WAIT_SCHEDULE', 'HTTP',
+             'HTTP_MULTIPART', 'SIGNAL', 'TASK', 'FAIL', 'VALUE', 'MAP', 'CHILD', 'TIMEOUT', 'CATCH',
+             'COMPENSATE'];
+
+-- Whether a node has the children and the query that its type calls for.
+CREATE OR REPLACE FUNCTION df._is_well_formed(p_type text, p_left boolean, p_right boolean, p_query boolean)
+RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN CASE
+    WHEN p_type IN ('THEN', 'RACE') THEN p_left AND p_right AND NOT p_query
+    WHEN p_type IN ('CATCH', 'COMPENSATE') THEN p_left AND p_right
+    WHEN p_type = 'JOIN' THEN p_left AND (p_right OR p_query)
+    WHEN p_type = 'IF' THEN p_left AND p_query
+    WHEN p_type = 'LOOP' THEN p_left AND NOT p_right
+    WHEN p_type IN ('MAP', 'TIMEOUT') THEN p_left AND NOT p_right AND p_query
+    ELSE p_query AND NOT p_left AND NOT p_right
+END;
+
+-- Not a CHECK, which PostgreSQL would parse anew for every step's update.
+CREATE OR REPLACE FUNCTION df._check_node() RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF EXISTS (SELECT FROM unnest(ARRAY[NEW.id, NEW.instance_id, NEW.left_node, NEW.right_node]) id WHERE id !~ '^[0-9a-f]{8}$')
+       OR NEW.result_name !~ '^[A-Za-z_][A-Za-z0-9_]*$' OR NEW.node_type <> ALL (df._node_types())
+       OR NOT df._is_well_formed(NEW.node_type, NEW.left_node IS NOT NULL, NEW.right_node IS NOT NULL, NEW.query IS NOT NULL)
+    THEN
+        RAISE check_violation USING CONSTRAINT = 'nodes_structure_chk',
+            MESSAGE = 'new row for relation "nodes" violates check constraint "nodes_structure_chk"',
+            HINT = 'Ids are 8 hex digits, a name is an identifier, and children and query must fit the node_type.';
+    END IF;
+    RETURN NEW;
+END $$;
+
+-- A start's own rows, which come from a trigger of the owner's, have been checked by df._flatten.
+CREATE OR REPLACE TRIGGER check_node BEFORE INSERT ON df.nodes FOR EACH ROW
+WHEN (pg_trigger_depth() = 0 OR row_security_active('df.nodes'::regclass)) EXECUTE FUNCTION df._check_node();
+
+CREATE OR REPLACE FUNCTION df._schema_version() RETURNS integer
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+RETURN (SELECT max(version) FROM df._migrations);
+
+CREATE OR REPLACE FUNCTION df._current_role() RETURNS regrole LANGUAGE sql STABLE
+RETURN quote_ident(current_user)::regrole;
+
+-- The namespace of starts, keys and lists from SQL.
+CREATE OR REPLACE FUNCTION df._namespace() RETURNS text LANGUAGE sql STABLE
+RETURN coalesce(nullif(trim(current_setting('pg_durable.namespace', true)), ''), 'default');
+
+CREATE OR REPLACE FUNCTION df._node_id(p_node bigint) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN lpad(to_hex(p_node), 8, '0');
+
+-- Deleting an instance, by retention or by hand, deletes all that the engine kept for it.
+CREATE OR REPLACE FUNCTION df._on_instances_deleted() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_ids text[] := ARRAY(SELECT id FROM deleted);
+BEGIN
+    UPDATE df._runs SET ended_at = now(), error = '{"type": "Deleted", "message": "it was deleted"}'
+    WHERE id = ANY (v_ids) AND ended_at IS NULL;
+    IF FOUND THEN
+        PERFORM df._report_to_parents(id) FROM unnest(v_ids) id;
+    END IF;
+    DELETE FROM df._runs WHERE id = ANY (v_ids);
+    DELETE FROM df._due WHERE instance_id = ANY (v_ids);
+    DELETE FROM df._executions WHERE instance_id = ANY (v_ids);
+    DELETE FROM df._bindings WHERE instance_id = ANY (v_ids);
+    DELETE FROM df._attempts WHERE instance_id = ANY (v_ids);
+    DELETE FROM df._signals WHERE instance_id = ANY (v_ids);
+    RETURN NULL;
+END $$;
+
+CREATE OR REPLACE TRIGGER deleted AFTER DELETE ON df.instances REFERENCING OLD TABLE AS deleted
+FOR EACH STATEMENT EXECUTE FUNCTION df._on_instances_deleted();

@@ -1,0 +1,213 @@
+-- Starting a run. The caller inserts into df._runs under row-level security, which is what proves
+-- its identity; definer triggers then check the graph and write everything else.
+
+CREATE OR REPLACE FUNCTION df._in_workflow() RETURNS boolean LANGUAGE sql STABLE
+RETURN current_setting('df.in_workflow', true) IS NOT DISTINCT FROM 'true';
+
+-- Make an advance of the run due. Notifying commits go one at a time across the whole server, so a
+-- step's never does: its worker notifies afterwards.
+CREATE OR REPLACE FUNCTION df._wake(
+    p_id text, p_kind text DEFAULT 'wake', p_payload json DEFAULT NULL, p_due uuid DEFAULT gen_random_uuid()
+) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    INSERT INTO df._due (id, instance_id, namespace, kind, payload, due_at)
+    SELECT p_due, id, namespace, p_kind, p_payload, clock_timestamp() FROM df._runs WHERE id = p_id;
+    IF df._in_workflow() THEN
+        PERFORM set_config('df.woke', 'true', true);
+    ELSE
+        NOTIFY pgdurable;
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION df._default_attempts() RETURNS integer LANGUAGE plpgsql STABLE
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_setting text := nullif(trim(current_setting('pg_durable.max_retries', true)), '');
+BEGIN
+    IF v_setting IS NULL THEN
+        RETURN coalesce((SELECT max_retries FROM df.settings), 3);
+    ELSIF v_setting !~ '^0*([1-9][0-9]?|100)$' THEN
+        RAISE EXCEPTION 'pg_durable.max_retries is "%", but must be a whole number from 1 to 100', v_setting
+            USING ERRCODE = 'invalid_parameter_value', HINT = 'It counts all attempts, so 1 means no retry.';
+    END IF;
+    RETURN v_setting::integer;
+END $$;
+
+CREATE OR REPLACE FUNCTION df._before_start() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    v_role record;
+BEGIN
+    SELECT rolname, rolcanlogin, rolsuper INTO STRICT v_role FROM pg_roles WHERE oid = NEW.submitted_by;
+    IF NOT v_role.rolcanlogin THEN
+        RAISE EXCEPTION 'role "%" does not have LOGIN privilege', v_role.rolname
+            USING HINT = 'A run''s SQL is executed logged in as the role that started it.';
+    ELSIF v_role.rolsuper AND NOT nullif(current_setting('pg_durable.enable_superuser_instances', true), '')::boolean THEN
+        RAISE EXCEPTION 'superuser instances are disabled by pg_durable.enable_superuser_instances';
+    ELSIF NOT has_column_privilege(NEW.submitted_by, 'df.instances'::regclass, 'id', 'INSERT') THEN
+        RAISE EXCEPTION 'permission denied for table instances' USING ERRCODE = 'insufficient_privilege',
+            HINT = format('Have the schema''s owner run: SELECT df.grant_usage(%L);', v_role.rolname);
+    ELSIF NEW.database IS NOT NULL AND NOT EXISTS (SELECT FROM pg_database WHERE datname = NEW.database) THEN
+        RAISE EXCEPTION 'database "%" does not exist', NEW.database;
+    ELSIF NEW.attempts NOT BETWEEN 1 AND 100 THEN
+        RAISE EXCEPTION 'attempts is %, but must be from 1 to 100', NEW.attempts;
+    ELSIF octet_length(NEW.key) > 1000 OR octet_length(NEW.label) > 1000 THEN
+        RAISE EXCEPTION 'a key or label is over the limit of 1000 bytes; put long text in the input';
+    ELSIF octet_length(NEW.input::text) > 64 * 1024 * 1024 THEN
+        RAISE EXCEPTION 'the input is over the limit of 64 MiB; store the data in a table and pass its id';
+    ELSIF NEW.namespace !~ '^[A-Za-z0-9_.-]{1,63}$' THEN
+        RAISE invalid_parameter_value USING MESSAGE = format(
+            'the namespace %L is not valid: use up to 63 letters, digits, dots, hyphens and underscores', NEW.namespace);
+    END IF;
+    LOOP
+        NEW.id := left(gen_random_uuid()::text, 8);
+        EXIT WHEN NOT EXISTS (SELECT FROM df.instances WHERE id = NEW.id);
+    END LOOP;
+    NEW.attempts := coalesce(NEW.attempts, df._default_attempts());
+    NEW.vars := (SELECT jsonb_object_agg(name, value) FROM df.vars WHERE owner = NEW.submitted_by AND value IS NOT NULL);
+    NEW.has_undo := NEW.graph @? 'strict $.**.node_type ? (@ == "COMPENSATE")' IS TRUE;
+    IF NEW.trace IS NULL OR length(NEW.trace) <> 55 THEN  -- Its nodes then share a trace with no root.
+        NEW.trace := format('00-%s-%s-01', replace(gen_random_uuid()::text, '-', ''), repeat(NEW.id, 2));
+    END IF;
+    NEW.started_by := pg_current_xact_id();
+    RETURN NEW;
+END $$;
+
+CREATE OR REPLACE FUNCTION df._after_start() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    -- At the commit they would be planned without this function's settings.
+    SET CONSTRAINTS df.instances_root_node_same_instance_fkey, df.nodes_instance_identity_fkey,
+        df.nodes_left_node_same_instance_fkey, df.nodes_right_node_same_instance_fkey IMMEDIATE;
+    WITH instance AS (
+        INSERT INTO df.instances (id, label, root_node, submitted_by, database)
+        VALUES (NEW.id, NEW.label, df._node_id(1), NEW.submitted_by, NEW.database)
+    )
+    INSERT INTO df.nodes (id, instance_id, node_type, query, result_name, left_node, right_node, submitted_by, database)
+    SELECT id, NEW.id, node_type, query, result_name, left_node, right_node, NEW.submitted_by, NEW.database
+    FROM df._flatten(NEW.graph);
+    SET CONSTRAINTS df.instances_root_node_same_instance_fkey, df.nodes_instance_identity_fkey,
+        df.nodes_left_node_same_instance_fkey, df.nodes_right_node_same_instance_fkey DEFERRED;
+    PERFORM df._wake(NEW.id);
+    RETURN NULL;
+END $$;
+
+CREATE OR REPLACE TRIGGER before_start BEFORE INSERT ON df._runs FOR EACH ROW EXECUTE FUNCTION df._before_start();
+CREATE OR REPLACE TRIGGER after_start AFTER INSERT ON df._runs FOR EACH ROW EXECUTE FUNCTION df._after_start();
+
+CREATE OR REPLACE FUNCTION df._free_key(p_id text, p_handle uuid) RETURNS void
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    UPDATE df._runs SET key = NULL WHERE id = p_id AND handle = p_handle;
+$$;
+
+-- The one way in, for Python, SQL, child runs and schedules. Only the engine may pass another role.
+CREATE OR REPLACE FUNCTION df._start(
+    p_graph jsonb, p_label text, p_database text, p_input json, p_key text, p_reuse_key boolean,
+    p_attempts integer, p_workflow text, p_trace text, p_role regrole DEFAULT df._current_role(),
+    p_namespace text DEFAULT df._namespace(), OUT id text, OUT created boolean
+) LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    v_holder record;
+BEGIN
+    LOOP
+        IF p_key IS NOT NULL THEN
+            SELECT r.id, r.handle, (SELECT status FROM df.instances i WHERE i.id = r.id) INTO v_holder
+            FROM df._runs r WHERE r.key = p_key AND r.submitted_by = p_role AND r.namespace = p_namespace;
+            IF p_reuse_key AND v_holder.status NOT IN ('pending', 'running') THEN
+                PERFORM df._free_key(v_holder.id, v_holder.handle);
+            ELSIF FOUND THEN
+                SELECT v_holder.id, false INTO id, created;
+                RETURN;
+            END IF;
+        END IF;
+        -- A conflict is another start taking the key, or the same random id, at this moment.
+        INSERT INTO df._runs AS r (submitted_by, label, database, graph, input, workflow, key, attempts, trace, namespace)
+        VALUES (p_role, p_label, p_database, p_graph, p_input, p_workflow, p_key, p_attempts, p_trace, p_namespace)
+        ON CONFLICT DO NOTHING RETURNING r.id, true INTO id, created;
+        EXIT WHEN FOUND;
+    END LOOP;
+END $$;
+
+-- p_starts is an array of objects with input, label and key.
+CREATE OR REPLACE FUNCTION df._start_many(
+    p_graph jsonb, p_starts json, p_reuse_key boolean, p_attempts integer, p_workflow text, p_trace text,
+    p_namespace text DEFAULT 'default'
+) RETURNS json LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(json_agg(json_build_array(run.id, run.created) ORDER BY s.n), '[]')
+        FROM ROWS FROM (json_to_recordset(p_starts) AS (input json, label text, key text))
+                 WITH ORDINALITY s(input, label, key, n),
+             df._start(p_graph, s.label, NULL, s.input, s.key, p_reuse_key, p_attempts, p_workflow, p_trace,
+                       p_namespace => p_namespace) run
+    );
+END $$;
+
+-- Unlike a builder, a start refuses an unknown node_type instead of taking it for SQL.
+CREATE OR REPLACE FUNCTION df._root(p_fut text) RETURNS jsonb
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_graph jsonb := df._parse_object(p_fut);
+BEGIN
+    PERFORM df._require(p_fut IS NOT NULL, 'Invalid durable function: the graph is NULL, as is any graph built from a NULL');
+    IF jsonb_typeof(v_graph -> 'node_type') IS DISTINCT FROM 'string' THEN
+        RETURN df._operand(p_fut);
+    ELSIF v_graph ->> 'node_type' <> ALL (df._node_types()) OR df._shape_problem(v_graph) IS NOT NULL THEN
+        RAISE EXCEPTION 'Invalid durable function: %', df._node_problem(v_graph) USING ERRCODE = 'DF001';
+    END IF;
+    RETURN v_graph;
+END $$;
+
+CREATE OR REPLACE FUNCTION df._start_in_new_transaction(p_fut text, p_label text, p_database text) RETURNS text
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_schema regnamespace := (SELECT extnamespace FROM pg_extension WHERE extname = 'dblink');
+    v_conninfo text;
+    v_id text;
+    v_detail text;
+BEGIN
+    PERFORM df._require(NOT df._in_workflow(), 'df.start() with transaction_mode ''new'' cannot be called inside a workflow');
+    PERFORM df._require(v_schema IS NOT NULL,
+        'transaction_mode ''new'' needs a second connection: run CREATE EXTENSION dblink, or use ''caller''');
+    PERFORM df._flatten(df._root(p_fut));
+    -- Later keywords win, so the setting can supply the host and password but not change who or where.
+    SELECT format('port=%s %s %s', current_setting('port'), current_setting('pg_durable.dblink_options', true),
+                  string_agg(format('%s=''%s''', keyword, regexp_replace(value, '([''\\])', '\\\1', 'g')), ' '))
+    INTO v_conninfo FROM (VALUES ('dbname', current_database()::text), ('user', current_user::text)) o(keyword, value);
+    IF has_parameter_privilege('unix_socket_directories', 'ALTER SYSTEM') THEN
+        v_conninfo := format('host=''%s'' %s', trim(split_part(current_setting('unix_socket_directories'), ',', 1)), v_conninfo);
+    END IF;
+    EXECUTE format('SELECT id FROM %s.dblink($1, $2) AS started(id text)', v_schema) INTO v_id
+    USING v_conninfo, format('SET pg_durable.namespace = %L; SELECT df.start_with(%L, label => %L, database => %L, attempts => %s)',
+                             df._namespace(), p_fut, p_label, p_database, df._default_attempts());
+    RETURN v_id;
+EXCEPTION WHEN sqlclient_unable_to_establish_sqlconnection OR prohibited_sql_statement_attempted THEN
+    GET STACKED DIAGNOSTICS v_detail = PG_EXCEPTION_DETAIL;
+    RAISE EXCEPTION 'transaction_mode ''new'' could not log in through dblink: %', SQLERRM USING DETAIL = v_detail,
+        HINT = 'Give the host and this role''s password: SET pg_durable.dblink_options = ''host=... password=...''';
+END $$;
+
+CREATE OR REPLACE FUNCTION df.start(
+    fut text, label text DEFAULT NULL, database text DEFAULT NULL, transaction_mode text DEFAULT 'caller'
+) RETURNS text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    CASE lower(transaction_mode)
+        WHEN 'caller' THEN RETURN df.start_with(fut, label => label, database => database);
+        WHEN 'new' THEN RETURN df._start_in_new_transaction(fut, label, database);
+        ELSE RAISE EXCEPTION 'invalid transaction_mode %: use ''caller'' or ''new''', quote_nullable(transaction_mode);
+    END CASE;
+END $$;
+
+CREATE OR REPLACE FUNCTION df.start_with(
+    fut text, input jsonb DEFAULT NULL, key text DEFAULT NULL, label text DEFAULT NULL,
+    attempts integer DEFAULT NULL, database text DEFAULT NULL, workflow text DEFAULT NULL,
+    reuse_key boolean DEFAULT false
+) RETURNS text LANGUAGE sql BEGIN ATOMIC
+    SELECT df._check_value(json_build_object('data', input), 'the input');
+    SELECT id FROM df._start(df._root(fut), label, database, json_build_object('data', input), key, reuse_key, attempts, workflow, NULL);
+END;
+
+CREATE OR REPLACE FUNCTION df.find(key text) RETURNS text LANGUAGE sql STABLE STRICT
+RETURN (
+    SELECT r.id FROM df._runs r WHERE r.key = find.key AND r.submitted_by = df._current_role() AND r.namespace = df._namespace()
+);

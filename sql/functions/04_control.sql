@@ -1,0 +1,215 @@
+-- Acting on a run: signal, cancel, resume, wait, and the caller's variables. All of it commits
+-- with the caller.
+
+CREATE OR REPLACE FUNCTION df._handle(p_id text) RETURNS uuid
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+DECLARE
+    v_handle uuid := (SELECT handle FROM df._runs WHERE id = p_id);
+BEGIN
+    IF NOT EXISTS (SELECT FROM df.instances WHERE id = p_id) THEN
+        RAISE EXCEPTION 'Instance not found or access denied: %', p_id USING ERRCODE = 'DF002';
+    END IF;
+    RETURN v_handle;
+END $$;
+
+-- Only inserts, so a signal held uncommitted blocks nothing. False if the run has ended.
+CREATE OR REPLACE FUNCTION df._signal(p_id text, p_handle uuid, p_name text, p_value json) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+DECLARE
+    v_sent record;
+BEGIN
+    PERFORM df._require(p_name <> '', 'signal_name cannot be empty');
+    PERFORM df._require(octet_length(p_name) <= 1000, 'signal_name is over the limit of 1000 bytes');
+    PERFORM df._require(octet_length(p_value::text) <= 16 * 1024 * 1024,
+        'the signal is over the limit of 16 MiB; store the data in a table and pass its id');
+    PERFORM df._check_value(p_value, 'the signal''s data');
+    INSERT INTO df._signals (instance_id, name, data)
+    SELECT r.id, p_name, p_value FROM df._runs r JOIN df.instances i ON i.id = r.id
+    WHERE r.id = p_id AND r.handle = p_handle AND i.status IN ('pending', 'running')
+    RETURNING id, wake INTO v_sent;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    PERFORM df._wake(p_id, 'wake', json_build_object('signal', p_name, 'serial', v_sent.id), v_sent.wake);
+    RETURN true;
+END $$;
+
+CREATE OR REPLACE FUNCTION df.signal(instance_id text, signal_name text, signal_data text DEFAULT '{}') RETURNS text
+LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM df._require(instance_id <> '', 'instance_id cannot be empty');
+    PERFORM df._require(signal_name <> '', 'signal_name cannot be empty');
+    PERFORM df._signal(instance_id, df._handle(instance_id), signal_name,
+        json_build_object('data', coalesce(df._parse_json(signal_data), to_json(signal_data))));
+    RETURN 'OK';
+END $$;
+
+-- Record a cancel. Returns whether the run ends at once, which it does unless it may have steps
+-- to undo; NULL if there is no such live run.
+CREATE OR REPLACE FUNCTION df._request_cancel(p_id text, p_handle uuid, p_reason text, p_undo boolean) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_has_undo boolean;
+BEGIN
+    -- FOR UPDATE waits for outcomes that are committing, and turns away those that come later.
+    PERFORM FROM df.instances
+    WHERE id = p_id AND EXISTS (SELECT FROM df._runs WHERE id = p_id AND handle = p_handle) FOR UPDATE;
+    UPDATE df._runs
+    SET cancel_reason = coalesce(cancel_reason, p_reason, ''), has_undo = has_undo AND p_undo,
+        cancelled_by = coalesce(cancelled_by, pg_current_xact_id())
+    WHERE id = p_id AND handle = p_handle AND ended_at IS NULL RETURNING has_undo INTO v_has_undo;
+    IF FOUND THEN
+        PERFORM df._wake(p_id);
+        PERFORM df._cancel(child_id, format('its parent %s was cancelled', p_id), p_undo)
+        FROM df._due d JOIN df._runs c ON c.id = d.child_id
+        WHERE d.instance_id = p_id AND c.parent_id = p_id AND NOT (d.is_undo AND v_has_undo);
+    END IF;
+    RETURN NOT v_has_undo;
+END $$;
+
+-- Roles keep pg_durable's right to update status, and the one change they can make is a real cancel.
+CREATE OR REPLACE FUNCTION df._before_status_change() RETURNS trigger
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_how json := nullif(current_setting('df.cancel', true), '');
+BEGIN
+    IF NEW.status = 'cancelled' AND OLD.status IN ('pending', 'running') THEN
+        IF NOT df._request_cancel(OLD.id, df._handle(OLD.id), coalesce(v_how ->> 'reason', 'Cancelled by user'),
+                                  coalesce((v_how ->> 'undo')::boolean, true)) THEN
+            NEW.status := OLD.status;
+        END IF;
+    ELSIF row_security_active(TG_RELID) THEN
+        RAISE EXCEPTION 'the status of instance % is set by the engine; only a live run can be changed, to ''cancelled''', OLD.id
+            USING ERRCODE = 'insufficient_privilege';
+    END IF;
+    RETURN NEW;
+END $$;
+
+CREATE OR REPLACE TRIGGER status_change BEFORE UPDATE OF status ON df.instances
+FOR EACH ROW WHEN (OLD.status IS DISTINCT FROM NEW.status) EXECUTE FUNCTION df._before_status_change();
+
+-- False if the run had already ended.
+CREATE OR REPLACE FUNCTION df._cancel(p_id text, p_reason text, p_undo boolean) RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM df._handle(p_id);
+    PERFORM FROM df.instances WHERE id = p_id AND status IN ('pending', 'running') FOR UPDATE;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    PERFORM set_config('df.cancel', json_build_object('reason', p_reason, 'undo', p_undo)::text, true);
+    UPDATE df.instances SET status = 'cancelled', updated_at = now() WHERE id = p_id;
+    PERFORM set_config('df.cancel', '', true);
+    RETURN true;
+END $$;
+
+CREATE OR REPLACE FUNCTION df.cancel(instance_id text, reason text DEFAULT 'Cancelled by user') RETURNS text
+LANGUAGE sql STRICT SET search_path = pg_catalog, pg_temp AS $$
+    SELECT df._cancel(instance_id, reason, true);
+    SELECT format('Instance %s cancelled: %s', instance_id, reason);
+$$;
+
+-- Move a failed run, with all it has done, into the next generation. The coordinator then walks
+-- the graph again and passes over what had completed.
+CREATE OR REPLACE FUNCTION df._resume(p_id text, p_handle uuid, p_value json) RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_status text;
+    v_run df._runs;
+BEGIN
+    PERFORM df._require(EXISTS (SELECT FROM df._runs WHERE id = p_id AND handle = p_handle),
+        'Instance not found or access denied: ' || p_id);
+    SELECT status INTO v_status FROM df.instances WHERE id = p_id FOR UPDATE;
+    SELECT * INTO v_run FROM df._runs WHERE id = p_id;
+    PERFORM df._require(v_status = 'failed', format('run %s is %s, and only a failed run can be resumed', p_id, v_status));
+    PERFORM df._require(v_run.progress ->> 'undo_begun' IS NULL,
+        format('run %s cannot be resumed, because its steps have been undone; start a new run', p_id));
+    PERFORM df._check_value(p_value, 'the result');
+
+    UPDATE df.instances SET status = 'running', updated_at = now() WHERE id = p_id;
+    UPDATE df._runs SET version = version + 1, resumes = resumes + 1, error = NULL, ended_at = NULL WHERE id = p_id;
+    DELETE FROM df._due WHERE instance_id = p_id;
+    UPDATE df._bindings SET generation[1] = generation[1] + 1 WHERE instance_id = p_id AND generation <> '{}';
+    UPDATE df._executions
+    SET generation[1] = generation[1] + 1,
+        stamp = format('%s::%s%s', p_id, generation[1] + 1, substring(stamp FROM '^[^:]+::\d+(.*)$')),
+        status = CASE WHEN node = 1 THEN 'running' ELSE status END
+    WHERE instance_id = p_id;
+    PERFORM df._show(ARRAY(SELECT e FROM df._executions e WHERE instance_id = p_id));
+    -- Not terminal any more, or the fence would refuse to let them run again.
+    UPDATE df._executions SET status = 'pending' WHERE instance_id = p_id AND status <> 'completed';
+    PERFORM df._wake(p_id, 'resume', json_build_object('value', p_value, 'error', v_run.error));
+END $$;
+
+CREATE OR REPLACE FUNCTION df.resume(instance_id text, result jsonb DEFAULT NULL) RETURNS text
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT df._resume(instance_id, df._handle(instance_id),
+                      CASE WHEN result IS NOT NULL THEN json_build_object('data', result) END);
+    SELECT 'OK';
+$$;
+
+CREATE OR REPLACE FUNCTION df._refuse_in_workflow(p_function text) RETURNS void LANGUAGE sql
+RETURN df._require(NOT df._in_workflow(), format('df.%s() cannot be called inside a workflow', p_function));
+
+CREATE OR REPLACE FUNCTION df.await_instance(instance_id text, timeout_seconds integer DEFAULT 30) RETURNS text
+LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    v_deadline timestamptz := clock_timestamp() + make_interval(secs => timeout_seconds);
+    v_transaction xid8 := pg_current_xact_id_if_assigned();
+    v_status text;
+BEGIN
+    PERFORM df._refuse_in_workflow('await_instance');
+    PERFORM df._require(timeout_seconds > 0, 'Timeout must be positive');
+    LOOP
+        v_status := df.status(instance_id);
+        IF v_status IS NULL THEN
+            RAISE EXCEPTION 'Instance not found: %', instance_id USING ERRCODE = 'DF002';
+        ELSIF v_status NOT IN ('pending', 'running') THEN
+            RETURN df._helper_result('await_instance', v_status);
+        ELSIF EXISTS (SELECT FROM df._runs r WHERE r.id = instance_id AND v_transaction IN (r.started_by, r.cancelled_by))
+           OR EXISTS (SELECT FROM df._signals s WHERE s.instance_id = instance_id AND s.sent_by = v_transaction) THEN
+            RAISE EXCEPTION 'Instance % was started, signalled or cancelled in this same transaction, which takes effect only at commit', instance_id
+                USING HINT = 'COMMIT first, then wait.';
+        ELSIF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+            RAISE EXCEPTION 'a % transaction would never see instance % end', current_setting('transaction_isolation'), instance_id
+                USING HINT = 'Wait at READ COMMITTED.';
+        ELSIF clock_timestamp() >= v_deadline THEN
+            RAISE EXCEPTION 'Timeout after %s waiting for instance % (status: %)', timeout_seconds, instance_id, v_status
+                USING HINT = 'df.explain() shows where it is. A run that stays pending has no worker.';
+        END IF;
+        PERFORM pg_sleep(0.1);
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION df.wait_for_completion(instance_id text, timeout_seconds integer DEFAULT 30) RETURNS text
+LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RAISE WARNING 'df.wait_for_completion() is deprecated; use df.await_instance()';
+    RETURN df.await_instance(instance_id, timeout_seconds);
+END $$;
+
+-- These filter by owner themselves, since superusers and the schema's owner bypass row security.
+
+CREATE OR REPLACE FUNCTION df.setvar(name text, value text) RETURNS text
+LANGUAGE sql STRICT SET search_path = pg_catalog, pg_temp AS $$
+    SELECT df._refuse_in_workflow('setvar');
+    INSERT INTO df.vars (name, value) VALUES ($1, $2) ON CONFLICT (owner, name) DO UPDATE SET value = $2;
+    SELECT df._helper_result('setvar', 'OK');
+$$;
+
+CREATE OR REPLACE FUNCTION df.getvar(name text) RETURNS text LANGUAGE sql STABLE STRICT
+RETURN (SELECT v.value FROM df.vars v WHERE v.owner = df._current_role() AND v.name = getvar.name);
+
+CREATE OR REPLACE FUNCTION df.unsetvar(name text) RETURNS text
+LANGUAGE sql STRICT SET search_path = pg_catalog, pg_temp AS $$
+    SELECT df._refuse_in_workflow('unsetvar');
+    DELETE FROM df.vars WHERE owner = df._current_role() AND name = $1;
+    SELECT df._helper_result('unsetvar', 'OK');
+$$;
+
+CREATE OR REPLACE FUNCTION df.clearvars() RETURNS text LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT df._refuse_in_workflow('clearvars');
+    DELETE FROM df.vars WHERE owner = df._current_role();
+    SELECT df._helper_result('clearvars', 'OK');
+$$;

@@ -1,0 +1,79 @@
+-- Granting the use of the schema. access.sql has the policies that these grants lead to.
+
+CREATE OR REPLACE FUNCTION df._privileges(p_http boolean, p_admin boolean) RETURNS SETOF text
+LANGUAGE sql IMMUTABLE BEGIN ATOMIC
+    SELECT privilege FROM (VALUES
+        (p_http, 'EXECUTE ON FUNCTION df.http(text, text, text, jsonb, integer), df.http_multipart(text, text, jsonb, jsonb, integer)'),
+        (p_admin, 'EXECUTE ON FUNCTION df.grant_usage(text, boolean, boolean), df.revoke_usage(text), df.metrics()'),
+        (true, 'SELECT ON df.instances, df.nodes'),
+        (true, 'UPDATE (status, updated_at), INSERT (id, label, root_node, submitted_by, database) ON df.instances'),
+        (true, 'INSERT (id, instance_id, node_type, query, result_name, left_node, right_node, submitted_by, database) ON df.nodes'),
+        (true, 'SELECT, INSERT, UPDATE, DELETE ON df.vars'),
+        (true, 'USAGE ON SCHEMA df')
+    ) p(wanted, privilege) WHERE wanted;
+END;
+
+CREATE OR REPLACE FUNCTION df.grant_usage(p_role text, include_http boolean DEFAULT false, with_grant boolean DEFAULT false)
+RETURNS void LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_privilege text;
+BEGIN
+    FOR v_privilege IN SELECT df._privileges(include_http, with_grant) LOOP
+        EXECUTE format('GRANT %s TO %I %s', v_privilege, p_role, CASE WHEN with_grant THEN 'WITH GRANT OPTION' END);
+    END LOOP;
+END $$;
+
+-- Task nodes run code with the workers' rights, so they are granted apart from everything else.
+CREATE OR REPLACE FUNCTION df.grant_tasks(p_role text) RETURNS void
+LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('GRANT EXECUTE ON FUNCTION df.task(text, jsonb, jsonb, jsonb) TO %I', p_role);
+END $$;
+
+CREATE OR REPLACE FUNCTION df.revoke_usage(p_role text) RETURNS void
+LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_privilege text;
+BEGIN
+    FOR v_privilege IN
+        SELECT 'EXECUTE ON FUNCTION df.task(text, jsonb, jsonb, jsonb)'
+        WHERE has_function_privilege('df.task(text, jsonb, jsonb, jsonb)', 'EXECUTE')
+        UNION ALL
+        -- A REVOKE raises if the caller holds no right at all on the function.
+        SELECT df._privileges(has_function_privilege('df.http(text, text, text, jsonb, integer)', 'EXECUTE'), true)
+    LOOP
+        EXECUTE format('REVOKE %s FROM %I CASCADE', v_privilege, p_role);
+    END LOOP;
+END $$;
+
+-- Give one role's runs and variables to another, as after a restore under a new owner. Says how many runs.
+CREATE OR REPLACE FUNCTION df.reassign_runs(old_role regrole, new_role regrole) RETURNS bigint
+LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_count bigint;
+BEGIN
+    UPDATE df.instances SET submitted_by = new_role WHERE submitted_by = old_role;
+    GET DIAGNOSTICS v_count = ROW_COUNT;
+    -- Calls name the role that they log in as, unless that is the workers' own.
+    UPDATE df._due d
+    SET payload = d.payload::jsonb || jsonb_build_object('role', (
+        SELECT nullif(pg_get_userbyid(new_role), pg_get_userbyid(relowner)) FROM pg_class WHERE oid = 'df._due'::regclass))
+    FROM df._runs r
+    WHERE r.id = d.instance_id AND r.submitted_by = old_role AND d.kind = 'work' AND d.payload ->> 'type' <> 'TaskCall';
+    UPDATE df._runs SET submitted_by = new_role WHERE submitted_by = old_role;
+    UPDATE df.nodes SET submitted_by = new_role WHERE submitted_by = old_role;
+    UPDATE df.vars SET owner = new_role WHERE owner = old_role;
+    RETURN v_count;
+END $$;
+
+REVOKE EXECUTE ON FUNCTION
+    df.reassign_runs,
+    -- Definer triggers, which a role could otherwise hang on a table of its own.
+    df._before_start, df._after_start, df._on_instances_deleted,
+    -- The workers' own. They run as their caller, so this is a second lock on the door.
+    df._wake, df._lock_run, df._save, df._write_advance, df._write_executions, df._take_signal, df._claim, df._seize,
+    df._record_and_save, df._record_and_take, df._take_pooled, df._leave_to_relay,
+    df._record_retry, df._hand_over, df._release, df._record_unknown, df._relay, df._take_markers,
+    df._marker_arrived, df._beat, df._heartbeat, df._suspects, df._end_leases, df._reap, df._lock_schedule,
+    df._pass_tick, df._purge, df._stall, df._stands_aside, df._health, df._count_loop_failures
+FROM PUBLIC;

@@ -1,0 +1,77 @@
+"""A schema that the release made, upgraded by today's code."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+
+from pgdurable_celery import Durable, SchemaError, child, for_each
+from tests.support.history import add_ended_runs
+from tests.support.programs import dump_schema
+from tests.support.site import ROOT, cli
+from tests.support.waiting import until
+
+BUILDING = (
+    "SELECT pid FROM pg_stat_progress_create_index WHERE datname = current_database() AND phase ~ 'old snap'"
+)
+
+
+def test_released_migrations_are_frozen(release):
+    released = list(release.root.glob("sql/*/*.sql"))
+    assert len(released) == 17
+    for file in released:
+        assert (ROOT / "sql/migrations" / file.parent.name / file.name).read_bytes() == file.read_bytes()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("how", ["migrate", "printed SQL"])
+def test_an_upgraded_schema_equals_a_fresh_one(release, empty_site, site, version, how):
+    release.python(empty_site.url, f"durable.migrate({version})")
+    if how == "migrate":
+        empty_site.durable.migrate()
+    else:
+        empty_site.rows(cli("", "migrate", "--sql", "--from", str(version)).output)
+    assert dump_schema(empty_site) == dump_schema(site)
+
+
+def test_users_grants_and_views_outlive_an_upgrade(release, empty_site):
+    release.python(empty_site.url, "durable.migrate()")
+    empty_site.rows("""
+        GRANT EXECUTE ON FUNCTION df.http TO PUBLIC;
+        CREATE VIEW mine AS SELECT id, df.explain(id), df.find(key), df.map('x', 'y') FROM df.runs;
+        CREATE FUNCTION kick() RETURNS text RETURN df.start_with('SELECT 1', key => 'k')""")
+    empty_site.durable.migrate()
+    assert empty_site.value("SELECT kick()") == empty_site.value("SELECT find FROM mine")
+    assert empty_site.value("SELECT has_function_privilege('public', 'df.http'::regproc, 'EXECUTE')")
+
+
+def test_history_is_indexed_without_a_lock_and_a_broken_build_is_redone(release, empty_site, site):
+    release.python(empty_site.url, "durable.migrate()")
+    add_ended_runs(empty_site.url, 1000)
+    files = "SELECT array_agg(relfilenode ORDER BY oid) FROM pg_class WHERE relnamespace = 'df'::regnamespace AND relkind = 'r'"
+    before = empty_site.value(files)
+    with ThreadPoolExecutor() as pool, empty_site.connect() as backup:
+        backup.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")  # A build waits for it.
+        migrating = pool.submit(empty_site.durable.migrate)
+        ((pid,),) = until(lambda: empty_site.rows(BUILDING))
+        assert empty_site.durable.start("SELECT 1", key="during").created
+        empty_site.rows("SELECT pg_cancel_backend(%s)", pid)
+        with pytest.raises(psycopg.errors.QueryCanceled):
+            migrating.result()
+    empty_site.durable.migrate()
+    assert (dump_schema(empty_site), empty_site.value(files)) == (dump_schema(site), before)
+    assert len(empty_site.durable.list(limit=2000)) == 1001
+
+
+def test_a_new_feature_says_to_migrate(release, empty_site):
+    release.python(empty_site.url, "durable.migrate()")
+    uses = [
+        lambda: empty_site.durable.start(child(for_each([1], "SELECT 1"))),
+        lambda: Durable(database_url=empty_site.url, namespace="billing").start("SELECT 1"),
+    ]
+    for use in uses:
+        with pytest.raises(SchemaError, match="needs schema version 3: run `pgdurable migrate`"):
+            use()
+    assert empty_site.durable.start("SELECT 'gather'", key="k") == empty_site.durable.get(key="k")
+    empty_site.durable.migrate()
+    assert all(use().created for use in uses)
