@@ -46,6 +46,7 @@ class Settings(BaseSettings):
     unknown_task_timeout: Seconds = 60
     retention: Seconds = 30 * 86_400
     http_allow: Annotated[tuple[str, ...], NoDecode] = ()
+    http_proxy: str | None = Field(None, repr=False)
     max_result_bytes: int = Field(16 * MIB, ge=1024, le=128 * MIB)
 
     @field_validator("database_url")
