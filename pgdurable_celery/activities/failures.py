@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import traceback
-from typing import Any
 
 from pgdurable_celery.engine.calls import AnyCall, SqlCall, TaskCall
 from pgdurable_celery.errors import NodeError, NonRetryable
 from pgdurable_celery.graph.values import storable_text
+from pgdurable_celery.store.translation import diagnose
 
 _MAX_MESSAGE = 4000
 _MAX_TRACEBACK = 16_000
@@ -30,19 +30,14 @@ def describe(error: BaseException, call: AnyCall) -> NodeError:
     message, details = _text(error), None
     if isinstance(call, TaskCall):
         details = "".join(traceback.format_exception(error))
-    # psycopg's and psycopg2's errors, bare or as a framework wraps them.
-    diag: Any = getattr(error, "diag", None) or getattr(error.__cause__, "diag", None)
-    sqlstate = getattr(diag, "sqlstate", None)
-    if isinstance(call, SqlCall) and sqlstate:
-        message, details = (
-            f"SQL execution failed: error returned from database: {diag.message_primary}",
-            message,
-        )
+    said = diagnose(error)
+    if isinstance(call, SqlCall) and said:
+        message, details = f"SQL execution failed: error returned from database: {said.message}", message
         message += next((cure for phrase, cure in _CURES.items() if phrase in message), "")
     return NodeError(
         type=type(error).__name__,
         message=storable_text(message[:_MAX_MESSAGE]),
-        sqlstate=sqlstate if isinstance(sqlstate, str) else None,
+        sqlstate=said.sqlstate if said else None,
         traceback=details and storable_text(details[-_MAX_TRACEBACK:]),
         bases=tuple(
             base.__name__

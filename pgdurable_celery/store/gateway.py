@@ -3,31 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import psycopg
 from msgspec.structs import replace
 from psycopg.rows import tuple_row
 
-from pgdurable_celery.errors import BadValue, ConfigurationError, DurableError, GraphError, SchemaError
 from pgdurable_celery.graph.values import Value
 from pgdurable_celery.settings import DEFAULT_NAMESPACE
 from pgdurable_celery.store import migrations, queries, released
 from pgdurable_celery.store.connections import Database, as_argument
 from pgdurable_celery.store.queries import Query
+from pgdurable_celery.store.translation import translated as _translated
 
 T = TypeVar("T")
-
-_NO_SCHEMA = {"3F000", "42883", "42P01"}
-_OURS: dict[str, type[DurableError]] = {
-    "DF001": GraphError,
-    "P0001": DurableError,
-    "22023": ConfigurationError,
-    "22": BadValue,
-}
 
 
 class Gateway:
@@ -127,24 +118,3 @@ async def _fetch_async(connection: Any, query: Query[Any]) -> Any:
     async with psycopg.AsyncCursor(connection, row_factory=tuple_row) as cursor:
         await cursor.execute(*_render(query, "%({})s"))
         return (await cursor.fetchall())[0][0]
-
-
-@contextlib.contextmanager
-def _translated() -> Iterator[None]:
-    """Turn what our SQL raises into our errors, through any framework's wrapping of it."""
-    try:
-        yield
-    except Exception as error:
-        cause: Any = next((each for each in (error, error.__cause__) if hasattr(each, "diag")), None)
-        state = cause.diag.sqlstate or "" if cause else ""
-        if state in _NO_SCHEMA and "_evaluate" not in (cause.diag.context or ""):  # That runs a user's SQL.
-            raise SchemaError(migrations.MISSING) from error
-        if state == "42501":
-            raise DurableError(
-                f"{cause.diag.message_primary}: have the schema's owner run df.grant_usage() for this role"
-            ) from error
-        if kind := _OURS.get(state) or _OURS.get(state[:2]):
-            raise kind(
-                ". ".join(filter(None, (cause.diag.message_primary, cause.diag.message_hint)))
-            ) from error
-        raise

@@ -12,12 +12,9 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
 from pgdurable_celery import Durable, DurableError, RunNotFound, wait_for_signal
+from tests.support.engines import engine_for
 
 TRICKY = {"text": "100% of :name's {braces} $1 é"}
-
-
-def engine_for(site, driver, make=sqlalchemy.create_engine):
-    return make(f"postgresql+{driver}://", connect_args=site.parameters, poolclass=sqlalchemy.NullPool)
 
 
 CONNECTIONS = {
@@ -77,13 +74,13 @@ def test_a_default_connection_is_used_and_waiting_in_it_says_why_not(site, conne
     assert inputs(site) == []
 
 
-@pytest.mark.parametrize("kind", ["psycopg", "session"])
+@pytest.mark.parametrize("kind", ["psycopg", "session-psycopg", "session-asyncpg"])
 def test_asyncio(site, kind):
     async def scenario():
         if kind == "psycopg":
             connection = await psycopg.AsyncConnection.connect(site.url)
         else:
-            connection = AsyncSession(engine_for(site, "psycopg", create_async_engine))
+            connection = AsyncSession(engine_for(site, kind.removeprefix("session-"), create_async_engine))
         await Durable(connection=lambda: connection).aio.start("SELECT 1", "rolled back")
         await connection.rollback()
         run = await site.durable.aio.start("SELECT 1", TRICKY, key="k", connection=connection)
