@@ -3,9 +3,11 @@ name: pgdurable
 
 x-app: &app
   build: .
+  entrypoint: [python, entrypoint.py]
   environment: &environment
-    PGDURABLE_DATABASE_URL: postgresql://pgdurable@postgres/pgdurable
-    PGPASSWORD: ${POSTGRES_PASSWORD:-pgdurable}
+    # Not in PGPASSWORD, which libpq would send for every role, whatever .pgpass says.
+    PGDURABLE_DATABASE_URL: host=postgres dbname=pgdurable user=pgdurable password='${POSTGRES_PASSWORD:-pgdurable}'
+    POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-pgdurable}
     PGDURABLE_BROKER_URL: redis://redis
 
 x-after-migration: &after-migration
