@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import re
 from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 
@@ -31,12 +32,19 @@ class AddressPolicy:
 
     def permits(self, host: str, address: str) -> bool:
         """Whether `address`, to which `host` resolved, may be dialled."""
-        if any(fnmatch.fnmatchcase(host.lower().rstrip("."), pattern) for pattern in self._hosts):
+        if self._lists(host):
             return True
         target = ip_address(address.partition("%")[0])
         if any(target in network for network in _TRANSLATED):
             target = IPv4Address(int(target) & 0xFFFF_FFFF)
         return any(target in network for network in self._networks) or _is_public(target)
+
+    def leaves_to_proxy(self, host: str) -> bool:
+        """Whether a proxy may resolve `host`: any address would do, and it cannot be read as another name."""
+        return self._lists(host) and re.fullmatch(r"[\w.-]+", host, re.ASCII) is not None
+
+    def _lists(self, host: str) -> bool:
+        return any(fnmatch.fnmatchcase(host.lower().rstrip("."), pattern) for pattern in self._hosts)
 
 
 def _is_public(address: IPv4Address | IPv6Address) -> bool:

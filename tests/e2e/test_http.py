@@ -3,9 +3,11 @@
 import base64
 import email
 import gzip
+import html
 import json
 import subprocess
 import time
+from urllib.parse import quote, quote_plus
 
 import pytest
 
@@ -95,6 +97,18 @@ def test_chosen_statuses_are_retried_no_sooner_than_retry_after(fleet, web):
     assert web.requests[1].at - web.requests[0].at >= 1
 
 
+@pytest.mark.parametrize("zone", ["EAST-12", "WEST+12"])
+def test_a_retry_after_date_is_in_utc(own_fleet, web, zone):
+    fleet = own_fleet()
+    fleet.worker(setup=f"import time; os.environ['TZ'] = '{zone}'; time.tzset()", concurrency=1)
+    for form in ("%a %b %e %H:%M:%S %Y", "%a, %d %b %Y %H:%M:%S GMT", "%A, %d-%b-%y %H:%M:%S GMT"):
+        date = int(time.time()) + 2
+        web.answers.clear()
+        web.answer(503, retry_after=time.strftime(form, time.gmtime(date))).answer(200)
+        assert fleet.result(http(web.url).retry(2, delay=0))["ok"]
+        assert time.time() >= date
+
+
 def test_a_response_is_capped_after_it_is_unzipped(fleet, web):
     web.answer(body=gzip.compress(bytes(2**24)), content_encoding="gzip")
     assert "over max_result_bytes" in fleet.failure(http(web.url))[1].message
@@ -171,3 +185,29 @@ def test_a_secret_reaches_the_server_and_nothing_else(own_fleet, web):
     stored = subprocess.check_output([program(fleet, "pg_dump"), fleet.url], text=True) + fleet.log()
     assert "s3cret" not in stored
     assert "private-path" not in stored
+
+
+def test_an_echo_is_masked_however_it_is_escaped_or_split(own_fleet, web):
+    secret, path = "s3cret <é>/&\"'+", "/hooks/s3cret-path"
+    fleet = own_fleet()
+    hook = f"{web.url.replace('//', '//me:s3cret-word@')}{path}?key=s3cret-key"
+    fleet.worker(secret_token=secret, secret_hook=hook, concurrency=1)
+    echoes = [
+        quote(secret),
+        quote_plus(secret).lower(),
+        quote(quote(secret)),
+        html.escape(secret),
+        json.dumps(secret, ensure_ascii=False)[1:-1].replace("<", "\\u003c"),
+        secret.encode().decode("latin-1"),
+        path,
+        "s3cret-key",
+        "s3cret-word",
+        base64.b64encode(b"me:s3cret-word").decode(),
+    ]
+    web.answer(body="\n".join([*echoes, "hooks"]).encode(), **{"S3cret-Key": path})
+    web.answer(500, b"\0" + secret.encode(), content_type="image/png")
+    graph = http("{secret.HOOK}", headers={"X-Token": "{secret.TOKEN}"})
+    response = fleet.result(graph)
+    assert response["body"].split("\n") == ["***"] * len(echoes) + ["hooks"]
+    assert response["headers"]["***"] == "***"
+    assert base64.b64decode(fleet.failure(graph, attempts=1)[1].message.split()[-1]) == b"\0***"

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from pgdurable_celery import BadValue
+from pgdurable_celery import BadValue, ConfigurationError
 from pgdurable_celery.activities.addresses import AddressPolicy
+from pgdurable_celery.activities.http_proxy import Proxy
 from pgdurable_celery.graph import http_text
 from pgdurable_celery.graph.values import Value
 
@@ -36,6 +37,30 @@ def test_the_allow_list_takes_ranges_addresses_and_hosts():
         policy.permits(host, "10.2.0.1")
         for host in ("a", "10.1.2.3", "evilsvc.local", "billing.internal.evil")
     )
+
+
+def test_a_proxy_resolves_only_plain_names_that_are_listed():
+    policy = AddressPolicy(["10.1.0.0/16", "*.svc.local"])
+    asked = ["a.svc.local", "example.com", "10.1.2.3", "other%00.svc.local", "other\\.svc.local"]
+    assert list(filter(policy.leaves_to_proxy, asked)) == ["a.svc.local"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("me:hunter2@proxy:3128", "does not begin with http://"),
+        ("socks5://me:hunter2@proxy", "does not begin with http://"),
+        ("http://me:hunter2@", "names no host"),
+        ("http://me:hunter2/x@proxy", "cannot be read"),
+        ("http://me:1#hunter2@proxy", "a fragment"),
+        ("http://me:hunter2@proxy/proxy.pac", "a path"),
+        ("http://me:hunter2@proxy:70000", "its port"),
+    ],
+)
+def test_a_bad_proxy_setting_is_explained_without_its_password(setting, cause):
+    with pytest.raises(ConfigurationError, match=f"PGDURABLE_HTTP_PROXY.*{cause}.*; write http://") as raised:
+        Proxy.parse(setting)
+    assert "hunter2" not in str(raised.value)
 
 
 NASTY = 'a/b?c=d&e#"\\\n<é> $v {base}'
