@@ -10,8 +10,10 @@ ALTER TABLE df._runs ENABLE ROW LEVEL SECURITY;
 ALTER TABLE df._executions ENABLE ROW LEVEL SECURITY;
 ALTER TABLE df._attempts ENABLE ROW LEVEL SECURITY;
 ALTER TABLE df._signals ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._values ENABLE ROW LEVEL SECURITY;
 -- These have no policy, so that not even a careless GRANT ON ALL TABLES opens them.
 ALTER TABLE df._bindings ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._graphs ENABLE ROW LEVEL SECURITY;
 ALTER TABLE df._due ENABLE ROW LEVEL SECURITY;
 ALTER TABLE df._workers ENABLE ROW LEVEL SECURITY;
 ALTER TABLE df._markers ENABLE ROW LEVEL SECURITY;
@@ -26,10 +28,11 @@ CREATE POLICY own ON df._runs FOR SELECT USING (submitted_by = (SELECT df._curre
 CREATE POLICY start ON df._runs FOR INSERT WITH CHECK (submitted_by = df._current_role());
 CREATE POLICY own ON df._executions FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
 CREATE POLICY own ON df._attempts FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
+CREATE POLICY own ON df._values FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
 CREATE POLICY own ON df._signals FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
 
 -- Granted to all, so that pg_durable's grants, given by hand, are enough.
-GRANT SELECT ON df.runs, df.settings, df._migrations, df._runs, df._executions, df._attempts, df._signals TO PUBLIC;
+GRANT SELECT ON df.runs, df.settings, df._migrations, df._runs, df._executions, df._attempts, df._values, df._signals TO PUBLIC;
 GRANT INSERT (submitted_by, label, database, graph, input, workflow, key, attempts, trace, namespace) ON df._runs TO PUBLIC;
 
 REVOKE EXECUTE ON FUNCTION

@@ -81,6 +81,19 @@ CREATE INDEX nodes_by_right ON df.nodes (instance_id, right_node) WHERE right_no
 ALTER TABLE df.instances ADD CONSTRAINT instances_root_node_same_instance_fkey
     FOREIGN KEY (id, root_node) REFERENCES df.nodes DEFERRABLE INITIALLY DEFERRED;
 
+-- Each graph that some run has. Nothing makes the digest unique, since a start would then wait for
+-- another's open transaction.
+CREATE TABLE df._graphs (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    digest bytea NOT NULL,
+    has_undo boolean NOT NULL,
+    -- Its runs have all begun with ordinary work, so the next can wait its turn before it is looked at.
+    is_plain boolean,
+    graph jsonb NOT NULL,
+    nodes jsonb NOT NULL  -- as df._flatten gives them
+);
+CREATE INDEX graphs_by_digest ON df._graphs (digest);
+
 -- What the engine knows of a run beyond df.instances. Inserting a row here is what starts a run,
 -- so rows written by hand into the public tables are never executed.
 CREATE TABLE df._runs (
@@ -88,7 +101,7 @@ CREATE TABLE df._runs (
     submitted_by regrole NOT NULL,
     label text,
     database text,
-    graph jsonb NOT NULL,
+    graph jsonb,  -- A start moves it to df._graphs. Runs from before schema version 3 keep it here.
     input json,
     vars jsonb,
     workflow text,
@@ -113,6 +126,7 @@ CREATE TABLE df._runs (
     created_at timestamptz NOT NULL DEFAULT now(),  -- as in df.instances, for the indexes below
     ended_at timestamptz,
     namespace text NOT NULL DEFAULT 'default',
+    graph_id bigint,
     -- The least engine level that can run it. A worker of a lower level leaves it alone.
     level smallint NOT NULL DEFAULT 1
 ) WITH (fillfactor = 70);
@@ -120,12 +134,14 @@ CREATE INDEX runs_by_workflow ON df._runs (workflow, created_at DESC, id) WHERE 
 CREATE INDEX runs_by_failed_undo ON df._runs (created_at DESC, id) WHERE undo_failed;
 CREATE UNIQUE INDEX runs_by_key ON df._runs (key, submitted_by, namespace) WHERE key IS NOT NULL;
 CREATE INDEX runs_by_parent ON df._runs (parent_id) WHERE parent_id IS NOT NULL;
+CREATE INDEX runs_by_graph ON df._runs (graph_id) WHERE graph_id IS NOT NULL;
 CREATE INDEX runs_by_end ON df._runs (namespace, ended_at) WHERE ended_at IS NOT NULL;
 
 -- In the tables below, node is the number of a node in the order it was written (its id, in hex),
 -- so a subtree is a range. item holds one index for each enclosing map, and generation one count
 -- for each enclosing scope. They have no foreign keys, which would cost a lock with every step.
 
+-- What the engine has derived from the step log. A run that completes keeps only what reports read.
 CREATE TABLE df._executions (
     instance_id text NOT NULL,
     node integer NOT NULL,
@@ -150,6 +166,7 @@ CREATE TABLE df._bindings (
     PRIMARY KEY (instance_id, node, item, name)
 );
 
+-- The step log: a row for each attempt, written with its verdict.
 CREATE TABLE df._attempts (
     instance_id text NOT NULL,
     node integer NOT NULL,
@@ -164,7 +181,21 @@ CREATE TABLE df._attempts (
     error json,
     at_least_once boolean NOT NULL,
     input text,
+    value json,
+    passed_at double precision,  -- If its claim was passed on, the time at which the next node was entered.
+    -- The step before it, if that had not been folded in. Node 0 is the start of the run.
+    after_node integer,
+    after_at timestamptz,
     PRIMARY KEY (instance_id, node, item, ended_at)
+);
+
+-- A run's large values, each once. The other tables hold a reference: see df._keep.
+CREATE TABLE df._values (
+    instance_id text NOT NULL,
+    digest text NOT NULL,
+    used_at timestamptz NOT NULL,
+    value json NOT NULL,
+    PRIMARY KEY (instance_id, digest)
 );
 
 CREATE TABLE df._signals (
@@ -177,54 +208,99 @@ CREATE TABLE df._signals (
     PRIMARY KEY (instance_id, name, id)
 );
 
--- Whatever must happen next, written in the transaction that made it necessary.
---
---   due_at     from then on a coordinator of the run takes the row
---   queue      a message that will lead to the row is on this queue; without one, the relay sends it
---   lost_at    a marker sent down that queue after this time finds the message lost
---   pooled_at  the work has no message of its own, and any lane of the run may claim it
---   token      an attempt is running, and only this token can record its outcome
+-- The first part of the order in which slots take rows. See df._first_in_order.
+CREATE TYPE df._line AS ENUM ('advance', 'undo', 'under way', 'unsorted', 'new');
+
+-- Whatever must happen next, written in the transaction that made it necessary. A slot runs a row of
+-- the kind 'work'. For any other it advances the run. docs/architecture.md draws the states.
 CREATE TABLE df._due (
-    id uuid PRIMARY KEY DEFAULT gen_random_uuid(),  -- for work, the id of its Celery task
+    id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
     instance_id text NOT NULL,
-    kind text NOT NULL,  -- wake, resume, timer, signal, work, outcome, child or stall
-    node integer,
+    namespace text NOT NULL,  -- its run's, like the level
+    level smallint NOT NULL DEFAULT 1,
+    kind text NOT NULL,  -- work, outcome, passed, wake, resume, timer, stall, signal or child
+    state text NOT NULL,
+    ready_at timestamptz NOT NULL DEFAULT clock_timestamp(),  -- from when it could be acted on
+    due_at timestamptz,  -- when a relay makes a waiting or sent row ready
+    written_by xid8 NOT NULL DEFAULT pg_current_xact_id(),  -- which lets an idle relay skip its look
+
+    queue text NOT NULL DEFAULT '',  -- whose slots may take it; '' is everyone's
+    line df._line NOT NULL DEFAULT 'advance',
+    priority smallint NOT NULL DEFAULT 0,  -- Celery's, negated for a broker that puts higher ones first
+
+    -- The node that the row was made for. A claim that is passed on stays in the same branch, and changes
+    -- no indexed column, so that its update stays on the page.
+    anchor integer,
     item integer[],
-    generation bigint[],
-    stamp text,
-    payload json,
-    signal text,  -- the name that a node waits for; with a timeout, the row is its timer
-    due_at timestamptz,
-    queue text,
-    lost_at timestamptz,
-    pooled_at timestamptz,
-    sends integer NOT NULL DEFAULT 0,
+    race integer[],  -- the node and item of the outermost race that it is in
     deadline timestamptz,  -- of the nearest timeout, so that it holds while no slot is free
     is_undo boolean NOT NULL DEFAULT false,
-    race integer[],  -- the node and item of the outermost race that the node is in
-    is_opaque boolean NOT NULL DEFAULT false,  -- handed to a task that reports only by its links
-    opaque_queue text,
-    ready_at timestamptz NOT NULL DEFAULT clock_timestamp(),  -- from when work could run; it keeps a lane's place once pooled_at is cleared
+    signal text,  -- the name that a node waits for; with a timeout, the row is its timer
+    child_id text,
+
+    sends integer NOT NULL DEFAULT 0,  -- how often it has been handed out to no effect
+    lost_at timestamptz,  -- a marker sent after this time should not overtake its message
+    is_opaque boolean NOT NULL DEFAULT false,  -- sent to a task that reports only by its links
+    unknown_since timestamptz,
     attempt integer NOT NULL DEFAULT 1,
     retries integer NOT NULL DEFAULT 0,  -- Celery's count, which a task's own retries raise
     deaths integer NOT NULL DEFAULT 0,
-    unknown_since timestamptz,
-    token uuid,
+
     worker uuid,
     pid integer,
+    token uuid,  -- only this can record a verdict
     claimed_at timestamptz,
-    child_id text,
-    namespace text NOT NULL DEFAULT 'default'  -- its run's
-) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000);
-CREATE INDEX due_by_run ON df._due (instance_id, due_at);
-CREATE INDEX due_unsent ON df._due (namespace, due_at) WHERE queue IS NULL AND due_at IS NOT NULL;
-CREATE INDEX due_sent ON df._due (namespace, queue, lost_at) WHERE queue IS NOT NULL;
-CREATE INDEX due_claimed ON df._due (token) WHERE token IS NOT NULL;
-CREATE INDEX due_pooled ON df._due (instance_id, pooled_at, item, node) WHERE pooled_at IS NOT NULL;
-CREATE INDEX due_by_node ON df._due (instance_id, node, item) WHERE node IS NOT NULL;
+
+    -- The last of its steps that no advance has folded in, and the bytes of their results.
+    last_node integer,
+    last_at timestamptz,
+    size integer NOT NULL DEFAULT 0,
+
+    task_id uuid,  -- Celery's. It is the row's id too, except while a claim is passed on.
+    node integer,
+    generation bigint[],
+    stamp text,
+    payload json,
+
+    -- An opaque message stays in its sender's care, under a token, until the broker has it.
+    CONSTRAINT due_state_chk CHECK (CASE state
+        WHEN 'claimed' THEN token IS NOT NULL WHEN 'sent' THEN true
+        WHEN 'ready' THEN token IS NULL WHEN 'waiting' THEN token IS NULL ELSE false END)
+) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000);
+CREATE INDEX due_in_order ON df._due (namespace, queue, line, priority, ready_at) WHERE state = 'ready';
+CREATE INDEX due_by_time ON df._due (namespace, due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX due_by_writer ON df._due (written_by) WHERE token IS NULL;
+CREATE INDEX due_sent ON df._due (namespace, queue, lost_at) WHERE lost_at IS NOT NULL;
+CREATE INDEX due_by_holder ON df._due (worker, pid) WHERE token IS NOT NULL;
+CREATE INDEX due_claimed ON df._due (instance_id, pid) WHERE state = 'claimed';
+CREATE INDEX due_events ON df._due (instance_id, ready_at) WHERE kind NOT IN ('work', 'signal', 'child');
+CREATE INDEX due_by_node ON df._due (instance_id, anchor, item);
 CREATE INDEX due_undecided ON df._due (instance_id, race) WHERE kind = 'outcome' AND race IS NOT NULL;
 CREATE INDEX due_by_signal ON df._due (instance_id, signal, ready_at) WHERE signal IS NOT NULL;
 CREATE INDEX due_by_child ON df._due (child_id) WHERE child_id IS NOT NULL;
+
+-- Who asks for work. Like the next type, it travels as JSON, so a new field changes no signature.
+CREATE TYPE df._slot AS (
+    token uuid,  -- for the claim that it may get
+    worker uuid,
+    pid integer,
+    namespace text,
+    level integer,
+    queues text[],
+    favours_new boolean  -- It is the turn of runs that have not begun.
+);
+
+-- How a claim ends. See df._settle.
+CREATE TYPE df._verdict AS (
+    kind text,  -- succeed, fail, retry, release, send or hand_over
+    error json,
+    delay double precision,  -- until the work is tried again
+    max_deaths integer,  -- given if what ran the work has died
+    is_atomic boolean,  -- This is the statement's own transaction.
+    is_racing boolean,
+    is_followed boolean,  -- The caller sees to what comes next: an advance, or a retry's message.
+    passed_at double precision  -- The claim is to pass to the next node, entered at this time.
+);
 
 -- One row for each start of a worker. Its claims are leased until expires_at.
 CREATE TABLE df._workers (

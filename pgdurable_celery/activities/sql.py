@@ -79,21 +79,20 @@ class Host(Protocol):
         """Record success in the open transaction, commit it and run `cleanup`, or raise `Abandoned`."""
 
 
-def run(call: SqlCall, host: Host) -> tuple[Value, bool]:
-    """The result, and whether it has been recorded."""
+def run(call: SqlCall, host: Host) -> Value:
     if sql_text.controls_transaction(call.sql):
         raise NonRetryable(TRANSACTION_CONTROL)
     with _logged_in(Login(call.role, call.database), host.database) as session:
         was_read_only = b"on" in map(session.pgconn.parameter_status, _READ_ONLY)
         try:
-            return _in_transaction(call, host, session), call.database is None
+            return _in_transaction(call, host, session)
         except _NEEDS_NO_TRANSACTION:
             session.is_reusable = False  # Its settings will outlive the statement.
             session.execute("ROLLBACK")
             session.execute(*_set(session, "SESSION", host.settings))
             with host.watching(session):
                 fetched, _ = statements.fetch(session, call.sql, host.settings.max_result_bytes)
-            return rows.to_value(fetched, session.first_value), False
+            return rows.to_value(fetched, session.first_value)
         except psycopg.Error:
             if not session.connection.broken and session.is_reusable:
                 session.execute("ROLLBACK", *_CLEAN)

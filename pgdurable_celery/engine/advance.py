@@ -1,16 +1,20 @@
-"""The engine's one entry point."""
+"""The engine's entry points."""
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from pgdurable_celery.engine import leaves, structures, undo
+from pgdurable_celery.engine import leaves, resume, structures, undo
 from pgdurable_celery.engine.behaviour import Behaviour
+from pgdurable_celery.engine.calls import AnyCall
+from pgdurable_celery.engine.lineage import Generation
 from pgdurable_celery.engine.mailbox import Mailbox
 from pgdurable_celery.engine.state import (
+    Begun,
     Changes,
     Ending,
     Event,
@@ -51,6 +55,8 @@ BEHAVIOURS: dict[str, type[Behaviour]] = {
     "COMPENSATE": structures.Compensate,
 }
 _WAITS = {"SLEEP", "WAIT_SCHEDULE", "SIGNAL", "CHILD"}
+#: What these do depends on nothing outside their own branch, and bears on nothing outside it.
+_LOCAL = {"SQL", "HTTP", "HTTP_MULTIPART", "TASK", "THEN", "IF", "LOOP", "CATCH", "COMPENSATE"}
 ROOT: Key = (1, ())
 
 
@@ -59,9 +65,42 @@ def advance(run: Situation, state: State, events: Sequence[Event]) -> Changes:
     return _Advance(Turn(run, state)).apply(events)
 
 
+def follow(run: Situation, state: State, event: Outcome | Woken) -> Changes | None:
+    """What follows from a success or a start, if that is just one more piece of work in the same branch.
+
+    A slot can then go straight on to it, with no lock and nothing saved. Whatever else happens to the run,
+    a later advance that is given the event with `passed_at`, or `Begun`, comes to the same work.
+    """
+    turn = Turn(run, state)
+    if isinstance(event, Outcome) and not turn.is_live(turn.line(event.key, event.generation)):
+        return None
+    if _stop_of(run) or run.progress.undo_begun or run.rights:  # Rights are checked at each advance.
+        return None
+    try:
+        changes = _Advance(turn, is_local=True).apply([event])
+    except _NotLocal:
+        return None
+    match changes.commands:
+        case [command] if command.call and not (command.call.is_abridged or command.due_at):
+            return None if any(each.error for each in changes.executions.values()) else changes
+    return None
+
+
+def whole_call(run: Situation, state: State, key: Key, generation: Generation) -> AnyCall | None:
+    """The call of running work, filled in again. What a node can see does not change while it runs."""
+    turn = Turn(run, state)
+    line = turn.line(key, generation)
+    return leaves.Work(turn, line[0]).call() if line else None
+
+
+class _NotLocal(Exception):
+    pass
+
+
 class _Advance:
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, turn: Turn, *, is_local: bool = False) -> None:
         self.turn = turn
+        self.is_local = is_local
         self.supplied: dict[Key, Value] = {}
         self.mailbox = Mailbox(turn)
         self.ending: Ending | None = None  # unless it completes
@@ -69,16 +108,7 @@ class _Advance:
 
     def apply(self, events: Sequence[Event]) -> Changes:
         turn = self.turn
-        addressed = [event for event in events if isinstance(event, Outcome | TimerFired)]
-        root, *_ = turn.executions(
-            [ROOT, *{key: None for event in addressed for key in turn.keys_of_line(event.key)}]
-        )
-        self.supplied = dict(
-            event.supplied for event in events if isinstance(event, Resumed) and event.supplied
-        )
-        if not self.stop and (root is None or root.status == "pending") and not turn.progress.undo_begun:
-            turn.schedule(Entry(*ROOT, (1 + turn.run.resumes,), is_resumed=root is not None))
-            self._settle()
+        self._open(events)
         for event in events:
             if isinstance(event, Outcome):
                 self._take_outcome(event)
@@ -100,6 +130,34 @@ class _Advance:
             self._deliver_signals()
         return turn.finish()
 
+    def _open(self, events: Sequence[Event]) -> None:
+        """Enter the root, if the run is new or has been resumed."""
+        turn = self.turn
+        for event in events:
+            if isinstance(event, Resumed):
+                self.supplied.update([event.supplied] if event.supplied else [])
+                if event.carries:
+                    resume.carry_over(turn)
+        addressed = [event for event in events if isinstance(event, Outcome | TimerFired)]
+        root, *_ = turn.executions(
+            [ROOT, *{key: None for event in addressed for key in turn.keys_of_line(event.key)}]
+        )
+        begun_at = next((event.at for event in events if isinstance(event, Begun)), None)
+        is_wanted = begun_at or not (self.stop or turn.progress.undo_begun)
+        if is_wanted and (root is None or root.status == "pending"):
+            with self._as_of(begun_at):
+                turn.schedule(Entry(*ROOT, (1 + turn.run.resumes,), is_resumed=root is not None))
+                self._settle()
+
+    @contextlib.contextmanager
+    def _as_of(self, passed_at: float | None) -> Iterator[None]:
+        """Replay what a slot has followed, as it saw the run then."""
+        turn, run = self.turn, self.turn.run
+        if passed_at:
+            turn.run, turn.is_replaying = replace(run, now=passed_at, rights=None, is_careful=False), True
+        yield
+        turn.run, turn.is_replaying = run, False
+
     def _take_outcome(self, outcome: Outcome) -> None:
         turn = self.turn
         line = turn.line(outcome.key, outcome.generation)
@@ -107,12 +165,13 @@ class _Advance:
             return
         # Work that got its outcome in before it was abandoned has taken effect, so it counts as
         # done (and can be undone), though nothing follows from it.
-        turn.is_halted = bool(self.stop) or not turn.is_live(line)
-        if outcome.error:
-            turn.fail(line[0], outcome.error)
-        else:
-            turn.complete(line[0], outcome.value or NULL)
-        self._settle()
+        turn.is_halted = not outcome.passed_at and (bool(self.stop) or not turn.is_live(line))
+        with self._as_of(outcome.passed_at):
+            if outcome.error:
+                turn.fail(line[0], outcome.error)
+            else:
+                turn.complete(line[0], outcome.value or NULL)
+            self._settle()
         turn.is_halted = False
 
     def _fire(self, timer: TimerFired) -> None:
@@ -176,7 +235,10 @@ class _Advance:
                 self._react(parent, lambda behaviour: behaviour.child_ended(ended))
 
     def _react(self, execution: Execution, hook: Callable[[Behaviour], None]) -> None:
-        behaviour = BEHAVIOURS[self.turn.plan[execution.node].kind](self.turn, execution)
+        kind = self.turn.plan[execution.node].kind
+        if self.is_local and kind not in _LOCAL:
+            raise _NotLocal
+        behaviour = BEHAVIOURS[kind](self.turn, execution)
         try:
             hook(behaviour)
         except (ValueError, ArithmeticError, RecursionError) as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from pgdurable_celery.engine.retry import Retry
 from pgdurable_celery.errors import BadValue, NodeError
@@ -12,6 +13,8 @@ from pgdurable_celery.graph import codec, configs, http_text, sql_text
 from pgdurable_celery.graph.plan import Place
 from pgdurable_celery.graph.refs import Scope
 from pgdurable_celery.graph.values import Value
+
+_SHOWN = 500
 
 
 class Call(Struct, frozen=True, omit_defaults=True, kw_only=True, tag=True):
@@ -24,6 +27,12 @@ class Call(Struct, frozen=True, omit_defaults=True, kw_only=True, tag=True):
     trace: str | None = None
     role: str | None = None  # None is the workers' own
     is_racing: bool = False
+    #: Nothing follows it in its branch.
+    is_last: bool = False
+    #: It is in a join or a map and runs against no time, so its advance can wait to be done with those of others.
+    may_wait: bool = False
+    #: Only its start is here, for people to read. Whoever runs it has the engine fill it in again.
+    is_abridged: bool = False
 
 
 class SqlCall(Call, frozen=True, kw_only=True):
@@ -61,6 +70,18 @@ class TaskCall(Call, frozen=True, kw_only=True):
 
 
 AnyCall = SqlCall | HttpCall | TaskCall
+
+
+def abridged(call: AnyCall, max_bytes: int | None) -> AnyCall:
+    """So that the nodes which share a large value do not each store a copy."""
+    text = codec.dumps(call) if max_bytes else ""
+    if len(text) <= (max_bytes or 0) or "\\u0000" in text:  # The store must see a NUL, to refuse it.
+        return call
+    if isinstance(call, SqlCall):
+        return replace(call, sql=call.sql[:_SHOWN], is_abridged=True)
+    if isinstance(call, HttpCall):
+        return replace(call, headers={}, body=None, parts=(), is_abridged=True)
+    return replace(call, arguments=Value(codec.dumps(call.arguments.data)[:_SHOWN]), is_abridged=True)
 
 
 def retry_for(place: Place, run_attempts: int) -> Retry:

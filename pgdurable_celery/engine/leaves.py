@@ -9,17 +9,16 @@ import msgspec
 
 from pgdurable_celery.engine import calls
 from pgdurable_celery.engine.behaviour import Behaviour, seconds_of
-from pgdurable_celery.engine.state import ChildRun, Key
+from pgdurable_celery.engine.state import ChildRun
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec, configs, cron, http_text, placeholders, secrets
 from pgdurable_celery.graph.values import NULL, Shape, Value
 
 _BUILDERS = {"HTTP": "df.http()", "HTTP_MULTIPART": "df.http_multipart()", "TASK": "df.task()"}
 
-#: The children whose success is their parent's.
+#: The children whose success is their parent's, in the same branch.
 _SUCCEEDS_WITH = {
-    ("RACE", "left"), ("RACE", "right"), ("THEN", "right"), ("IF", "left"), ("IF", "right"),
-    ("TIMEOUT", "left"), ("COMPENSATE", "left"), ("CATCH", "left"), ("CATCH", "right"),
+    ("THEN", "right"), ("IF", "left"), ("IF", "right"), ("COMPENSATE", "left"), ("CATCH", "left"), ("CATCH", "right"),
 }  # fmt: skip
 
 
@@ -41,20 +40,16 @@ class Work(Behaviour):
                 f"{_BUILDERS[self.place.kind]}; an administrator can run df.{grant}"
             )
         else:
+            self.turn.vet(call := self.call())
+            call = calls.abridged(call, self.turn.run.max_call_bytes)
             self.turn.wait(
-                self.execution,
-                call=self._call(),
-                due_at=self._due_at(),
-                deadline=self._deadline(),
-                join=self._join(),
-                may_be_pooled=self.place.is_fanned_out and not self._is_awaited(),
-                race=self.race,
+                self.execution, call=call, due_at=self._due_at(), deadline=self._deadline(), race=self.race
             )
 
     def refuse(self, message: str) -> None:
         self.fail(NodeError("PermissionDenied", message, sqlstate="42501"))
 
-    def _call(self) -> calls.AnyCall:
+    def call(self) -> calls.AnyCall:
         place, run = self.place, self.turn.run
         common = {
             "run": run.facts.id,
@@ -70,6 +65,8 @@ class Work(Behaviour):
             "trace": run.facts.trace,
             "role": run.rights and run.rights.role,
             "is_racing": self.race is not None,
+            "is_last": self._is_last(),
+            "may_wait": place.is_fanned_out and not (self.race or self._deadline()),
         }
         if isinstance(place.config, configs.Task):
             receives = place.config.takes_previous
@@ -100,20 +97,11 @@ class Work(Behaviour):
             default=None,
         )
 
-    def _is_awaited(self) -> bool:
-        """Whether more of its branch follows, in a race or a timeout, where a late advance could decide."""
-        if not {"RACE", "TIMEOUT"} & self.turn.plan.by_kind.keys():
-            return False
+    def _is_last(self) -> bool:
         ended = self.place
         while ended.parent and (ended.parent.kind, ended.slot) in _SUCCEEDS_WITH:
             ended = ended.parent
-        above = [place.kind for place in ended.ancestors()]
-        return above[:1] not in (["JOIN"], ["MAP"]) and ("RACE" in above or "TIMEOUT" in above)
-
-    def _join(self) -> Key | None:
-        above = self.place.parent
-        is_plain_join = above and isinstance(above.config, configs.Join) and not above.config.fail_fast
-        return (above.number, self.execution.item) if above and is_plain_join else None
+        return not ended.parent or ended.parent.kind not in {"THEN", "IF", "LOOP"}
 
 
 class Child(Behaviour):

@@ -142,6 +142,8 @@ class Situation(Struct, frozen=True):
     is_careful: bool = False
     #: The run cannot go on, and is to fail with this error once its steps are undone.
     fault: NodeError | None = None
+    #: A call of more bytes is abridged. See `Call.is_abridged`.
+    max_call_bytes: int | None = None
 
 
 class State(Protocol):
@@ -152,6 +154,8 @@ class State(Protocol):
     def executions_of(self, nodes: Sequence[int]) -> Sequence[Execution]: ...
 
     def bindings(self, keys: Sequence[NameKey]) -> Sequence[Binding | None]: ...
+
+    def all_bindings(self) -> Sequence[Binding]: ...
 
     def waiters(self, signal: str) -> Sequence[Waiter]: ...
 
@@ -172,6 +176,14 @@ class Outcome(Struct, frozen=True):
     generation: Generation
     value: Value | None = None
     error: NodeError | None = None
+    #: Its slot has entered what follows, as of this time, and has begun the work there.
+    passed_at: float | None = None
+
+
+class Begun(Struct, frozen=True):
+    """A slot has entered the root, as of this time, and has begun the first work."""
+
+    at: float
 
 
 class TimerFired(Struct, frozen=True):
@@ -190,9 +202,11 @@ class Resumed(Struct, frozen=True):
     """With the failed step and a result for it, if an operator gave one."""
 
     supplied: tuple[Key, Value] | None = None
+    #: Schema versions 1 and 2 have carried the run into its new generation already.
+    carries: bool = True
 
 
-Event = Outcome | TimerFired | Woken | Resumed
+Event = Outcome | Begun | TimerFired | Woken | Resumed
 
 
 class ChildRun(Struct, frozen=True):
@@ -212,12 +226,8 @@ class Command(Struct, frozen=True):
     due_at: float | None = None
     deadline: float | None = None
     is_undo: bool = False
-    #: It is in a join or a map, and its advance can wait to be done with those of many more.
-    may_be_pooled: bool = False
     #: The outermost race that it is in, which it shares with all its rivals.
     race: Key | None = None
-    #: Calls with the same one can share a chord: nothing moves until all of them have ended.
-    join: Key | None = None
 
 
 class Subtree(Struct, frozen=True):

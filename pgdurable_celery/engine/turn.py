@@ -51,6 +51,8 @@ class Turn:
         self.changes = Changes()
         #: What has ended is being recorded, but nothing new may begin.
         self.is_halted = False
+        #: What is entered has been entered before, by a slot that has begun its work.
+        self.is_replaying = False
         # Each step, command and write has the count of subtrees removed before it. A later one voids it.
         self._abandoned, self._cleared = Subtrees(), Subtrees()
         self._agenda: deque[tuple[int, Entry | Execution]] = deque()
@@ -217,8 +219,8 @@ class Turn:
             self.complete(execution, child.value, broke=child.progress.broke)
 
     def wait(self, execution: Execution, **command: Any) -> None:
-        if not self.is_halted:
-            self.vet(command.get("call") or command.get("child"))
+        if not (self.is_halted or self.is_replaying):
+            self.vet(command.get("child"))
             is_undo = self.plan[execution.node].undo_of is not None
             self._commands.append((len(self._abandoned), Command(execution, is_undo=is_undo, **command)))
 

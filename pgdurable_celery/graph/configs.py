@@ -69,9 +69,10 @@ class Config(Model):
     ALWAYS: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
-    def from_query(cls, query: str | None) -> Self:
+    def from_query(cls, query: str | None, **more: str) -> Self:
         try:
-            return cls.checked(json.loads(query or "{}"))
+            fields = json.loads(query or "{}")
+            return cls.checked(fields | more if isinstance(fields, dict) else fields)
         except json.JSONDecodeError:
             raise GraphError("query must be valid JSON config") from None
 
@@ -91,7 +92,7 @@ class Sql(Config):
     text: str
 
     @classmethod
-    def from_query(cls, query: str | None) -> Self:
+    def from_query(cls, query: str | None, **more: str) -> Self:
         return cls.checked({"text": query})
 
     def to_query(self) -> str:
@@ -151,7 +152,7 @@ class Sleep(Config):
     until: Template | None = None
 
     @classmethod
-    def from_query(cls, query: str | None) -> Self:
+    def from_query(cls, query: str | None, **more: str) -> Self:
         return super().from_query(query if "{" in (query or "") else f'{{"seconds":{query}}}')
 
     def to_query(self) -> str | None:
@@ -226,7 +227,12 @@ class Child(Config):
     workflow: str | None = None
     input: Template = Template()
     key: Template = Template()
-    graph: str
+    #: It is written among the node's options. In the query, which is text, it would be escaped anew at each
+    #: level of nesting. The first release wrote it there.
+    graph: str = Field(exclude=True)
+
+    def to_query(self) -> str:
+        return super().to_query() or "{}"
 
 
 class Timeout(Config):

@@ -64,10 +64,13 @@ class _Writer:
         for index, extra in enumerate(node.children[2:]):
             written.setdefault("extra_nodes", []).append(self.write(extra, f"{path}.extra_nodes[{index}]"))
         is_lone_branch = node.kind == "JOIN" and not node.children[1:]
+        options = node.options.model_dump(mode="json", exclude_defaults=True)
+        if isinstance(node.config, configs.Child):
+            options["graph"] = json.loads(node.config.graph)
         optional = {
             "query": node.config.to_query() or ("{}" if is_lone_branch else None),
             "result_name": node.name,
-            "options": node.options.model_dump(mode="json", exclude_defaults=True) or None,
+            "options": options or None,
         }
         return written | {key: field for key, field in optional.items() if field is not None}
 

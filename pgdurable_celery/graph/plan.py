@@ -44,8 +44,10 @@ class Place:
         self.name: str | None = written.get("result_name")
         self.condition: Place | None = None
         self.children: list[Place] = []
+        inner = self.kind == "CHILD" and (written.get("options") or {}).get("graph")
+        more = {"graph": json.dumps(inner, ensure_ascii=False)} if inner else {}
         try:
-            self.config = configs.BY_KIND[self.kind].from_query(written.get("query"))
+            self.config = configs.BY_KIND[self.kind].from_query(written.get("query"), **more)
             self.options: configs.Options = _inherit(parent, written.get("options"))
         except GraphError as error:
             raise invalid(self.path, error) from None

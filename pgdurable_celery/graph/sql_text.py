@@ -56,6 +56,18 @@ def controls_transaction(sql: str) -> bool:
     return first in _TRANSACTION_CONTROL or (first in {"PREPARE", "SET"} and second == "TRANSACTION")
 
 
+def is_several(sql: str) -> bool:
+    """Whether a semicolon parts it. Those in a rule's parentheses, or in a function's body, do not."""
+    depth, count, is_open, last = 0, 0, False, ""
+    for token in sql_lexer.tokens(sql):
+        if token.kind not in {"space", "comment"}:
+            word = sql[token.start : token.end].upper()
+            depth += (word in {"(", "CASE"} or (last, word) == ("BEGIN", "ATOMIC")) - (word in {")", "END"})
+            is_end = word == ";" and depth <= 0
+            count, is_open, last = count + (not (is_open or is_end)), not is_end, word
+    return count > 1
+
+
 class _Statement:
     def __init__(self, sql: str, scope: Scope) -> None:
         self.sql = sql

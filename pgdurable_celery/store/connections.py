@@ -69,6 +69,8 @@ class Caller(Protocol):
     def call(self, function: str, *args: object, into: Any = Any, **named: Any) -> Any:
         """Call `df.<function>`, and read its result as the type `into`."""
 
+
+class InTransaction(Caller, Protocol):
     def try_out(self, text: str) -> None:
         """Raise what PostgreSQL would if it had to store this JSON, and leave the transaction usable."""
 
@@ -140,7 +142,7 @@ class Session:
         sql = None
         if (named or function in released.STAND_INS) and self.has_released_schema():
             released.refuse_new_features(named)
-            sql, named = released.STAND_INS.get(function), {}
+            (sql, args), named = released.stand_in(function, args), {}
         sql = sql or call_of(function, len(args), tuple(named))
         return self.query(sql, *args, *named.values(), into=into, before=before, after=after)
 

@@ -1,42 +1,35 @@
-"""A coordinator's side of the store: lock a run, read its state on demand, and save an advance."""
+"""A run in the store, as the engine sees it: lock it, read its state on demand, and save an advance."""
 
 from __future__ import annotations
 
 import enum
-import functools
 import logging
+import threading
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 from uuid import UUID
 
-import msgspec
+import cachetools
 import psycopg
-from msgspec import Struct
 from msgspec.structs import replace
 
-from pgdurable_celery.engine.advance import advance
+from pgdurable_celery.engine.advance import advance, follow, whole_call
 from pgdurable_celery.engine.calls import AnyCall
-from pgdurable_celery.engine.lineage import Generation
 from pgdurable_celery.engine.state import (
     Binding,
     Changes,
     Command,
     Ending,
-    Event,
     Execution,
     Facts,
-    Item,
     Key,
     NameKey,
     Outcome,
-    Resumed,
-    Rights,
     RunProgress,
     SignalCursor,
     Situation,
     Subtree,
-    TimerFired,
     Waiter,
     Woken,
 )
@@ -44,118 +37,17 @@ from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.plan import MAX_NODES, Plan
 from pgdurable_celery.graph.values import NULL, Value, read_json
-from pgdurable_celery.store import released
-from pgdurable_celery.store.connections import Caller, Statements
+from pgdurable_celery.store.connections import InTransaction, Statements
+from pgdurable_celery.store.due import UNREADABLE, DueRow, Locked, events_of
+from pgdurable_celery.store.work import Work
 
 logger = logging.getLogger(__name__)
 
-_CACHED_RUNS = 32
+#: Of the JSON that the cached plans and inputs were read from. In memory they take several times as much.
+_CACHED_BYTES = 8 * 2**20
+_MAX_CALL_BYTES = 64 * 1024
 _OVERTAKEN = "DF004"
-_UNREADABLE = (msgspec.DecodeError, RecursionError, ArithmeticError)
-
-
-class Recorded(Struct, omit_defaults=True):
-    """The payload of an outcome, a resume or a wake."""
-
-    value: Value | None = None
-    error: NodeError | None = None
-    child: str | None = None
-    link: UUID | None = None  # the row by which the node waited for that child
-    signal: str | None = None
-    serial: int = 0
-
-
-class Due(Struct):
-    """A due row, as a coordinator takes it."""
-
-    id: UUID
-    kind: str
-    node: int | None
-    item: Item | None
-    generation: Generation | None
-    payload: str | None
-    attempt: int
-    retries: int
-    is_opaque: bool
-    sends: int = 0
-
-    @property
-    def call(self) -> AnyCall:
-        call: AnyCall = codec.load_as(AnyCall, self.payload or "")  # type: ignore[arg-type]
-        return call
-
-
-class DueRow(Struct, omit_defaults=True):
-    """A due row to write, or with no `node` the new way for one that exists. See `df._due`."""
-
-    id: UUID
-    kind: Literal["work", "timer", "signal", "child"]
-    node: int | None = None
-    item: Item | None = None
-    generation: Generation | None = None
-    stamp: str | None = None
-    payload: Any = None
-    signal: str | None = None
-    due_at: float | None = None
-    ready_at: float | None = None
-    deadline: float | None = None
-    is_undo: bool = False
-    race: tuple[int, ...] | None = None
-    wins: str | None = None  # see `released`
-    queue: str | None = None
-    opaque_queue: str | None = None
-    pooled_at: float | None = None
-    token: UUID | None = None
-    worker: UUID | None = None
-    pid: int | None = None
-
-    @classmethod
-    def of(cls, command: Command, row_id: UUID) -> DueRow:
-        at = command.execution
-        waits_for = "signal" if command.due_at is None else "timer"
-        kind: Any = "work" if command.call else "child" if command.child else waits_for
-        payload = command.call or command.child
-        return cls(
-            row_id,
-            kind,
-            *at.key,
-            at.generation,
-            at.stamp,
-            payload,
-            command.signal,
-            command.due_at,
-            command.due_at,
-            command.deadline,
-            command.is_undo,
-            (command.race[0], *command.race[1]) if command.race else None,
-        )
-
-
-class _StoredFacts(Struct):
-    handle: UUID
-    graph: str
-    input: str | None
-    vars: dict[str, str] | None
-    label: str | None
-    attempts: int
-    database: str | None
-    trace: str | None
-
-
-class Locked(Struct):
-    now: float
-    version: int
-    resumes: int
-    progress: RunProgress | None
-    cancel_reason: str | None
-    has_undo: bool
-    rights: Rights | None
-    facts: _StoredFacts | None
-    has_pool: bool
-    due: list[Due]
-    #: What the failed tries so far call for. Schema versions 1 and 2 do not count them.
-    remedy: Literal["NONE", "UNDO", "END"] | None = None
-    fault: NodeError | None = None
+_MAYBE_LOCKED = Locked | None
 
 
 class Remedy(enum.IntEnum):
@@ -171,11 +63,23 @@ class Remedy(enum.IntEnum):
 
 
 class Overtaken(Exception):
-    """The advance cannot stand as it was worked out, and must be done again under the run's lock."""
+    """An outcome has come in a part of the run that the advance abandons, so that must be done again."""
 
 
-_plan = functools.lru_cache(_CACHED_RUNS)(Plan)
-_facts: dict[str, Facts] = {}
+#: Plans by their graph's digest, and facts by their run's id, each with its size.
+_cache: cachetools.LRUCache[str, tuple[Any, int]] = cachetools.LRUCache(_CACHED_BYTES, lambda entry: entry[1])
+_cache_lock = threading.Lock()
+
+
+def _recall(key: str) -> tuple[Any, int]:
+    with _cache_lock:
+        return _cache.get(key, (None, 0))
+
+
+def _remember(key: str, thing: object, size: int) -> None:
+    with _cache_lock:
+        if size <= _CACHED_BYTES:
+            _cache[key] = thing, size
 
 
 class StoredRun:
@@ -183,135 +87,156 @@ class StoredRun:
 
     def __init__(self, run_id: str) -> None:
         self.id = run_id
-        self._caller: Caller
+        self._caller: InTransaction
         self._known: Facts | None = None
-        self._last: Locked  # as the last advance left it
+        self._last: Locked  # as it was last read or saved
         self._asked_at = 0.0
-        self._is_foreseeing = self._has_released_schema = False
         self._version = -1
         self._is_whole = False  # The cache holds every row there is.
         self._executions: dict[Key, Execution | None] = {}
         self._bindings: dict[NameKey, Binding | None] = {}
+        #: What this slot has followed since it was last read. An advance replays that from the step log.
+        self._followed = Changes()
+        #: It has been read since the slot came by its claim, or by one that was passed on to that.
+        self.is_current = False
 
     @property
     def plan(self) -> Plan:
-        assert self._known
-        return self._known.plan
+        return self._read_facts().plan
 
-    def lock(self, caller: Caller, **how: Any) -> Locked | None:
-        """None if the run has ended, or is locked by a cancel that has not committed."""
-        self._caller = caller
-        self._known, self._asked_at = self._known or _facts.get(self.id), time.monotonic()
-        locked: Locked | None = caller.call(
-            "_lock_run", self.id, self._known and self._known.handle, into=Locked | None, **how
-        )
-        self._has_released_schema = bool(locked and not locked.remedy)
-        if locked and locked.version != self._version:
-            self._executions, self._bindings, self._is_whole = {}, {}, locked.version == 0
+    def lock(
+        self,
+        caller: InTransaction,
+        namespace: str,
+        level: int,
+        *,
+        is_thorough: bool = False,
+        **how: Statements,
+    ) -> Locked | None:
+        """None if there is no advancing it now. See `df._lock`."""
+        locked = self._read(caller, "_lock", namespace, level, is_thorough, **how)
         self._version = -1  # Until the advance is known to have committed.
         return locked
 
+    def take_up(self, caller: InTransaction) -> bool:
+        """Read a run in which this slot has a claim, with no lock. False if that cannot be done."""
+        self._caller = caller
+        return self.is_current or self._read(caller, "_read_run") is not None
+
+    def _read(self, caller: InTransaction, function: str, *args: object, **how: Statements) -> Locked | None:
+        self._caller, self._followed, self._asked_at = caller, Changes(), time.monotonic()
+        self._known = self._known or _recall(self.id)[0]
+        handle = self._known and self._known.handle
+        locked: Locked | None = caller.call(function, self.id, handle, *args, into=_MAYBE_LOCKED, **how)
+        self.is_current = locked is not None
+        if locked:
+            if locked.version != self._version:
+                self._executions, self._bindings, self._is_whole = {}, {}, locked.version == 0
+            self._last, self._version = locked, locked.version
+        return locked
+
     def advance(
-        self, locked: Locked, remedy: Remedy = Remedy.NONE, fault: NodeError | None = None
+        self, remedy: Remedy = Remedy.NONE, fault: NodeError | None = None
     ) -> tuple[Changes, list[UUID]]:
-        """What follows from the due rows, and which of them that uses up. `fault` is what called for the remedy."""
+        """What follows from the locked run's due rows, and which those are. `fault` is what called for the remedy."""
+        locked = self._last
         if remedy == Remedy.END or (remedy == Remedy.UNDO and locked.progress and locked.progress.undo_begun):
             return _end(locked, fault), [due.id for due in locked.due]
-        events: list[Event] = []
-        consumed: list[UUID] = []
-        for due in locked.due:
-            if due.kind != "work":
-                recorded = _read_payload(due)
-                events.append(_event(due, recorded))
-                consumed += filter(None, (due.id, recorded.link))
-        situation = self._situation(locked)
+        events, consumed = events_of(locked.due)
+        situation = self._situation(locked.now)
         if remedy:
             situation = replace(situation, is_careful=True, fault=fault if remedy == Remedy.UNDO else None)
         return advance(situation, self, events), consumed
 
-    def foresee(self, caller: Caller, outcome: Outcome) -> tuple[Locked, Changes]:
-        """What follows from one outcome if nothing else has happened, worked out with no lock.
+    def follow(self, caller: InTransaction, event: Outcome | Woken) -> tuple[Command, float] | None:
+        """The work that a slot may go straight on to, and the time as of which it is entered."""
+        self._caller, now = caller, self._last.now
+        if isinstance(event, Outcome):
+            # Counted from before the database was asked, this clock is never behind: no timer is set early.
+            # It has 15 digits, which PostgreSQL prints whole under any setting.
+            now = round(now + time.monotonic() - self._asked_at, 5)
+        if not (changes := follow(self._situation(now), self, event)):
+            return None
+        self._followed.executions |= changes.executions
+        self._followed.bindings |= changes.bindings
+        return changes.commands[0], now
 
-        Raises `Overtaken` if it needs the lock: to take a signal, or to touch other work or runs.
-        """
-        # Counted from before the database was asked, this clock is never behind: no timer is set early.
-        now = self._last.now - self._asked_at + (asked_at := time.monotonic())
-        locked = self._last = replace(self._last, now=now, has_pool=False)
-        self._caller, self._asked_at, self._is_foreseeing = caller, asked_at, True
+    def unfollow(self) -> None:
+        self._followed = Changes()
+
+    def whole_call(self, work: Work) -> AnyCall | None:
+        """None if its node has been abandoned since it was read."""
+        key = (int(work.call.node, 16), work.call.item)
+        return whole_call(self._situation(self._last.now), self, key, work.generation)
+
+    def fill_in(self, command: Command, changes: Changes) -> AnyCall | None:
+        """The same, for a command of an advance that has not been saved."""
+        self._followed, at = changes, command.execution
         try:
-            changes = advance(self._situation(locked), self, [outcome])
+            return whole_call(self._situation(self._last.now), self, at.key, at.generation)
         finally:
-            self._is_foreseeing = False
-        if changes.abandoned or any(command.child for command in changes.commands):
-            raise Overtaken
-        return locked, changes
+            self.unfollow()
 
-    def _situation(self, locked: Locked) -> Situation:
+    def _situation(self, now: float) -> Situation:
+        locked = self._last
         return Situation(
-            self._read_facts(locked.facts),
-            locked.now,
+            self._read_facts(),
+            now,
             locked.resumes,
             locked.progress or RunProgress(),
             locked.cancel_reason,
             locked.has_undo,
             locked.rights,
+            max_call_bytes=_MAX_CALL_BYTES if locked.remedy else None,
         )
 
     def save(
-        self, changes: Changes, consumed: Sequence[UUID], rows: Sequence[DueRow], **how: Statements
+        self, changes: Changes, consumed: Sequence[UUID], rows: Sequence[DueRow], is_plain: bool | None = None
     ) -> bool:
         """Returns whether some other run has become due."""
-        ids = "{" + ",".join(map(str, consumed)) + "}"
-        resent = {row.id: row for row in rows if row.node is None}
         children = {row.id: row.payload for row in rows if row.kind == "child"}
-        rare = (each or None for each in (changes.abandoned, resent, children))
-        new = [row for row in rows if row.node]
+        # Of a loop's ranges, each holds those before it.
+        pruned = {(each.first, each.item, each.since): each for each in changes.pruned}
+        parts = (
+            *(changes.abandoned, children, changes.progress, changes.cleared, list(pruned.values())),
+            *(list(changes.executions.values()), list(changes.bindings.values()), rows, changes.ending),
+        )
+        ids = "{" + ",".join(map(str, consumed)) + "}"
         try:
-            return bool(self._caller.call("_save", self.id, ids, *rare, *self.writes(changes, new), **how))
+            return bool(self._caller.call("_save", self.id, ids, *(part or None for part in parts), is_plain))
         except psycopg.Error as error:
             if error.sqlstate == _OVERTAKEN:
                 raise Overtaken from None
             raise
 
-    def writes(self, changes: Changes, rows: Sequence[DueRow]) -> tuple[object, ...]:
-        """The last arguments of `df._save`."""
-        for row in rows if self._has_released_schema else ():
-            if row.kind == "work" and row.node:
-                row.wins = released.nodes_beaten_by(self.plan[row.node])
-        written = (list(changes.executions.values()), list(changes.bindings.values()))
-        return (
-            changes.progress,
-            *(each or None for each in (changes.cleared, changes.pruned, *written, rows)),
-            changes.ending,
-        )
-
-    def committed(self, locked: Locked, changes: Changes) -> None:
-        self._version = locked.version + 1
-        progress = changes.progress or locked.progress
-        self._last = replace(locked, version=self._version, progress=progress, facts=None, due=[])
+    def committed(self, changes: Changes) -> None:
+        self._version = self._last.version + 1
+        progress = changes.progress or self._last.progress
+        self._last = replace(self._last, version=self._version, progress=progress, due=[])
         self._executions |= changes.executions
         self._bindings |= changes.bindings
         if changes.ending:
-            _facts.pop(self.id, None)
+            with _cache_lock:
+                _cache.pop(self.id, None)
         for loop, metrics in changes.iterations:
             level = logging.WARNING if metrics.consecutive_failures else logging.INFO
             error = metrics.recent_outcomes[-1].error
-            logger.log(
-                level,
-                "Run %s loop %s: %s%s",
-                self.id,
-                loop,
-                metrics,
-                f" Last error: {error!r}" if error else "",
-            )
+            last_error = f" Last error: {error!r}" if error else ""
+            logger.log(level, "Run %s loop %s: %s%s", self.id, loop, metrics, last_error)
 
-    def _read_facts(self, stored: _StoredFacts | None) -> Facts:
-        if stored:
+    def _read_facts(self) -> Facts:
+        if stored := self._last.facts:
+            key = stored.digest or stored.graph or ""
+            plan, size = _recall(key)
+            if plan is None:
+                graph = stored.graph or self._caller.call("_read_graph", self.id)
+                plan, size = Plan(graph), len(graph)
+                _remember(key, plan, size)
             given = codec.load_as(Value, stored.input) if stored.input else NULL
-            self._known = _facts[self.id] = Facts(
+            self._known = Facts(
                 self.id,
                 stored.handle,
-                _plan(stored.graph),
+                plan,
                 given,
                 stored.attempts,
                 stored.vars or {},
@@ -319,23 +244,31 @@ class StoredRun:
                 stored.database,
                 stored.trace,
             )
-            for oldest in list(_facts)[:-_CACHED_RUNS]:
-                _facts.pop(oldest, None)
+            _remember(self.id, self._known, size + len(stored.input or "") + 1000)
+            self._last.facts = None
         assert self._known
         return self._known
 
     def executions(self, keys: Sequence[Key]) -> list[Execution | None]:
-        return self._fetch("_read_executions", keys, self._executions, Execution)
+        return self._fetch("_read_executions", keys, self._followed.executions, self._executions, Execution)
 
     def bindings(self, keys: Sequence[NameKey]) -> list[Binding | None]:
-        return self._fetch("_read_bindings", keys, self._bindings, Binding)
+        return self._fetch("_read_bindings", keys, self._followed.bindings, self._bindings, Binding)
 
-    def _fetch(self, function: str, keys: Sequence[Any], cache: dict[Any, Any], kind: Any) -> list[Any]:
-        if not self._is_whole and (missing := [key for key in keys if key not in cache]):
+    def all_bindings(self) -> list[Binding]:
+        found: list[Binding] = self._caller.call("_read_all_bindings", self.id, into=list[Binding])
+        return found
+
+    def _fetch(
+        self, function: str, keys: Sequence[Any], followed: dict[Any, Any], cache: dict[Any, Any], kind: Any
+    ) -> list[Any]:
+        if not self._is_whole and (
+            missing := [key for key in keys if key not in cache and key not in followed]
+        ):
             wanted = [dict(zip(("node", "item", "name"), key, strict=False)) for key in missing]
             found = self._caller.call(function, self.id, wanted, into=list[kind])
             cache |= dict.fromkeys(missing) | {each.key: each for each in found}
-        return list(map(cache.get, keys))
+        return [followed.get(key) or cache.get(key) for key in keys]
 
     def executions_of(self, nodes: Sequence[int]) -> list[Execution]:
         found: list[Execution] = self._caller.call("_read_nodes", self.id, nodes, into=list[Execution])
@@ -351,12 +284,10 @@ class StoredRun:
         return oldest
 
     def take_signal(self, name: str, serial: int) -> Value | BadValue:
-        if self._is_foreseeing:
-            raise Overtaken
         try:
             value: Value = self._caller.call("_take_signal", self.id, name, serial, into=Value)
             read_json(codec.dumps(value.data))
-        except (BadValue, *_UNREADABLE) as error:
+        except (BadValue, *UNREADABLE) as error:
             return BadValue(f"the data of the signal {name!r} cannot be used: {error}")
         return value
 
@@ -379,31 +310,6 @@ def _end(locked: Locked, fault: NodeError | None) -> Changes:
     ending = (locked.progress and locked.progress.undo_begun) or Ending(
         "failed" if locked.cancel_reason is None else "cancelled", error=fault
     )
-    ending = replace(ending, undo_failed=locked.has_undo and locked.version > 0)
+    has_begun = locked.version > 0 or any(due.kind in {"outcome", "passed"} for due in locked.due)
+    ending = replace(ending, undo_failed=locked.has_undo and has_begun)
     return Changes(abandoned=[Subtree(1, MAX_NODES, ())], ending=ending)
-
-
-def _read_payload(due: Due) -> Recorded:
-    try:
-        return codec.load_as(Recorded, due.payload or "{}")
-    except _UNREADABLE as error:
-        if due.kind != "outcome":
-            raise
-        return Recorded(error=NodeError("BadValue", f"the result cannot be read: {error}"))
-
-
-def _event(due: Due, recorded: Recorded) -> Event:
-    error = recorded.error
-    if due.kind == "resume":
-        if recorded.value and error and error.node:
-            return Resumed(((int(error.node, 16), error.item), recorded.value))
-        return Resumed()
-    if due.node is None or due.item is None or due.generation is None:
-        return Woken(recorded.signal, recorded.serial)
-    if due.kind == "timer":
-        return TimerFired((due.node, due.item), due.generation)
-    if error and recorded.child:
-        error = replace(
-            error, node=None, item=(), message=f"child run {recorded.child} did not complete: {error.message}"
-        )
-    return Outcome((due.node, due.item), due.generation, recorded.value, error)

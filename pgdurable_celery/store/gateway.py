@@ -64,7 +64,9 @@ class Gateway:
             query = replace(query, arguments=query.arguments | {"namespace": self._namespace})
         if self._version <= released.LAST_VERSION:
             released.refuse_new_features(query.arguments)
-            query = replace(query, sql=released.without_namespace(query.sql))
+            graph = query.arguments.get("graph")
+            fitted = {"graph": released.fit_graph(graph)} if isinstance(graph, str) else {}
+            query = replace(query, sql=released.fit_query(query.sql), arguments=query.arguments | fitted)
         return query
 
 

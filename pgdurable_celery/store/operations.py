@@ -151,11 +151,11 @@ def unserved_namespaces() -> Query[list[str]]:
 def stuck_runs(seconds: float, limit: int) -> Query[list[Stuck]]:
     """Those whose last advance failed, and those that have been due for one for so long."""
     sql = """SELECT to_json(ARRAY(SELECT run FROM (
-        SELECT instance_id AS run_id, greatest(df._epoch(now()) - df._epoch(min(due_at)), 0) AS seconds,
+        SELECT instance_id AS run_id, greatest(df._epoch(now()) - df._epoch(min(ready_at)), 0) AS seconds,
                min(payload -> 'error' ->> 'message') FILTER (WHERE kind = 'stall') AS cause
         FROM df._due d
-        WHERE d.namespace = {namespace} AND kind <> 'timer'
-          AND (kind = 'stall' OR due_at < now() - make_interval(secs => {seconds}::float8))
+        WHERE d.namespace = {namespace} AND kind NOT IN ('timer', 'work', 'signal', 'child')
+          AND (kind = 'stall' OR ready_at < now() - make_interval(secs => {seconds}::float8))
         GROUP BY 1 ORDER BY 3, 2 DESC LIMIT {limit}::integer) run))"""
     return Query(sql, {"seconds": seconds, "limit": limit}, list[Stuck])
 

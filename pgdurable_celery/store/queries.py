@@ -104,7 +104,7 @@ def status(run_id: str) -> Query[str | None]:
 
 def end(run_id: str) -> Query[RunEnd | None]:
     fields = """json_build_object(
-        'status', i.status, 'result', r.result, 'error', r.error, 'cancel_reason', r.cancel_reason,
+        'status', i.status, 'result', df._whole(r.id, r.result), 'error', r.error, 'cancel_reason', r.cancel_reason,
         'is_uncommitted', r.started_by = pg_current_xact_id_if_assigned())"""
     return about(run_id, fields, RunEnd)
 
@@ -137,7 +137,7 @@ def snapshot(
     fields = f"""json_build_array(i.root_node, i.status, i.label, (SELECT output FROM df.runs WHERE id = i.id), (
         SELECT ARRAY(SELECT n FROM (
             SELECT id AS node_id, node_type, query, result_name, left_node, right_node, status, status_details
-                   {"" if is_brief else ", result, updated_at"}
+                   {"" if is_brief else ", df._whole_result(instance_id, result) AS result, updated_at"}
             FROM df.nodes WHERE instance_id = i.id ORDER BY id) n)
         FROM (SELECT NULL::jsonb AS status_details) unstamped))"""
     query = about(run_id, fields, tuple[str, str, str | None, str | None, list[node]])

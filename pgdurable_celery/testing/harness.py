@@ -11,6 +11,7 @@ from unittest.mock import Mock
 
 import celery
 
+from pgdurable_celery import engine
 from pgdurable_celery.durable import Durable, Workflow
 from pgdurable_celery.engine.calls import TaskCall
 from pgdurable_celery.errors import DurableError
@@ -19,22 +20,24 @@ from pgdurable_celery.graph.plan import Place
 from pgdurable_celery.runs import LIVE, Run
 from pgdurable_celery.store import migrations
 from pgdurable_celery.store.connections import Database
-from pgdurable_celery.store.coordination import Due, DueRow, Remedy, StoredRun
+from pgdurable_celery.store.coordination import Remedy, StoredRun
+from pgdurable_celery.store.due import DueRow
 from pgdurable_celery.testing import steps
 from pgdurable_celery.testing.transaction import Transaction
 from pgdurable_celery.worker.attempts import Attempt
 from pgdurable_celery.worker.runtime import Runtime
-from pgdurable_celery.worker.tickets import Ticket
 
 MAX_TURNS = 20_000
 
 # Runs from before the test are left alone: their tasks would really run.
 _NEXT = """
-SELECT d.instance_id, extract(epoch FROM d.due_at - clock_timestamp())::float8,
-       d.kind = 'work' AND d.retries > 0 OR d.attempt > 1
+SELECT extract(epoch FROM d.ready_at - clock_timestamp())::float8, d.retries > 0 OR d.attempt > 1,
+       d.instance_id, d.task_id::text, d.attempt, d.retries, d.kind = 'work'
 FROM df._due d JOIN df._runs r ON r.id = d.instance_id
-WHERE d.due_at IS NOT NULL AND r.started_by >= pg_current_xact_id() AND r.namespace = df._namespace()
-ORDER BY d.due_at LIMIT 1
+WHERE d.kind NOT IN ('signal', 'child') AND d.state <> 'claimed'
+  AND (d.kind <> 'work' OR (d.deadline < clock_timestamp()) IS NOT TRUE)
+  AND r.started_by >= pg_current_xact_id() AND r.namespace = df._namespace()
+ORDER BY d.ready_at > clock_timestamp() OR d.kind = 'work', d.ready_at LIMIT 1
 """
 
 
@@ -107,11 +110,16 @@ class Harness:
 
     def _go(self, may_skip: Callable[[float, bool], bool]) -> None:
         for _ in range(MAX_TURNS):
-            run_id, wait, is_backoff = next(iter(self._transaction.fetch(_NEXT)), (None, 0, False))
-            if run_id is None or (wait > 0 and not may_skip(wait, is_backoff)):
+            if not (found := self._transaction.fetch(_NEXT)):
+                return
+            wait, is_backoff, run_id, task_id, attempt, retries, is_work = found[0]
+            if wait > 0 and not may_skip(wait, is_backoff):
                 return
             self._pass(max(wait, 0))
-            self._turn(StoredRun(run_id))
+            if is_work:
+                self._perform(StoredRun(run_id), uuid.UUID(task_id), attempt, retries)
+            else:
+                self._advance(StoredRun(run_id))
         raise DurableError(f"still not at rest after {MAX_TURNS} steps: does a loop have no end?")
 
     def _pass(self, seconds: float) -> None:
@@ -119,36 +127,39 @@ class Harness:
         if seconds:
             self._skipped += seconds
             self._transaction.fetch(
-                "UPDATE df._due SET due_at = due_at - shift, deadline = deadline - shift "
+                "UPDATE df._due SET ready_at = ready_at - shift, deadline = deadline - shift "
                 "FROM make_interval(secs => %s) shift, df._runs r "
                 "WHERE r.id = instance_id AND r.started_by >= pg_current_xact_id()",
                 seconds,
             )
 
-    def _turn(self, run: StoredRun) -> None:
-        """Advance the run or, if there is nothing to advance on, do one piece of its work."""
-        if not (locked := run.lock(self._transaction, **self._runtime.reach)) or not locked.due:
+    def _advance(self, run: StoredRun) -> None:
+        if not (
+            locked := run.lock(
+                self._transaction, self._durable.settings.namespace, engine.LEVEL, is_thorough=True
+            )
+        ):
             return
         now, locked.now = locked.now, locked.now + self._skipped
-        changes, consumed = run.advance(locked, Remedy.VET)
-        if not consumed:
-            self._perform(run, locked.due[0])
-            return
-        rows = [DueRow.of(command, uuid.uuid4()) for command in changes.commands]
+        changes, consumed = run.advance(Remedy.VET)
+        rows = [DueRow.of(command, uuid.uuid4(), now) for command in changes.commands]
         for order, row in enumerate(rows):
-            ready = now - 1e-6 * (len(rows) - order) if row.kind == "work" else None
-            row.due_at = row.ready_at = row.due_at - self._skipped if row.due_at else ready
+            row.due_at = row.due_at and row.due_at - self._skipped
+            row.ready_at = row.due_at or now - 1e-6 * (len(rows) - order)
             row.deadline = row.deadline and row.deadline - self._skipped
         run.save(changes, consumed, rows)
 
-    def _perform(self, run: StoredRun, due: Due) -> None:
-        call = due.call
-        ticket = Ticket.for_call(due.id, call, due.attempt, self._runtime.queue)
-        attempt = Attempt.claim(self._runtime, ticket, due.retries)
-        if isinstance(attempt, Attempt):
+    def _perform(self, run: StoredRun, task_id: uuid.UUID, number: int, retries: int) -> None:
+        if attempt := Attempt.by_message(self._runtime, task_id, number, retries):
+            run.take_up(self._transaction)
+            attempt.fill_in(run)
+            call = attempt.call
             names = [*_names(run.plan[int(call.node, 16)]), call.name if isinstance(call, TaskCall) else None]
-            stub = next((self._stubs[name] for name in names if name in self._stubs), None)
-            steps.perform(attempt, self._transaction, stub)
+            steps.perform(
+                attempt,
+                self._transaction,
+                next((self._stubs[name] for name in names if name in self._stubs), None),
+            )
 
 
 def _names(place: Place) -> Iterator[str | None]:

@@ -10,13 +10,12 @@ from kombu.utils import json as kombu_json
 from msgspec.structs import replace
 
 from pgdurable_celery.activities import http
-from pgdurable_celery.activities.failures import describe
 from pgdurable_celery.engine.calls import HttpCall, SqlCall, TaskCall
-from pgdurable_celery.errors import BadValue, ConfigurationError
+from pgdurable_celery.errors import ConfigurationError
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.values import Shape, Value
 from pgdurable_celery.testing.transaction import Transaction
-from pgdurable_celery.worker import errbacks
+from pgdurable_celery.worker import errbacks, internals, messages
 from pgdurable_celery.worker.attempts import CURRENT_STEP, Attempt
 
 
@@ -28,6 +27,7 @@ def perform(attempt: Attempt, transaction: Transaction, stub: Mock | None) -> No
         )
     step = CURRENT_STEP.set(attempt.step)
     try:
+        attempt.begin()
         if isinstance(call, SqlCall):
             attempt.succeed(_rows(stub(call.sql)) if stub else transaction.run(call.sql))
         elif isinstance(call, HttpCall):
@@ -36,7 +36,7 @@ def perform(attempt: Attempt, transaction: Transaction, stub: Mock | None) -> No
         else:
             attempt.succeed(_task(attempt, call, stub))
     except Exception as error:  # noqa: BLE001 - whatever a step raises is its failure
-        attempt.fail(describe(error, call), may_retry=not isinstance(error, BadValue))
+        attempt.end(error)
     finally:
         CURRENT_STEP.reset(step)
 
@@ -48,13 +48,22 @@ def _task(attempt: Attempt, call: TaskCall, stub: Mock | None) -> object:
         return stub(*args, **kwargs)
     task: Any = attempt.runtime.app.tasks[call.name]
 
+    if task.typing and messages.has_whole_arguments(call):
+        try:
+            internals.signature_of(task)(*args, **kwargs)
+        except TypeError as error:
+            raise messages.cannot_send(error) from None
+
     def retried_itself(**_: object) -> None:
-        attempt.call = replace(call, retries_itself=True)
+        attempt.work = replace(attempt.work, call=replace(call, retries_itself=True))
 
     signals.task_retry.connect(retried_itself, sender=task)
     try:
         args = errbacks.arguments(task, call.failure, args, kwargs) if call.failure else args
-        return task.apply(args, kwargs, task_id=str(attempt.ticket.id), throw=False).get()
+        ended = task.apply(args, kwargs, task_id=str(attempt.work.task_id), throw=False)
+        if not ended.successful():
+            raise ended.result
+        return ended.result
     finally:
         signals.task_retry.disconnect(retried_itself, sender=task)
 

@@ -9,9 +9,11 @@ from typing import Any
 import psycopg
 
 from pgdurable_celery.activities import rows
-from pgdurable_celery.graph import codec
+from pgdurable_celery.errors import NonRetryable
+from pgdurable_celery.graph import codec, sql_text
+from pgdurable_celery.graph.checks import TRANSACTION_CONTROL
 from pgdurable_celery.graph.values import Value
-from pgdurable_celery.store.connections import as_argument, call_of
+from pgdurable_celery.store.connections import Statements, as_argument, call_of
 from pgdurable_celery.store.gateway import cursor_of, is_sqlalchemy
 
 
@@ -43,7 +45,15 @@ class Transaction:
     def first_value(self, sql: str) -> Any:
         return next((row[0] for row in self.fetch(sql)), None)
 
-    def call(self, function: str, *args: object, into: Any = Any, notify: bool = False, **named: Any) -> Any:
+    def session(self) -> contextlib.AbstractContextManager[Transaction]:
+        return contextlib.nullcontext(self)
+
+    def begin(self, idle: float | None = None) -> Statements:
+        return ()
+
+    def call(self, function: str, *args: object, into: Any = Any, **named: Any) -> Any:
+        """Nothing is begun, committed or notified."""
+        named = {name: given for name, given in named.items() if name not in {"before", "after", "notify"}}
         sql = call_of(function, len(args), tuple(named), slot="%s")
         with self._in_workflow():
             ((answer,),) = self.fetch(f"{sql}::text", *map(as_argument, (*args, *named.values())))
@@ -54,12 +64,22 @@ class Transaction:
             self.fetch("SELECT %s::jsonb IS NULL", text)
 
     def run(self, statement: str) -> Value:
-        """A SQL node's statement."""
+        """A SQL node's statement, held to what a worker's commit holds it to."""
+        if sql_text.controls_transaction(statement):
+            raise NonRetryable(TRANSACTION_CONTROL)
+        if sql_text.is_several(statement):  # psycopg2 has no protocol by which PostgreSQL would say so.
+            self._raise("syntax_error", "cannot insert multiple commands into a prepared statement")
         with self._in_workflow(), cursor_of(self._connection) as cursor:
             cells = _cells(cursor, statement)
             columns = [(column.name, column.type_code) for column in cursor.description or ()]
             affected = cursor.rowcount if not columns and cursor.rowcount >= 0 else None
+            # Rolled back, since nothing else gives constraints their own modes again.
+            self.fetch("SAVEPOINT checked; SET CONSTRAINTS ALL IMMEDIATE; ROLLBACK TO checked")
         return rows.to_value(rows.Fetched(columns, cells, affected), self.first_value)
+
+    def _raise(self, condition: str, message: str) -> None:
+        with self._in_workflow():
+            self.fetch(f"DO $$ BEGIN RAISE {condition} USING MESSAGE = '{message}'; END $$")
 
     @contextlib.contextmanager
     def _in_workflow(self) -> Iterator[None]:

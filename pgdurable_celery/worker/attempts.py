@@ -1,4 +1,4 @@
-"""One claimed attempt at a node's work, and every way that it can end."""
+"""One claimed attempt at a node's work: beginning it, and getting its verdict recorded."""
 
 from __future__ import annotations
 
@@ -6,38 +6,32 @@ import contextlib
 import contextvars
 import functools
 import logging
-import os
 import random
 import time
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 from uuid import UUID
 
 import psycopg
-from billiard.common import terminate_handler_fired  # type: ignore[attr-defined]
 from celery.exceptions import SoftTimeLimitExceeded
-from msgspec import Struct, field
 from msgspec.structs import replace
 
 from pgdurable_celery.activities.failures import Abandoned
-from pgdurable_celery.engine.calls import AnyCall, SqlCall, TaskCall
+from pgdurable_celery.engine.calls import TaskCall
 from pgdurable_celery.errors import BadValue, DatabaseUnavailable, NodeError
-from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.values import Value, ascii_text
-from pgdurable_celery.store.connections import COMMIT, Session, Statements, is_outage
-from pgdurable_celery.store.coordination import Recorded
-from pgdurable_celery.worker.offers import REFUSED, Offer, is_accepted
+from pgdurable_celery.store import work as store
+from pgdurable_celery.store.connections import COMMIT, NOTIFY, Session, Statements, is_outage
+from pgdurable_celery.store.coordination import StoredRun
+from pgdurable_celery.store.offers import Offer
+from pgdurable_celery.store.work import Slot, Taken, Verdict, Work
+from pgdurable_celery.worker import internals, verdicts
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
-from pgdurable_celery.worker.tickets import Ticket
 
 logger = logging.getLogger(__name__)
 
-#: A longer wait is left to the relay, so that no worker holds a message through it.
-MAX_COUNTDOWN = 2.0
 _FRESH = 0.05
-_DROPPED = "the outcome was dropped, since the node is no longer this attempt's"
 
 
 @dataclass(frozen=True)
@@ -61,70 +55,53 @@ def current_step() -> Step | None:
     return CURRENT_STEP.get()
 
 
-class Shortcut(Struct, frozen=True):
-    """A function of sql/ that records a success and does more, in the same commit."""
-
-    function: str
-    arguments: tuple[object, ...]  # after those of the record
-    into: Any
-    answered: Callable[[Any], None]
-    unanswered: Callable[[], None]
-    named: dict[str, Any]
-
-
-class Claim(Struct, frozen=True):
-    """Made before it is asked for, since a process can be frozen while the answer waits to be read."""
-
-    token: UUID = field(default_factory=uuid.uuid4)
-    asked_at: float = field(default_factory=time.monotonic)
-
-
-class _Seized(Struct):
-    call: AnyCall
-    attempt: int
-    retries: int
-
-
 class Attempt:
-    """Each method that records raises `Abandoned` if the record was refused, and keeps one that cannot be made."""
-
-    def __init__(self, runtime: Runtime, ticket: Ticket, claim: Claim, call: AnyCall, retries: int) -> None:
-        self.runtime = runtime
-        self.database = runtime.database
-        self.settings = runtime.settings
-        self.ticket = ticket
-        self.token = claim.token
-        self.call = call
-        self.retries = retries
-        self.is_settled = self._has_begun = False
-        self.shortcut: Callable[[Session, Value], Shortcut | None] | None = None
-        #: Called before the message of a retry is made.
-        self.before_retry: Callable[[], None] = lambda: None
-        self._asked_at = claim.asked_at
+    def __init__(self, runtime: Runtime, work: Work, claim: Slot) -> None:
+        self.runtime, self.database, self.settings = runtime, runtime.database, runtime.settings
+        self.work, self.call, self.claim = work, work.call, claim
+        #: Whoever runs it has the run advanced afterwards.
+        self.is_followed = False
+        #: How a slot's loop asks, along with a success, for what to do next. The answer is in `taken`.
+        self.go_on: Callable[[Session, Verdict], tuple[Verdict, Slot | None]] | None = None
+        self.taken: Taken | None = None
+        self.verdict: Verdict | None = None
+        self._has_begun = False
 
     @classmethod
-    def claim(cls, runtime: Runtime, ticket: Ticket, retries: int) -> Attempt | Literal["early"] | None:
-        into = AnyCall | Literal["early"] | None
-        claim, call = _take(runtime, ticket.id, "_claim", ticket.attempt, retries, into=into, **runtime.reach)
-        return call if call is None or call == "early" else cls(runtime, ticket, claim, call, retries)
+    def by_message(cls, runtime: Runtime, task_id: UUID, attempt: int, retries: int) -> Attempt | None:
+        return cls._granted(
+            runtime, lambda slot: store.claim(runtime.database, slot, task_id, attempt, retries)
+        )
 
     @classmethod
-    def seize(cls, runtime: Runtime, work: UUID, attempt: int | None) -> Attempt | None:
+    def seize(cls, runtime: Runtime, task_id: UUID, attempt: int | None) -> Attempt | None:
         """Take over an attempt that has ended out of its guard's sight."""
-        claim, seized = _take(runtime, work, "_seize", attempt, into=_Seized | None)
-        if seized is None:
-            return None
-        ticket = Ticket.for_call(work, seized.call, seized.attempt, runtime.queue)
-        return cls(runtime, ticket, claim, seized.call, seized.retries)
+        return cls._granted(runtime, lambda slot: store.seize(runtime.database, slot, task_id, attempt))
+
+    @classmethod
+    def _granted(cls, runtime: Runtime, ask: Callable[[Slot], Work | None]) -> Attempt | None:
+        work, slot = runtime.claiming(ask)
+        return cls(runtime, work, slot) if work else None
 
     @property
     def step(self) -> Step:
-        call = self.call
-        return Step(call.run, call.node, call.item, self.ticket.attempt, call.idempotency_key)
+        return Step(
+            self.call.run, self.call.node, self.call.item, self.work.attempt, self.call.idempotency_key
+        )
+
+    def fill_in(self, run: StoredRun) -> None:
+        """Make an abridged call whole."""
+        if self.call.is_abridged:
+            with self.database.session() as session:
+                self.call = (run.take_up(session) and run.whole_call(self.work)) or self.call
+            if self.call.is_abridged:
+                raise Abandoned("the node is no longer wanted, and does not start")
 
     def begin(self) -> None:
         """Raises `Abandoned` if the node is no longer wanted."""
         try:
+            if not isinstance(self.call, TaskCall):  # A task's arguments have come in its message.
+                self.fill_in(StoredRun(self.call.run))
             is_unwanted = self._has_lost_race() or self._has_gone_stale()
         except TRANSIENT as error:
             raise Abandoned(error) from error
@@ -133,8 +110,8 @@ class Attempt:
         self._has_begun = True
 
     def _has_gone_stale(self) -> bool:
-        """Publishing, or a frozen process, can leave time for a cancel or a lost lease since the claim."""
-        asked_at, is_good_for = self._asked_at, _FRESH
+        """A task's hooks, or a frozen process, can leave time for a cancel or a lost lease since the claim."""
+        asked_at, is_good_for = self.claim.asked_at, _FRESH
         while (now := time.monotonic()) - asked_at >= is_good_for:
             # This answer can go stale too. It gets longer, or a slow database would be asked for ever.
             asked_at, is_good_for = now, self.settings.lease / 2
@@ -143,10 +120,10 @@ class Attempt:
         return False
 
     def _is_unwanted(self) -> bool:
-        return bool(self.database.call("_unwanted", {str(self.ticket.id): self.token}))
+        return bool(self.database.call("_unwanted", {str(self.work.id): self.claim.token}))
 
     def _has_lost_race(self) -> bool:
-        claim = (self.ticket.id, self.token)
+        claim = (self.work.id, self.claim.token)
         if not (self.call.is_racing and self.database.call("_is_undecided", *claim, False)):
             return False
         with self.database.session() as session:
@@ -156,219 +133,118 @@ class Attempt:
 
     def _decide_race(self, session: Session, before: Statements = ()) -> None:
         """Only the engine can tell whether an outcome ends a race, so it is given any that is waiting."""
-        if session.call("_is_undecided", self.ticket.id, self.token, True, before=before):
+        if session.call("_is_undecided", self.work.id, self.claim.token, True, before=before):
             self.runtime.advance(self.call.run)
 
     def watching(self, session: Session) -> contextlib.AbstractContextManager[None]:
-        return self.runtime.watchdog.watching(self.ticket.id, self.token, session)
+        return self.runtime.watchdog.watching(self.work.id, self.claim.token, session)
 
     def commit(self, session: Session, value: Value, cleanup: Statements) -> None:
         """Record success inside the statement's own transaction, and commit both or neither."""
-        has_shortcut = self.shortcut is not None
+        verdict, goes_on = Verdict("succeed", value, is_atomic=True, is_followed=self.is_followed), self.go_on
         try:
             if self.call.is_racing:
                 self._decide_race(session)
-            self._record_success(session, value, is_atomic=True, after=(*COMMIT, *cleanup))
+            if not self._write(session, verdict, cleanup=cleanup):
+                raise Abandoned("the statement was rolled back, since its node is no longer wanted")
         except psycopg.Error as error:
-            if error.sqlstate == REFUSED:
-                raise Abandoned("the statement was rolled back, since its node is no longer wanted") from None
-            # A shortcut may fail on a later node's data. The statement is then run again without one.
-            if (
-                has_shortcut
-                or session.connection.broken
-                or (is_outage(error) and isinstance(error, TRANSIENT))
-            ):
-                if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
-                    raise  # `sql.run` finds out whose doing that is.
-                raise Abandoned(
-                    f"the statement was rolled back, since its outcome could not be recorded: {error}",
-                    died=session.connection.broken,
-                ) from error
-            raise
-
-    def _record_success(self, session: Session, value: Value, *, is_atomic: bool, **how: Any) -> None:
-        plan, self.shortcut = self.shortcut, None  # If it fails, the next try is a plain one.
-        record = (self.ticket.id, self.token, Recorded(value))
-        if not (shortcut := plan and plan(session, value)):
-            session.call(
-                "_record", *record, None, is_atomic, self.runtime.queue, self.ticket.shares_chord, **how
-            )
-            return
-        arguments = (*record, is_atomic, self.runtime.queue, *shortcut.arguments)
-        try:
-            answer = session.call(shortcut.function, *arguments, into=shortcut.into, **how, **shortcut.named)
-        except BaseException:
-            shortcut.unanswered()
-            raise
-        shortcut.answered(answer)
+            is_lost = session.connection.broken
+            # The trouble may be with the next node's data. Work that has been given back does not go on.
+            may_pass = goes_on or is_lost or (is_outage(error) and isinstance(error, TRANSIENT))
+            # For a read-only transaction, `sql.run` finds out whose doing that is.
+            if not may_pass or isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
+                raise
+            cause = f"the statement was rolled back, since its outcome could not be recorded: {error}"
+            raise Abandoned(cause, died=is_lost) from error
+        self.verdict = verdict
 
     def succeed(self, result: object) -> None:
         """Raises `BadValue`, with nothing recorded, if the result cannot be stored."""
-        value = result if isinstance(result, Value) else Value.from_python(result, "the result")
-        if isinstance(self.call, TaskCall) and len(codec.dumps(value)) > self.settings.max_result_bytes:
-            raise BadValue(
-                f"the result is over max_result_bytes ({self.settings.max_result_bytes}); store it, and return its id"
-            )
-        if self.shortcut:
-            # If the trouble is this node's own, the plain record meets it again.
-            with contextlib.suppress(DatabaseUnavailable, psycopg.Error), self.database.session() as session:
-                self._record_success(session, value, is_atomic=False, before=session.begin(), after=COMMIT)
-                self.is_settled = True
-                return
         try:
-            self._settle(functools.partial(self._record, Recorded(value)), self.runtime.queue)
+            self.end(verdicts.value_of(self.work, result, self.settings))
         except psycopg.DataError as error:
             raise BadValue(f"the result cannot be stored: {error.diag.message_primary}") from None
 
-    def fail(
-        self, error: NodeError, *, may_retry: bool = True, at_least: float = 0, can_send: bool = False
-    ) -> float | None:
-        """Record a failure, and return the wait before the next attempt if there is one.
+    def judge(self, ended: Value | BaseException | NodeError) -> Verdict:
+        task = self.runtime.app.tasks.get(self.call.name) if isinstance(self.call, TaskCall) else None
+        facts = {"has_begun": self._has_begun, "has_own_retries": internals.retries_by_itself(task)}
+        verdict = verdicts.judge(self.work, ended, self.settings, **facts, chance=random.random())
+        return (
+            replace(verdict, is_followed=self.is_followed) if verdict.kind in {"succeed", "fail"} else verdict
+        )
 
-        With `can_send`, the caller sends that attempt's message if the wait is a short one.
-        """
-        call, attempt = self.call, self.ticket.attempt
-        error = replace(error, attempts=attempt, task_id=str(self.ticket.id))
-        may_retry &= call.retry.is_explicit or not self._retries_itself
-        wait = call.retry.wait_after(attempt, error, random.random()) if may_retry else None
-        if wait is None:
-            self._settle_failure(error, self._record_failure, self.runtime.queue)
-            return None
-        wait = max(wait, at_least)
-        queue = self.ticket.queue if can_send and wait <= MAX_COUNTDOWN else None
-        record = functools.partial(self._record_retry, attempt + 1, self.next_retries, wait, None)
-        self._settle_failure(error, record, queue)
-        return wait
+    def end(self, ended: Value | BaseException | NodeError) -> Verdict:
+        """Record the verdict on how it has ended, unless it has one. Returns the one that stands."""
+        return self.verdict or self.settle(self.judge(ended))
 
-    @property
-    def next_retries(self) -> int:
-        """Celery's count for our next attempt. A task with retries of its own gets them afresh."""
-        return 0 if self._retries_itself else self.retries + 1
-
-    @property
-    def _retries_itself(self) -> bool:
-        call = self.call
-        if not isinstance(call, TaskCall):
-            return False
-        return call.retries_itself or hasattr(
-            self.runtime.app.tasks.get(call.name), "_orig_run"
-        )  # autoretry_for
-
-    def record_own_retry(self, error: NodeError, wait: float, queue: str | None, arguments: object) -> None:
-        """The task has sent itself again. Keep what it sent, in case that message is lost."""
-        assert isinstance(self.call, TaskCall)
-        call = replace(self.call, retries_itself=True)
-        with contextlib.suppress(BadValue):
-            call = (
-                replace(call, arguments=Value.from_python(arguments))
-                if arguments and not call.failure
-                else call
-            )
-        record = functools.partial(self._record_retry, self.ticket.attempt, self.retries + 1, wait, call)
-        self._settle_failure(replace(error, attempts=self.ticket.attempt), record, queue)
-
-    def hand_over(self) -> None:
-        """This waits out an outage, since the replacement must not report before it is recorded."""
-        arguments = (self.ticket.id, self.token, self.settings.opaque_deadline)
-        while not self.is_settled:
-            with contextlib.suppress(*TRANSIENT):
-                if not write_status(lambda: self.database.call("_hand_over", *arguments)):
-                    raise Abandoned(_DROPPED)
-                self.is_settled = True
-
-    def release(self, reason: object, *, died: bool = False) -> None:
-        """Give the claim back, so that the work is done again without spending an attempt."""
-        self.is_settled = True
-        # What has taken effect shows among the attempts. A statement has been rolled back.
-        has_effect = self._has_begun and not isinstance(self.call, SqlCall)
-        cause = ascii_text(str(reason)) if has_effect else None
+    def settle(self, verdict: Verdict) -> Verdict:
+        """One that is refused becomes a release. One that cannot be written now is kept until it can."""
         try:
-            self.database.call(
-                "_release", self.token, self.settings.max_deaths if died else None, cause=cause
+            tries = (lambda write: write()) if verdict.kind == "release" else write_status
+            is_accepted = tries(functools.partial(self.record, verdict))
+        except (DatabaseUnavailable, psycopg.Error, SoftTimeLimitExceeded) as error:
+            if isinstance(error, psycopg.DataError) and verdict.value:
+                raise
+            if isinstance(error, psycopg.DataError) and verdict != (plain := _in_ascii(verdict)):
+                return self.settle(plain)  # The database's encoding lacks one of its characters.
+            is_accepted, verdict = True, self._keep(verdict, error)
+        if not is_accepted and verdict.kind != "release":
+            dropped = Abandoned("the outcome was dropped, since the node is no longer this attempt's")
+            logger.info("Run %s node %s: %s", self.call.run, self.call.node, dropped)
+            return self.settle(self.judge(dropped))
+        self.verdict = verdict
+        return verdict
+
+    def record(self, verdict: Verdict) -> bool:
+        """One try, in a transaction of its own."""
+        if self.go_on:  # If the trouble is this node's own, the plain record meets it again.
+            with contextlib.suppress(DatabaseUnavailable, psycopg.Error), self.database.session() as session:
+                return self._write(session, verdict, session.begin())
+        self.go_on = None
+        with self.database.session() as session:
+            return self._write(session, verdict, session.begin())
+
+    def _write(
+        self, session: Session, verdict: Verdict, before: Statements = (), cleanup: Statements = ()
+    ) -> bool:
+        go_on, self.go_on = self.go_on, None
+        verdict, slot = go_on(session, verdict) if go_on and verdict.value else (verdict, None)
+        is_for_relays = not verdict.is_followed and verdict.kind not in {"send", "hand_over"}
+        how: dict[str, Any] = {"before": before, "after": (*COMMIT, *cleanup, *[NOTIFY] * is_for_relays)}
+        with self.runtime.watchdog.claiming(slot.token if slot else None):
+            self.taken = store.settle(session, self.work, self.claim.token, verdict, slot, **how)
+        return self.taken is not None
+
+    def _keep(self, verdict: Verdict, cause: Exception) -> Verdict:
+        name, kept = f"Run {self.call.run} node {self.call.node}", replace(verdict, is_followed=False)
+        if verdict.kind != "release":
+            logger.warning("%s: the outcome could not be recorded, and is kept until it can: %s", name, cause)
+
+        def fail(cause: Exception) -> bool:
+            message = ascii_text(
+                f"the node ran, but its outcome cannot be stored: {cause}".partition("\n")[0]
             )
-        except (DatabaseUnavailable, psycopg.Error):
-            self.runtime.watchdog.disown(self.token, died=died, cause=cause)
+            sqlstate = getattr(cause, "sqlstate", None)
+            error = NodeError(type(cause).__name__, message, attempts=self.work.attempt, sqlstate=sqlstate)
+            return self.record(Verdict("fail", error=error))
+
+        self.runtime.watchdog.keep(Offer(name, functools.partial(self.record, kept), fail))
+        return kept
 
     def close(self) -> None:
-        """Give the claim back if nothing has settled it, as after a `SystemExit` that ends no process.
+        """Give the claim back if it has no verdict, as after a `SystemExit` that ends no process.
 
         One that is being terminated leaves that to the main process, which knows whether the cause
         is a time limit or a revoke.
         """
-        if not (self.is_settled or terminate_handler_fired()):
-            self.release("the task exited", died=True)
-
-    # Each record takes the queue of the message that will follow it. With None, that is left to a relay.
-
-    def _record(self, outcome: Recorded, queue: str | None) -> bool:
-        arguments = (
-            self.ticket.id,
-            self.token,
-            outcome,
-            outcome.error,
-            False,
-            queue,
-            self.ticket.shares_chord,
-        )
-        return bool(self.database.call("_record", *arguments, notify=not queue))
-
-    def _record_failure(self, error: NodeError, queue: str | None) -> bool:
-        return self._record(Recorded(error=error), queue)
-
-    def _record_retry(
-        self,
-        attempt: int,
-        retries: int,
-        wait: float,
-        call: AnyCall | None,
-        error: NodeError,
-        queue: str | None,
-    ) -> bool:
-        arguments = (self.ticket.id, self.token, error, attempt, retries, wait, queue, call)
-        return bool(self.database.call("_record_retry", *arguments, notify=not queue))
-
-    def _record_unwritable(self, cause: Exception) -> bool:
-        message = ascii_text(f"the node ran, but its outcome cannot be stored: {cause}".partition("\n")[0])
-        sqlstate = getattr(cause, "sqlstate", None)
-        error = NodeError(type(cause).__name__, message, attempts=self.ticket.attempt, sqlstate=sqlstate)
-        return self._record_failure(error, None)
-
-    def _settle_failure(
-        self, error: NodeError, record: Callable[[NodeError, str | None], bool], queue: str | None
-    ) -> None:
-        try:
-            self._settle(functools.partial(record, error), queue)
-        except psycopg.DataError:  # The database's encoding lacks one of its characters.
-            traceback = error.traceback and ascii_text(error.traceback)
-            plain = replace(error, message=ascii_text(error.message), traceback=traceback)
-            self._settle(functools.partial(record, plain), queue, passes_on=())
-
-    def _settle(
-        self,
-        record: Callable[[str | None], bool],
-        queue: str | None,
-        passes_on: tuple[type[Exception], ...] = (psycopg.DataError,),
-    ) -> None:
-        try:
-            accepted = write_status(lambda: is_accepted(lambda: record(queue)))
-        except passes_on:
-            raise
-        except (DatabaseUnavailable, psycopg.Error, SoftTimeLimitExceeded) as error:
-            name = f"Run {self.call.run} node {self.call.node}"
-            logger.warning("%s: the outcome could not be recorded, and is kept until it can: %s", name, error)
-            self.runtime.watchdog.keep(Offer(name, lambda: record(None), self._record_unwritable))
-            accepted = True
-        if not accepted:
-            raise Abandoned(_DROPPED)
-        self.is_settled = True
+        if not internals.is_being_terminated():
+            self.end(Abandoned("the task exited", died=True))
 
 
-def _take(runtime: Runtime, work: UUID, function: str, *which: object, **named: Any) -> tuple[Claim, Any]:
-    def take() -> tuple[Claim, Any]:
-        claim = Claim()
-        with runtime.watchdog.claiming(claim.token):
-            return claim, runtime.database.call(
-                function, work, *which, claim.token, runtime.worker_id, os.getpid(), **named
-            )
-
-    return write_status(take)
+def _in_ascii(verdict: Verdict) -> Verdict:
+    if not (error := verdict.error):
+        return verdict
+    plain = replace(
+        error, message=ascii_text(error.message), traceback=error.traceback and ascii_text(error.traceback)
+    )
+    return replace(verdict, error=plain)

@@ -6,28 +6,30 @@ import contextlib
 import functools
 import logging
 import os
+import signal
 import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import billiard
-from billiard.common import terminate_handler_fired  # type: ignore[attr-defined]
-from celery import bootsteps, current_app, signals
+from celery import bootsteps, signals
 from celery.app.task import Context
-from celery.app.trace import build_tracer
-from celery.concurrency import solo
+from celery.concurrency import prefork, solo, thread
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
 
-from pgdurable_celery.errors import NodeError
 from pgdurable_celery.settings import Settings
 from pgdurable_celery.store.connections import Database
-from pgdurable_celery.worker import census, guard, logs, messages, reports, tasks
+from pgdurable_celery.store.coordination import StoredRun
+from pgdurable_celery.worker import census, guard, internals, logs, reports, routes, service, tasks
 from pgdurable_celery.worker.leases import Keeper
 from pgdurable_celery.worker.relay import Relay
 from pgdurable_celery.worker.retention import Retention
-from pgdurable_celery.worker.runtime import WORKER_ID, Profile, Runtime
+from pgdurable_celery.worker.runtime import MARKER, WORKER_ID, Profile, Runtime
 from pgdurable_celery.worker.schedules import Schedule, Scheduler
 from pgdurable_celery.worker.tickets import Obsolete, Ticket, is_work_id, recognise
+from pgdurable_celery.worker.time_limits import Posted
+from pgdurable_celery.worker.verdicts import Final
+from pgdurable_celery.worker.watchdog import INTERVAL
 
 logger = logging.getLogger(__name__)
 
@@ -49,15 +51,15 @@ def _prepare_spawned_child(sender: str, **_: object) -> None:
     """A child that is not forked has a copy of the app, and has imported only the modules of its tasks."""
     if not (os.environ.get("FORKED_BY_MULTIPROCESSING") and _SETTINGS in os.environ):
         return
-    app: Any = current_app._get_current_object()  # type: ignore[attr-defined]
+    app: Any = internals.the_current_app()
     settings = Settings.model_validate_json(os.environ[_SETTINGS])
     runtime = Runtime(app, settings, functools.cache(lambda: Database(settings.database_url or "")))
     for name in [name for name in app.tasks if name.startswith("pgdurable.")]:
         del app.tasks[name]
     tasks.register(runtime, lazy=False)
     _prepare_process(runtime)
-    for name, task in app.tasks.items():
-        task.__trace__ = build_tracer(name, task, app.loader, sender, app=app)
+    runtime.child_limits = internals.ChildLimits()
+    internals.rebuild_tracers(app, sender)
 
 
 def _prepare_process(runtime: Runtime) -> None:
@@ -75,29 +77,17 @@ def _prepare_process(runtime: Runtime) -> None:
         ):
             return
         with contextlib.suppress(Obsolete):
-            if ahead := guard.ahead_of(request):
-                _fail(runtime, ahead.ticket.id, None, exception)
+            if attempt := guard.claimed_for(request):
+                attempt.end(exception)
             elif ticket := recognise(runtime, sender.name, request):
-                _fail(runtime, ticket.id, ticket.attempt, exception)
+                reports.record(runtime, ticket.id, ticket.attempt, exception)
 
     def exiting(**_: object) -> None:
-        if not terminate_handler_fired():
+        if not internals.is_being_terminated():
             runtime.wait_for_outcomes()
 
     signals.task_failure.connect(failed_before_guard, weak=False)
     signals.worker_process_shutdown.connect(exiting, weak=False)
-
-
-def _fail(
-    runtime: Runtime,
-    work: uuid.UUID,
-    attempt: int | None,
-    error: NodeError | BaseException,
-    *,
-    may_retry: bool = True,
-) -> None:
-    if run_id := reports.record_failure(runtime, work, attempt, error, may_retry=may_retry):
-        messages.wake_coordinator(runtime, run_id)
 
 
 class _Step(bootsteps.StartStopStep):
@@ -110,8 +100,16 @@ class _Step(bootsteps.StartStopStep):
         super().__init__(worker, **options)
         runtime, self.worker = self.runtime, worker
         os.environ[WORKER_ID] = str(uuid.uuid4())
-        if worker.pool_start_method == "spawn" or billiard.get_start_method() != "fork":
+        self.is_prefork = issubclass(worker.pool_cls, prefork.TaskPool)
+        self.has_board = (
+            self.is_prefork and worker.pool_start_method != "spawn" and billiard.get_start_method() == "fork"
+        )
+        if self.has_board:
+            runtime.board.open()
+            signals.worker_process_init.connect(self.forked)
+        elif self.is_prefork:
             os.environ[_SETTINGS] = runtime.settings.model_dump_json()
+        runtime.app.tasks[MARKER].Strategy = self.marker_strategy  # type: ignore[assignment]
         _prepare_process(runtime)
         for task in runtime.app.tasks.values():
             if task.name.startswith("pgdurable.") and (worker.time_limit or worker.soft_time_limit):
@@ -119,35 +117,49 @@ class _Step(bootsteps.StartStopStep):
         self.broker = census.broker_of(runtime.app)
         # A solo worker reads no control command while it runs a task.
         self.answers = census.has_remote_control(runtime.app) and worker.pool_cls is not solo.TaskPool
-        self.keeper = Keeper(runtime, worker.hostname, self.profile)
-        self.services = [
-            Relay(runtime, self.profile, self.slots),
-            Scheduler(runtime, self.scheduled),
-            Retention(runtime),
-            census.Census(runtime, worker.hostname, self.profile),
+        self.takes_tasks, self.most_children = False, 0
+        self.keeper = Keeper(runtime, worker, self.profile)
+        self.relay = Relay(runtime, worker, lambda: self.keeper.published if self.takes_tasks else None)
+        self.threads: list[list[service.Service]] = [
+            [self.relay],
+            [Scheduler(runtime, self.scheduled)],
+            [census.Census(runtime, worker.hostname, self.profile), Retention(runtime)],
         ]
 
     def start(self, worker: Any) -> None:
         if not self.runtime.has_chords:
             logger.warning(
-                "pgdurable sends nodes as chords, which this app's result backend does not support, so it will send "
-                "a coordinator after every node instead. Set result_backend, for example to redis://localhost"
+                "pgdurable sends nodes as chords, which this app's result backend does not support, so it will "
+                "advance a run without one. Set result_backend, for example to redis://localhost"
             )
         signals.task_failure.connect(self.timed_out)
         signals.task_revoked.connect(self.revoked)
         signals.task_unknown.connect(self.unknown)
         # Not with the other steps: the lease must last until the pool has finished its tasks.
         signals.worker_shutdown.connect(self.shut_down)
-        for service in (self.keeper, *self.services):
-            service.start()
+        signals.worker_ready.connect(self.ready)
+        service.start(self.keeper)
+        for services in self.threads:
+            service.start(*services)
+        if self.has_board:
+            worker.timer.call_repeatedly(INTERVAL, self.keep_time_limits)
+
+    def register_with_event_loop(self, worker: Any, hub: Any) -> None:
+        hub.add_reader(self.relay.doorbell, self.relay.deliver_loops)
+
+    def forked(self, **_: object) -> None:
+        self.runtime.child_limits = internals.ChildLimits()
+
+    def ready(self, **_: object) -> None:
+        self.takes_tasks = True
 
     def close(self, worker: Any) -> None:
         """From here on it reads no control command, though its tasks may run for long."""
-        self.answers = False
+        self.answers = self.takes_tasks = False
 
     def stop(self, worker: Any) -> None:
-        for service in self.services:
-            service.stop()
+        for services in self.threads:
+            services[0].stop()
 
     def terminate(self, worker: Any) -> None:
         self.stop(worker)
@@ -175,7 +187,8 @@ class _Step(bootsteps.StartStopStep):
                 else worker.app.amqp.queues.consume_from
             ),
             rate_limited=frozenset(name for name, task in list(worker.app.tasks.items()) if task.rate_limit),
-            has_time_limit=bool(worker.time_limit or worker.soft_time_limit),
+            time_limits=(worker.soft_time_limit or 0, worker.time_limit or 0),
+            times_slots=self.has_board or worker.pool_cls in {solo.TaskPool, thread.TaskPool},
             sends_events=not events.groups or "task" in events.groups if events else bool(worker.task_events),
             slots=self.slots(),
             broker=self.broker,
@@ -183,21 +196,52 @@ class _Step(bootsteps.StartStopStep):
             answers=self.answers,
         )
 
+    def marker_strategy(self, task: Any, *_: object, **__: object) -> Callable[..., None]:
+        def received(message: Any, body: Any, ack: Any, *_: object) -> None:
+            kwargs = body["kwargs"] if body else message.decode()[1]
+            self.keeper.reports.append(functools.partial(task.run, **kwargs))
+            ack(logger, self.worker.consumer.connection_errors)
+
+        return received
+
+    def keep_time_limits(self) -> None:
+        pids = internals.pool_pids(self.worker.pool)
+        self.most_children = max(self.most_children, len(pids), self.slots())
+        for posted, is_hard in self.runtime.board.overdue(pids, self.most_children):
+            if is_hard:  # The report first, or the keeper would find a dead process with no cause.
+                self.keeper.reports.append(functools.partial(self._report_time_limit, posted))
+                self.worker.pool.terminate_job(posted.pid, signal.SIGKILL)
+            else:
+                logger.warning(
+                    "Soft time limit (%gs) exceeded for %s", posted.soft, uuid.UUID(bytes=posted.task_id)
+                )
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(posted.pid, signal.SIGUSR1)
+
+    def _report_time_limit(self, posted: Posted) -> None:
+        task_id = uuid.UUID(bytes=posted.task_id)
+        if attempt := reports.record(self.runtime, task_id, None, TimeLimitExceeded(posted.hard)):
+            attempt.fill_in(StoredRun(attempt.call.run))
+            route = routes.route_of(self.runtime, attempt.call)
+            called = (route.name, str(task_id), route.args, route.kwargs)
+            internals.announce_time_limit(self.worker.consumer, *called, posted.hard)
+
     def timed_out(self, task_id: str, exception: BaseException, **_: object) -> None:
         if isinstance(exception, TimeLimitExceeded):
             with contextlib.suppress(ValueError):  # A node's task id is always a UUID.
-                work = uuid.UUID(task_id)
-                self.keeper.reports.append(lambda: _fail(self.runtime, work, None, exception))
+                self.keeper.reports.append(
+                    functools.partial(reports.record, self.runtime, uuid.UUID(task_id), None, exception)
+                )
 
     def revoked(self, request: Any, expired: bool, terminated: bool, **_: object) -> None:
         # Not retried: the task's id stays revoked.
-        error = NodeError(
+        error = Final(
             "TaskRevokedError", "the task expired before it began" if expired else "the task was revoked"
         )
         self._report(
             request,
-            lambda ticket: _fail(
-                self.runtime, ticket.id, None if terminated else ticket.attempt, error, may_retry=False
+            lambda ticket: reports.record(
+                self.runtime, ticket.id, None if terminated else ticket.attempt, error
             ),
         )
 
@@ -205,7 +249,9 @@ class _Step(bootsteps.StartStopStep):
         patience = self.runtime.settings.unknown_task_timeout
         self._report(
             Context({**(message.headers or {}), "task": name, "id": id}),
-            lambda ticket: self.runtime.database.call("_record_unknown", ticket.id, ticket.attempt, patience),
+            lambda ticket: self.runtime.database.call(
+                "_record_unknown", ticket.id, ticket.attempt, patience, notify=True
+            ),
         )
 
     def _report(self, request: Any, record: Callable[[Ticket], object]) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 from pgdurable_celery.store import operations
 from pgdurable_celery.store.gateway import Gateway
 from pgdurable_celery.store.operations import Worker
+from pgdurable_celery.worker import internals
 from pgdurable_celery.worker.runtime import Profile, Runtime
 from pgdurable_celery.worker.service import Service
 
@@ -42,10 +43,7 @@ def roll_call(app: Any, names: list[str] | None = None) -> list[Answer]:
     """Two workers of one name give two answers."""
     if not has_remote_control(app):
         return []
-    with app.connection_for_write() as connection:
-        mailbox = type(app.control)(app).mailbox(connection.ensure_connection(max_retries=0))
-        mailbox.producer_pool = None  # Its lock could be held at the moment a child is forked.
-        replies = mailbox._broadcast("active_queues", None, names, True, _PATIENCE, limit=100_000)
+    replies = internals.broadcast(app, "active_queues", names, _PATIENCE)
     return [
         (name, {queue["name"] for queue in queues})
         for reply in replies

@@ -1,245 +1,172 @@
-"""The coordinator: advance a run, send out what is ready, and run some of it right here."""
+"""The coordinator, which is a slot's loop: for one slice it takes what is first in order, and does that."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
-import os
 import time
-import uuid
-from collections.abc import Callable, Iterator
-from typing import Any
 
 import psycopg
-from msgspec import Struct
+from msgspec.structs import replace
 
-from pgdurable_celery import engine
-from pgdurable_celery.engine.calls import AnyCall
-from pgdurable_celery.engine.state import Command, Outcome
+from pgdurable_celery.activities.failures import Abandoned
+from pgdurable_celery.engine.state import Outcome
 from pgdurable_celery.errors import NodeError
-from pgdurable_celery.graph.values import Value, ascii_text
-from pgdurable_celery.store.connections import COMMIT, Session, is_outage
-from pgdurable_celery.store.coordination import Locked, Overtaken, Remedy, StoredRun
-from pgdurable_celery.worker import messages, run_ahead
-from pgdurable_celery.worker.attempts import Attempt, Claim, Shortcut
-from pgdurable_celery.worker.dispatch import Ahead, Dispatch
-from pgdurable_celery.worker.events import Announcer
-from pgdurable_celery.worker.messages import Message
-from pgdurable_celery.worker.relay import take_due_runs
-from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
+from pgdurable_celery.store import work as store
+from pgdurable_celery.store.advancing import Advance, next_row
+from pgdurable_celery.store.connections import Session
+from pgdurable_celery.store.coordination import StoredRun
+from pgdurable_celery.store.work import Slot, Taken, Verdict, Work
+from pgdurable_celery.worker import in_slot, messages, routes
+from pgdurable_celery.worker.attempts import Attempt
+from pgdurable_celery.worker.routes import Way
+from pgdurable_celery.worker.runtime import NEW_RUNS_TURN, TRANSIENT, Runtime
+from pgdurable_celery.worker.watchdog import INTERVAL
 
 logger = logging.getLogger(__name__)
 
-
-#: A message that is lost this often may be killing the process that takes it.
-_SUSPICIOUS_SENDS = 2
-_DIED = NodeError("WorkerLost", "the process or connection that advances this run keeps dying", is_fatal=True)
+#: What to do, and the slot in whose name it was asked for.
+Next = tuple[Taken | None, Slot]
 
 
-class _Pooled(Struct):
-    id: uuid.UUID
-    call: AnyCall
-
-
-def coordinate(runtime: Runtime, run_id: str, *, is_behind: bool) -> None:
-    """Coordinate a run and, if the fleet is behind, those that wait after it for as long as a slice."""
-    slice_ends = time.monotonic() + runtime.settings.run_ahead
-    Coordinator(runtime, run_id, is_behind=is_behind).coordinate()
-    with contextlib.suppress(*TRANSIENT):
-        while is_behind and time.monotonic() < slice_ends and (taken := take_due_runs(runtime, 1)).runs:
-            is_behind = taken.has_more
-            Coordinator(runtime, taken.runs[0], is_behind=is_behind).coordinate()
-
-
-def advance_only(runtime: Runtime, run_id: str) -> None:
-    """For a slot that is in the middle of a node."""
-    Coordinator(runtime, run_id, may_run_ahead=False).coordinate()
+def advance(runtime: Runtime, run: StoredRun | str, *, takes: bool = False) -> Next:
+    """With `takes`, the slot gets what it is to do next in the same commit."""
+    stored, settings = StoredRun(run) if isinstance(run, str) else run, runtime.settings
+    file, may_pass = functools.partial(routes.file, runtime), takes and settings.run_ahead > 0
+    return runtime.claiming(
+        lambda slot: Advance(
+            runtime.database, stored, slot, file, 2 * settings.lease, takes, may_pass
+        ).make(),
+        takes=takes,
+    )
 
 
 class Coordinator:
-    """Safe to run at any time and any number of times: it acts only on the run's due rows."""
-
-    def __init__(
-        self, runtime: Runtime, run_id: str, *, is_behind: bool = False, may_run_ahead: bool = True
-    ) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._is_behind = is_behind
-        self._run = StoredRun(run_id)
-        self._announcer = Announcer(runtime, run_id)
-        self._slice_ends = time.monotonic() + runtime.settings.run_ahead * may_run_ahead
-        #: What follows from the node that is running here, once its record has settled that too.
-        self._next: Dispatch | None = None
-        self._has_emptied_pool = False
+        self._slice_ends = time.monotonic() + (runtime.settings.run_ahead or INTERVAL)
+        self._run = StoredRun("")
+        self._has_run_a_node = self._is_cut_short = False
+        #: The node that the last success asked to pass on to, if any, and in whose name.
+        self._asked: tuple[Work | None, Slot] | None = None
+        #: Since when steps of that run, made here, have not been folded in.
+        self._unfolded_since: float | None = None
 
-    def coordinate(self) -> None:
-        with self._leaving_it_to_recovery():
-            self._follow(self._advance())
-
-    def work_through_pool(self, pooled_by: float | None) -> None:
-        """A lane that comes after its work has been taken does nothing, so lanes never pile up."""
-        with self._leaving_it_to_recovery():
-            claim = Claim()
-            with self._runtime.watchdog.claiming(claim.token):
-                pooled = self._runtime.database.call(
-                    "_take_pooled",
-                    self._run.id,
-                    pooled_by,
-                    *self._claimant(claim),
-                    into=_Pooled | None,
-                    **self._runtime.reach,
-                )
-            self._took(claim, pooled)
-            self._follow(self._next)
-
-    @contextlib.contextmanager
-    def _leaving_it_to_recovery(self) -> Iterator[None]:
+    def coordinate(self, run_id: str | None = None) -> None:
+        """Begins with that run's advance, if one is given."""
+        runtime = self._runtime
         try:
-            yield
-        except TRANSIENT as error:
-            logger.warning("Run %s: could not advance, which recovery will do later: %s", self._run.id, error)
-        finally:
-            if self._next:
-                self._next.disown()
-            self._announcer.flush()
-
-    @property
-    def _is_in_slice(self) -> bool:
-        return time.monotonic() < self._slice_ends
-
-    def _follow(self, dispatch: Dispatch | None) -> None:
-        while dispatch:
-            self._next, self._has_emptied_pool = None, False
-            dispatch.publish()
-            if ahead := dispatch.ahead:
-                ahead.attempt.shortcut = self._shortcut_for(ahead)
-                with self._runtime.watchdog.holding_up(ahead.after):
-                    run_ahead.run(self._runtime, ahead.message, ahead.attempt, self._announcer)
-                if ahead.is_lane and not (self._next or self._has_emptied_pool):
-                    messages.send_lane(self._runtime, self._run.id)
-            elif not dispatch.failures:
-                return
-            dispatch = self._next or self._advance()
-
-    # The general way: lock the run, and act on whatever is due.
-
-    def _advance(self) -> Dispatch | None:
-        return write_status(self._try_to_advance)
-
-    def _try_to_advance(self) -> Dispatch | None:
-        runtime, run = self._runtime, self._run
-        remedy, fault, is_counted = Remedy.NONE, None, False
-        while True:
-            try:
-                with runtime.database.session() as session:
-                    locked = run.lock(
-                        session, before=session.begin(2 * runtime.settings.lease), **runtime.reach
+            with runtime.watchdog.calling(self._keep_up):
+                taken, slot = self._advance(run_id) if run_id else self._take()
+                while taken:
+                    taken, slot = (
+                        self._do(taken, taken.work, slot) if taken.work else self._advance(taken.run or "")
                     )
-                    if locked is None or not locked.due:
-                        session.execute("COMMIT")
-                        return None
-                    if not is_counted and any(due.sends >= _SUSPICIOUS_SENDS for due in locked.due):
-                        is_counted = True  # Now, since a process that is killed counts nothing.
-                        session.call("_stall", run.id, _DIED, False, after=COMMIT)
-                        continue
-                    remedy = max(remedy, Remedy[locked.remedy or "NONE"])
-                    return self._commit(locked, remedy, fault or locked.fault)
-            except Overtaken:
-                continue
-            except psycopg.errors.LockNotAvailable:
-                logger.debug("Run %s is locked; its due rows will bring a coordinator back", run.id)
-                return None
-            except Exception as error:
-                if is_outage(error):
-                    raise
-                fault = fault or _fault_of(error)
-                if _may_pass(error) or remedy == Remedy.END:
-                    logger.warning("Run %s could not be advanced, and backs off: %s", run.id, error)
-                    runtime.database.call("_stall", run.id, fault, True)
-                    return None
-                logger.exception("Run %s cannot be advanced as it is", run.id)
-                remedy = Remedy(remedy + 1)
+            if self._unfolded_since:
+                advance(runtime, self._run)
+            if self._is_cut_short:
+                runtime.nodes_since_new %= NEW_RUNS_TURN  # Their turn ends with the slice.
+                runtime.database.notify()
+        except TRANSIENT as error:
+            logger.warning("A slot has stopped, and recovery will go on from there: %s", error)
+        finally:
+            runtime.flush_events()
 
-    def _commit(self, locked: Locked, remedy: Remedy, fault: NodeError | None) -> Dispatch:
-        run = self._run
-        changes, consumed = run.advance(locked, remedy, fault)
-        dispatch = Dispatch(self._runtime, run.id, self._is_in_slice, self._is_behind)
-        dispatch.plan(changes, locked)
-        try:
-            dispatch.has_woken = run.save(changes, consumed, dispatch.rows, after=COMMIT)
-        except BaseException:
-            dispatch.disown()
-            raise
-        run.committed(locked, changes)
-        return dispatch
+    def _may_go_on(self) -> bool:
+        limits = self._runtime.child_limits
+        is_spent = self._has_run_a_node and limits and not limits.allow_another()
+        self._is_cut_short |= bool(is_spent) or time.monotonic() >= self._slice_ends
+        return not self._is_cut_short
 
-    # Shortcuts, for a node that has succeeded here.
+    def _take(self) -> Next:
+        self._run.is_current = False
+        return self._runtime.claiming(functools.partial(store.take, self._runtime.database), takes=True)
 
-    def _shortcut_for(self, ahead: Ahead) -> Callable[[Session, Value], Shortcut | None] | None:
-        if ahead.attempt.call.role:  # Its rights are checked at each advance.
+    def _turn_to(self, run_id: str) -> StoredRun:
+        if run_id != self._run.id:
+            self._run, self._unfolded_since = StoredRun(run_id), None
+        return self._run
+
+    def _advance(self, run_id: str) -> Next:
+        self._unfolded_since = None
+        return advance(self._runtime, self._turn_to(run_id), takes=self._may_go_on())
+
+    def _keep_up(self) -> None:
+        """The watchdog calls this, so that a slow node holds back neither statuses nor events."""
+        self._runtime.flush_events()
+        if (since := self._unfolded_since) and since < time.monotonic() - INTERVAL:
+            self._unfolded_since = None
+            advance(self._runtime, self._run.id)
+
+    def _do(self, taken: Taken, work: Work, slot: Slot) -> Next:
+        runtime, run = self._runtime, self._turn_to(work.call.run)
+        if taken.has_passed:
+            self._unfolded_since = self._unfolded_since or time.monotonic()
+        if taken.line == "new" or not taken.has_passed:
+            runtime.nodes_since_new = (
+                0 if taken.line == "new" else min(runtime.nodes_since_new + 1, NEW_RUNS_TURN)
+            )
+        attempt = Attempt(runtime, work, slot)
+        attempt.is_followed = True
+        with runtime.watchdog.claiming(slot.token):
+            profile, route = runtime.profile(), self._route(attempt)
+            if route and (way := routes.way_of(route, profile, runtime.settings.run_ahead)) is not Way.HERE:
+                messages.send(attempt, route)
+                # A chord stands for this slot, or the backlog would only move to the broker.
+                return self._take() if way is Way.LINKS and self._may_go_on() else (None, slot)
+        if route:
+            if self._has_run_a_node and runtime.child_limits:
+                runtime.child_limits.count_another()
+            self._has_run_a_node, self._asked = True, None
+            # Work that has been given back may have failed on the next node's data.
+            attempt.go_on = None if work.sends else functools.partial(self._go_on, attempt.work)
+            in_slot.run(attempt, route, profile)
+            if (answer := attempt.taken) and self._asked and (answer.has_passed or answer.work):
+                self._unfolded_since = self._unfolded_since or time.monotonic()
+                following, slot = self._asked
+                run.is_current &= answer.has_passed
+                return replace(answer, work=answer.work or following), slot
+        return self._advance(run.id)
+
+    def _route(self, attempt: Attempt) -> routes.Route | None:
+        """None if the attempt has ended before it could begin."""
+        runtime, work = self._runtime, attempt.work
+        if work.is_opaque:
+            cause = (
+                f"the task has not reported within opaque_deadline ({runtime.settings.opaque_deadline:g} s): "
+                "no worker serves its queue, or the one that got it died, did not know it, or had it revoked"
+            )
+            attempt.end(NodeError("TaskLost", cause))
             return None
-        if ahead.is_lane:
-            return functools.partial(self._record_and_take, ahead.attempt.ticket.id)
-        command = ahead.command
-        return functools.partial(self._record_and_save, command) if command and not command.race else None
-
-    def _record_and_save(self, command: Command, session: Session, value: Value) -> Shortcut | None:
-        run, at = self._run, command.execution
-        dispatch = Dispatch(self._runtime, run.id, self._is_in_slice, self._is_behind)
         try:
-            locked, changes = run.foresee(session, Outcome(at.key, at.generation, value))
-            dispatch.plan(changes, locked)
+            attempt.fill_in(self._run)
+            return routes.route_of(runtime, attempt.call)
+        except TRANSIENT:
+            raise
+        except Exception as error:  # noqa: BLE001 - routing runs the user's code
+            attempt.end(error if isinstance(error, Abandoned) else messages.cannot_send(error))
+            return None
+
+    def _go_on(self, work: Work, session: Session, verdict: Verdict) -> tuple[Verdict, Slot | None]:
+        """Ask, along with a success, for the next node of its branch, or else for other work of its run."""
+        call, run, following = work.call, self._run, None
+        if call.role or not self._may_go_on():
+            return verdict, None
+        slot = self._runtime.new_slot(takes=True)
+        try:
+            outcome = Outcome((int(call.node, 16), call.item), work.generation, verdict.value)
+            if not call.is_last and run.take_up(session) and (followed := run.follow(session, outcome)):
+                command, at = followed
+                assert command.call
+                filing = routes.file(self._runtime, command.call)
+                if filing.queue in slot.queues:
+                    verdict = replace(verdict, passed_at=at, changes=next_row(command, filing))
+                    following = Work(work.id, filing.task_id, command.call, command.execution.generation)
         except psycopg.Error:
             raise
-        except Exception:  # noqa: BLE001 - the general way will meet it again, and deal with it
-            return None
-
-        def answered(woke: bool | None) -> None:
-            if woke is not None:
-                self._next, dispatch.has_woken = dispatch, woke
-                run.committed(locked, changes)
-
-        arguments = (run.id, locked.version, *run.writes(changes, dispatch.rows))
-        return Shortcut(
-            "_record_and_save", arguments, Any, answered, dispatch.disown, {"level": engine.LEVEL}
-        )
-
-    def _record_and_take(self, work: uuid.UUID, _: Session, __: Value) -> Shortcut | None:
-        if not self._is_in_slice:
-            return None
-        claim = Claim()
-        return Shortcut(
-            "_record_and_take",
-            (self._run.id, *self._claimant(claim)),
-            _Pooled | None,
-            functools.partial(self._took, claim, after=work),
-            functools.partial(self._runtime.watchdog.disown, claim.token),
-            self._runtime.reach,
-        )
-
-    def _claimant(self, claim: Claim) -> tuple[object, ...]:
-        return claim.token, self._runtime.worker_id, os.getpid()
-
-    def _took(self, claim: Claim, pooled: _Pooled | None, after: uuid.UUID | None = None) -> None:
-        runtime, self._has_emptied_pool = self._runtime, pooled is None
-        if pooled:
-            with contextlib.suppress(Exception):  # Routing runs the user's code.
-                message = Message.of(runtime, pooled.id, pooled.call, attempt=1, retries=0)
-                if run_ahead.is_possible(runtime, message):
-                    attempt = Attempt(runtime, message.ticket, claim, pooled.call, retries=0)
-                    ahead = Ahead(message, attempt, is_lane=True, after=after)
-                    self._next = Dispatch(runtime, self._run.id, ahead=ahead)
-                    return
-            runtime.watchdog.disown(claim.token)  # It then gets a message of its own.
-
-
-def _may_pass(error: Exception) -> bool:
-    """A timeout or a lack of memory may, while bad data or a fault in the engine would come again."""
-    if isinstance(error, psycopg.Error):
-        return not (error.sqlstate or "").startswith(("22", "54"))
-    return isinstance(error, MemoryError)
-
-
-def _fault_of(error: Exception) -> NodeError:
-    message = ascii_text(str(error).partition("\n")[0] or "the run could not be advanced")[:1000]
-    return NodeError(type(error).__name__, message, sqlstate=getattr(error, "sqlstate", None), is_fatal=True)
+        except Exception:  # The advance will meet it again, and deal with it.
+            logger.debug("Run %s is left to an advance", run.id, exc_info=True)
+        if not (following or call.may_wait):
+            return verdict, None
+        self._asked = following, slot
+        return verdict, slot

@@ -10,13 +10,14 @@ from celery.app.task import Context
 from celery.utils.functional import arity_greater
 
 from pgdurable_celery.errors import NodeError
+from pgdurable_celery.worker import internals
 
 
 def arguments(
     task: Any, failure: NodeError, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Any, ...]:
     """The message has the failed task's id first. A callback that takes more gets the details."""
-    if not arity_greater(functools.partial(task.__header__, *args[1:], **kwargs), 1):
+    if not arity_greater(functools.partial(internals.signature_of(task), *args[1:], **kwargs), 1):
         return args
     kind = next((each for each in _subclasses(Exception) if each.__name__ == failure.type), None)
     kind = kind or type(failure.type, (Exception,), {})

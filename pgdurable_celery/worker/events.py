@@ -1,8 +1,9 @@
-"""Task events for a node that is run ahead. They are the main process's job, but it never sees one."""
+"""Task events for a node that runs in a slot's loop. They are the main process's job, but it never sees one."""
 
 from __future__ import annotations
 
 import functools
+import logging
 import threading
 import time
 from typing import Any
@@ -10,22 +11,16 @@ from typing import Any
 from celery import states
 from celery.utils.saferepr import saferepr
 
-from pgdurable_celery.worker import messages
-from pgdurable_celery.worker.runtime import Runtime
-
-#: The longest that an event waits for others to share its message, which costs a third of a step.
-_DELAY = 0.1
+logger = logging.getLogger(__name__)
 
 
 class Announcer:
-    """Its owner calls `flush` last."""
+    """Events wait for `flush`, since a message for each would cost a third of a step."""
 
-    def __init__(self, runtime: Runtime, run_id: str) -> None:
-        self._app: Any = runtime.app
-        self._run_id = run_id
+    def __init__(self, app: Any) -> None:
+        self._app = app
         self._unsent: list[tuple[str, dict[str, Any]]] = []
         self._hostname = ""
-        self._timer: threading.Timer | None = None
         self._lock = threading.Lock()  # held while sending, which keeps the order
 
     def started(self, request: dict[str, Any]) -> None:
@@ -55,22 +50,22 @@ class Announcer:
     def flush(self) -> None:
         """Several go in one message, as the main process sends them."""
         with self._lock:
-            if not self._timer:
+            events, self._unsent = self._unsent, []
+            if not events:
                 return
-            self._timer.cancel()
-            events, self._unsent, self._timer = self._unsent, [], None
-            with messages.best_effort(self._run_id), self._app.producer_or_acquire() as producer:
-                dispatcher = _dispatcher(self._app, producer, self._hostname)
-                for kind, fields in events:
-                    dispatcher.send(kind, **fields)
-                dispatcher.flush(errors=False)
+            try:
+                with self._app.producer_or_acquire() as producer:
+                    dispatcher = _dispatcher(self._app, producer, self._hostname)
+                    for kind, fields in events:
+                        dispatcher.send(kind, **fields)
+                    dispatcher.flush(errors=False)
+            except Exception as error:  # noqa: BLE001 - each broker fails in its own way, and no node should
+                logger.warning("Task events could not be sent: %s", error)
 
     def _add(self, kind: str, request: dict[str, Any], **fields: object) -> None:
         with self._lock:
             self._unsent.append((kind, {"uuid": request["id"], "timestamp": time.time(), **fields}))
-            if not self._timer:
-                self._hostname, self._timer = request["hostname"], threading.Timer(_DELAY, self.flush)
-                self._timer.start()
+            self._hostname = request["hostname"]
 
 
 @functools.lru_cache(16)

@@ -10,30 +10,36 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from msgspec import Struct
 
+from pgdurable_celery import engine
 from pgdurable_celery.store.connections import COMMIT
+from pgdurable_celery.worker import internals
 from pgdurable_celery.worker.runtime import TRANSIENT, Profile, Runtime
 from pgdurable_celery.worker.service import Service
+from pgdurable_celery.worker.tickets import is_work_id
 
 logger = logging.getLogger(__name__)
 
 
 class _Beat(Struct):
     version: int
-    #: The processes that hold claims.
+    #: The processes that hold claims, and are not known to be alive.
     pids: list[int]
 
 
 class Keeper(Service):
     outlives_schema = True  # Work that has begun keeps its lease until it is recorded.
 
-    def __init__(self, runtime: Runtime, hostname: str, profile: Callable[[], Profile]) -> None:
+    def __init__(self, runtime: Runtime, worker: Any, profile: Callable[[], Profile]) -> None:
         super().__init__(runtime)
-        self._hostname = hostname
+        self._worker = worker
         self._profile = profile
         self._last_beat = self._connected_since = 0.0
+        #: The profile that the database has, which is where the worker's slots read it.
+        self.published: Profile | None = None
         #: What Celery's event loop has seen and must not block on recording.
         self.reports: deque[Callable[[], object]] = deque()
 
@@ -62,6 +68,7 @@ class Keeper(Service):
                 "_reap", runtime.worker_id, dead, trusts_leases, settings.lease, settings.max_deaths
             )
             if released:
+                runtime.database.notify()
                 logger.warning("Recovered %d node(s) whose worker or process was lost", released)
         return min(settings.lease / 5, 1)
 
@@ -69,17 +76,22 @@ class Keeper(Service):
         self._last_beat = 0
 
     def _beat(self, tasks: list[str] | None) -> _Beat | None:
-        runtime = self.runtime
+        runtime, worker, profile = self.runtime, self._worker, self._profile()
+        waiting = internals.held_requests(getattr(worker, "consumer", None))
         with runtime.database.session() as session:
             beat: _Beat | None = session.call(
                 "_beat",
-                *(runtime.worker_id, self._hostname, tasks, self._profile(), runtime.settings.lease),
+                *(runtime.worker_id, worker.hostname, tasks, profile, runtime.settings.lease),
                 into=_Beat | None,
                 before=session.begin(),
                 after=COMMIT,
                 is_direct=session.is_direct,
-                **runtime.reach,
+                namespace=runtime.settings.namespace,
+                level=engine.LEVEL,
+                pids=[os.getpid(), *filter(_is_alive, internals.pool_pids(worker.pool))],
+                held=[each.id for each in waiting if is_work_id(each.id, each.task_name)] or None,
             )
+        self.published = profile if beat else self.published
         return beat
 
 

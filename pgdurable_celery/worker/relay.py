@@ -1,117 +1,152 @@
-"""The relay: it turns due rows into coordinator messages, and finds messages that were lost.
+"""The relay: it gives its worker's slots a loop while there is work for them, and looks for lost messages.
 
-While its worker has more coordinators and lanes than slots, it slows down and leaves the backlog
-in the database. An idle worker's relay finds it there, or a coordinator that has time to spare.
+A loop goes straight into the worker's own line, behind the messages that are there already. So a backlog
+waits in the database, in order, and nothing is sent that could be lost or pile up.
 """
 
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 from collections.abc import Callable
 from typing import Any
 
 import psycopg
-from celery.worker import state
 from msgspec import Struct
+from msgspec.structs import replace
 
+from pgdurable_celery.store.advancing import POLL
 from pgdurable_celery.store.connections import Session
-from pgdurable_celery.worker import messages
-from pgdurable_celery.worker.runtime import COORDINATOR, LANE, MARKER, Profile, Runtime
+from pgdurable_celery.worker import internals, messages
+from pgdurable_celery.worker.runtime import COORDINATOR, MARKER, Profile, Runtime
 from pgdurable_celery.worker.service import Service
+from pgdurable_celery.worker.tickets import is_work_id
 
-#: The longest that a due row waits when no notification comes, as behind PgBouncer.
-POLL = 0.5
-BATCH = 16
-_LONGEST_PAUSE = 1.0
-_MARKER_INTERVAL = 1.0
+#: How often it looks for a free slot while work waits for one. With no notifications, five of these are its poll.
+_GLANCE = 0.01
+#: With no free slot a marker would only queue, so then they are this rare.
+_BUSY_MARKERS = 30
 
 
-class _Taken(Struct):
-    runs: list[str]
+class _Look(Struct):
+    ready: int
+    has_sent: bool
     next_in: float | None
-
-    @property
-    def has_more(self) -> bool:
-        return self.next_in is not None and self.next_in <= 0
-
-
-def take_due_runs(runtime: Runtime, limit: int) -> _Taken:
-    """The caller owes each of them a coordinator. If it fails to, a marker finds that out."""
-    taken: _Taken = runtime.database.call(
-        "_relay", runtime.queue, limit, into=_Taken, namespace=runtime.settings.namespace
-    )
-    return taken
+    priority: int | None = None
+    seen: str | None = None
 
 
 class Relay(Service):
-    def __init__(self, runtime: Runtime, profile: Callable[[], Profile], slots: Callable[[], int]) -> None:
+    def __init__(self, runtime: Runtime, worker: Any, profile: Callable[[], Profile | None]) -> None:
+        """`profile` is what the worker's slots know of it, which is None until it takes tasks."""
         super().__init__(runtime)
+        self._worker = worker
         self._profile = profile
-        self._slots = slots  # Asked at every turn, where a whole profile would walk all the tasks.
         self._listener: psycopg.Connection[Any] | None = None
         self._producer: Any = None
-        self._next_markers = 0.0
+        self._poll, self._next_look, self._next_due = POLL, 0.0, 0.0
+        self._has_news = False
+        #: The queues and the snapshot of the last look, if that found nothing.
+        self._seen: tuple[frozenset[str], str | None] = (frozenset(), None)
+        #: Loops that the consumer's thread has still to deliver, and the pipe that tells it so.
+        self._wanted: list[None] = []
+        self.doorbell, self._bell_push = os.pipe()
 
     def step(self) -> float:
-        runtime = self.runtime
-        if self._producer is None:
-            # Its own connection: a pooled one's lock could be held at the moment a child is forked.
-            app: Any = runtime.app
-            self._producer = app.amqp.Producer(
-                app.connection_for_write().ensure_connection(max_retries=0), auto_declare=False
-            )
+        if not (profile := self._profile()):
+            return _GLANCE
         if self._listener is None:
-            self._listener = runtime.database.open()
+            self._listener = self.runtime.database.open()
             # A pooler would go on to give that session, and its notifications, to other clients.
-            if Session(self._listener, runtime.database.schema).is_direct:
+            if Session(self._listener, self.runtime.database.schema).is_direct:
                 self._listener.execute("LISTEN pgdurable")
-        was_full = self._wait_for_room()
-        taken = take_due_runs(runtime, BATCH)
-        # A relay with a free slot behind it would have left no such backlog.
-        hint = {"is_behind": True} if was_full and taken.has_more else {}
-        for run_id in taken.runs:
-            messages.send(runtime, COORDINATOR, {"run": run_id, **hint}, producer=self._producer)
-        self._send_markers()
-        # A row that is due and yet was not taken is locked by someone, who is not worth spinning for.
-        wait = POLL if taken.next_in is None else min(max(taken.next_in, 0 if taken.runs else 0.01), POLL)
-        for _ in self._listener.notifies(timeout=wait, stop_after=1):
-            pass
+            else:
+                self._poll = 5 * _GLANCE
+        if self._next_look <= time.monotonic() or (self._has_news and len(self._ours()) < profile.slots):
+            self._look(profile)
+        wait = min(self._next_look - time.monotonic(), _GLANCE if self._has_news else POLL)
+        for _ in self._listener.notifies(timeout=max(wait, 0), stop_after=1):
+            self._has_news = True
         return 0
 
-    def _wait_for_room(self) -> bool:
-        """Whether there was none. The wait is bounded, so that no run depends on Celery's count."""
-        give_up_at, was_full = time.monotonic() + _LONGEST_PAUSE, False
-        while self._is_full() and time.monotonic() < give_up_at:
-            was_full = True
-            time.sleep(0.02)
-        return was_full
+    def _ours(self) -> list[int | None]:
+        """For each loop and node that the worker holds, the process that runs it, or None while it waits."""
+        wanted, alive = list(self._wanted), {None, *internals.pool_pids(self._worker.pool)}
+        return wanted + [
+            request.worker_pid
+            for request in internals.reserved_requests()
+            if request.task_name == COORDINATOR or is_work_id(request.id, request.task_name)
+            # Celery takes seconds to give up on a dead child's task.
+            if request.worker_pid in alive or len(alive) == 1
+        ]
 
-    def _is_full(self) -> bool:
-        received = list(state.requests.values())  # A copy, since the consumer's thread changes it.
-        return sum(request.name in {COORDINATOR, LANE} for request in received) > self._slots()
-
-    def _send_markers(self) -> None:
-        """Only down queues that this worker consumes, so that they never pile up unread."""
-        if time.monotonic() >= self._next_markers:
-            self._next_markers = time.monotonic() + _MARKER_INTERVAL
-            markers = self.runtime.database.call(
-                "_take_markers",
-                self._profile().queues,
-                into=dict[str, float],
-                namespace=self.runtime.settings.namespace,
+    def _look(self, profile: Profile) -> None:
+        runtime, now, ours = self.runtime, time.monotonic(), self._ours()
+        seen = self._seen[1] if self._seen[0] == profile.queues and now < self._next_due else None
+        slot = replace(runtime.new_slot(), queues=profile.queues)
+        look = runtime.database.call("_look", slot, profile.slots + 1, seen, into=_Look | None)
+        self._has_news = False
+        if look:
+            # A row that is due and yet is not ready is locked by someone, who is not worth spinning for.
+            self._next_due = (
+                float("inf") if look.next_in is None else time.monotonic() + max(look.next_in, _GLANCE)
             )
-            for queue, sent_at in markers.items():
-                messages.send(
-                    self.runtime,
-                    MARKER,
-                    {"queue": queue, "sent_at": sent_at},
-                    queue=queue,
-                    producer=self._producer,
-                )
+            self._seen = profile.queues, None if look.ready or look.has_sent else look.seen
+            unserved = look.ready - ours.count(None)
+            room = 0 if self._is_outranked(look.priority) else max(profile.slots - len(ours), 0)
+            self._has_news = unserved > room
+            self._start_loops(min(unserved, room))
+            if look.has_sent:
+                self._send_markers(profile)
+        self._next_look = min(now + self._poll, self._next_due)
+
+    def _is_outranked(self, priority: int | None) -> bool:
+        """Whether a more urgent message waits for a slot."""
+        waiting = (request for request in internals.reserved_requests() if not request.worker_pid)
+        priorities = (
+            request.delivery_info.get("priority") for request in waiting if request.task_name != COORDINATOR
+        )
+        return priority is not None and any(self.runtime.rank_of(each) < priority for each in priorities)
+
+    def _start_loops(self, count: int) -> None:
+        if count > 0:
+            self._wanted += [None] * count
+            if self._worker.hub:
+                os.write(self._bell_push, b".")
+            else:  # With no event loop, Celery too hands out tasks from other threads.
+                self.deliver_loops()
+
+    def deliver_loops(self) -> None:
+        if self._worker.hub:
+            os.read(self.doorbell, 4096)
+        while self._wanted:
+            try:
+                if self._profile():
+                    internals.deliver(self._worker.consumer, COORDINATOR)
+            finally:
+                self._wanted.pop()
+
+    def _send_markers(self, profile: Profile) -> None:
+        """Only down queues that this worker consumes, so that they never pile up unread."""
+        runtime, is_busy = self.runtime, len(internals.reserved_requests()) >= profile.slots
+        app: Any = runtime.app
+        how: dict[str, Any] = {
+            "namespace": runtime.settings.namespace,
+            "interval": _BUSY_MARKERS if is_busy else 1,
+        }
+        for marker in runtime.database.call("_take_markers", profile.queues, **how):
+            if self._producer is None:
+                # Its own connection: a pooled one's lock could be held at the moment a child is forked.
+                connection = app.connection_for_write().ensure_connection(max_retries=0)
+                self._producer = app.amqp.Producer(connection, auto_declare=False)
+            marker["sent_at"] = float(marker["sent_at"])
+            options = {"queue": marker["queue"], "priority": runtime.priority_of(marker.get("priority", 0))}
+            app.send_task(MARKER, (), marker, producer=self._producer, ignore_result=True, **options)
 
     def reset(self) -> None:
         listener, producer, self._listener, self._producer = self._listener, self._producer, None, None
+        self._next_due = 0  # Another server may count its transactions differently.
         if listener:
             listener.close()
         if producer:

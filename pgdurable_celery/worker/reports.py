@@ -3,51 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 from uuid import UUID
 
-from pgdurable_celery.activities.failures import Abandoned, describe
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph.values import storable_text
 from pgdurable_celery.worker.attempts import Attempt
 from pgdurable_celery.worker.runtime import Runtime
 
 
-@contextlib.contextmanager
-def _seized(runtime: Runtime, work: UUID, number: int | None) -> Iterator[Attempt | None]:
-    attempt = Attempt.seize(runtime, work, number)
-    try:
-        with contextlib.suppress(Abandoned):
-            yield attempt
-    finally:
-        if attempt:
+def record(
+    runtime: Runtime, task_id: UUID, number: int | None, ended: object, *, is_followed: bool = False
+) -> Attempt | None:
+    """`ended` is the task's result, or its error. Returns the attempt, unless that was over already."""
+    if attempt := Attempt.seize(runtime, task_id, number):
+        attempt.is_followed = is_followed
+        try:
+            attempt.end(ended) if isinstance(ended, BaseException | NodeError) else attempt.succeed(ended)
+        except BadValue as error:
+            attempt.end(error)
+        finally:
             attempt.close()
-
-
-def record_success(runtime: Runtime, work: UUID, number: int, result: object) -> None:
-    with _seized(runtime, work, number) as attempt:
-        if attempt:
-            try:
-                attempt.succeed(result)
-            except BadValue as error:
-                attempt.fail(describe(error, attempt.call), may_retry=False)
-
-
-def record_failure(
-    runtime: Runtime,
-    work: UUID,
-    number: int | None,
-    error: NodeError | BaseException,
-    *,
-    may_retry: bool = True,
-) -> str | None:
-    """Returns the run's id, if this ended a node of one."""
-    with _seized(runtime, work, number) as attempt:
-        if attempt:
-            described = error if isinstance(error, NodeError) else describe(error, attempt.call)
-            return attempt.call.run if attempt.fail(described, may_retry=may_retry) is None else None
-    return None
+    return attempt
 
 
 def failure_of(runtime: Runtime, task_id: str) -> NodeError:

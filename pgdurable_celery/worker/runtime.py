@@ -21,6 +21,10 @@ from pgdurable_celery import engine
 from pgdurable_celery.errors import DatabaseUnavailable
 from pgdurable_celery.settings import Settings
 from pgdurable_celery.store.connections import Database
+from pgdurable_celery.store.work import Slot
+from pgdurable_celery.worker.events import Announcer
+from pgdurable_celery.worker.internals import ChildLimits
+from pgdurable_celery.worker.time_limits import Board
 from pgdurable_celery.worker.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -30,7 +34,6 @@ T = TypeVar("T")
 SQL_TASK = "pgdurable.sql"
 HTTP_TASK = "pgdurable.http"
 COORDINATOR = "pgdurable.coordinator"
-LANE = "pgdurable.lane"
 REPORT = "pgdurable.report"
 REPORT_FAILURE = "pgdurable.report_failure"
 MARKER = "pgdurable.marker"
@@ -43,6 +46,8 @@ STATUS_WRITE_WAIT = 1.0
 #: What may pass by itself: an outage, a lock that is held, a deadlock, a cancelled query.
 TRANSIENT = (DatabaseUnavailable, psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction)
 
+#: After so many nodes of runs under way, a process takes one of a new run.
+NEW_RUNS_TURN = 8
 _FLEET_CACHE_SECONDS = 2
 
 
@@ -51,7 +56,10 @@ class Profile(Struct, frozen=True):
 
     queues: frozenset[str] = frozenset()
     rate_limited: frozenset[str] = frozenset()
-    has_time_limit: bool = False
+    #: Soft and hard, or 0 for none.
+    time_limits: tuple[float, float] = (0, 0)
+    #: A limit on a node in a slot's loop is kept, or else is one that its pool ignores.
+    times_slots: bool = False
     sends_events: bool = False
     slots: int = 0
     #: Its broker's address and the engine's queue there, which the workers of one fleet share.
@@ -69,10 +77,13 @@ class Runtime:
         self.app = app
         self.settings = settings
         self._database = database
-        #: The named arguments that tell the engine's functions which runs this worker may touch.
-        self.reach: dict[str, Any] = {"namespace": settings.namespace, "level": engine.LEVEL}
         #: Advances a run, and runs none of its nodes here.
-        self.advance: Callable[[str], None]
+        self.advance: Callable[[str], object]
+        self.announcer = Announcer(app)
+        self.flush_events = self.announcer.flush
+        self.board = Board()
+        self.child_limits: ChildLimits | None = None
+        self.nodes_since_new = 0
         self._watchdogs: dict[int, Watchdog] = {}
         self._fleet: dict[tuple[object, ...], tuple[float, Any]] = {}
 
@@ -92,9 +103,44 @@ class Runtime:
     @property
     def watchdog(self) -> Watchdog:
         pid = os.getpid()
-        return self._watchdogs.get(pid) or self._watchdogs.setdefault(
-            pid, Watchdog(self.database, self.settings)
+        return self._watchdogs.get(pid) or self._watchdogs.setdefault(pid, Watchdog(self.database))
+
+    def new_slot(self, *, takes: bool = False) -> Slot:
+        """With `takes`, it can be given whatever is first in order."""
+        queues = self.profile().queues if takes else frozenset()
+        is_turn = self.nodes_since_new >= NEW_RUNS_TURN
+        return Slot(self.worker_id, os.getpid(), self.settings.namespace, engine.LEVEL, queues, is_turn)
+
+    def claiming(self, ask: Callable[[Slot], T], *, takes: bool = False) -> tuple[T, Slot]:
+        """Ask for something that may grant a claim, under a new token for each try."""
+
+        def once() -> tuple[T, Slot]:
+            slot = self.new_slot(takes=takes)
+            with self.watchdog.claiming(slot.token):
+                return ask(slot), slot
+
+        return write_status(once)
+
+    def rank_of(self, priority: int | None) -> int:
+        """A Celery priority's place in the order: 0 for the app's default, and lower for a more urgent one."""
+        return (
+            0
+            if priority is None
+            else self._direction * (min(max(int(priority), 0), 255) - self._default_priority)
         )
+
+    def priority_of(self, rank: int) -> int:
+        return self._default_priority + self._direction * rank
+
+    @functools.cached_property
+    def _default_priority(self) -> int:
+        return int(self.app.conf.task_default_priority or 0)
+
+    @functools.cached_property
+    def _direction(self) -> int:
+        """Redis puts lower priorities first, and RabbitMQ higher ones."""
+        connection: Any = self.app.connection_for_write()
+        return 1 if connection.transport.driver_type == "redis" else -1
 
     def wait_for_outcomes(self) -> None:
         """Until those that this process has kept are written."""
@@ -119,10 +165,6 @@ class Runtime:
         return is_served_here or bool(
             self._ask_fleet("_is_served", task, queue, namespace=self.settings.namespace)
         )
-
-    def fleet_slots(self) -> int:
-        """How many of the engine's own tasks can run at once."""
-        return int(self._ask_fleet("_fleet_slots", self.queue, namespace=self.settings.namespace) or 1)
 
     def _ask_fleet(self, *call: Any, **named: Any) -> Any:
         expires_at, answer = self._fleet.get(call, (0, None))

@@ -75,6 +75,7 @@ class Scheduler(Service):
         with self.runtime.database.session() as session:
             if session.has_released_schema():
                 released.refuse_new_features({"graph": envelope})
+                envelope = released.fit_graph(envelope)
             before = session.begin(settings.lease)
             at = session.call("_lock_schedule", name, into=_Position | None, before=before, **ours)
             if at is None:

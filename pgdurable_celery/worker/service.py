@@ -1,10 +1,11 @@
-"""A chore that a worker's main process does again and again, in a thread of its own."""
+"""A chore that a worker's main process does again and again, and the threads that do them."""
 
 from __future__ import annotations
 
 import abc
 import logging
 import threading
+import time
 
 import psycopg
 
@@ -26,7 +27,6 @@ class Service(abc.ABC):
         self.runtime = runtime
         self.stopping = threading.Event()
         self.name = type(self).__name__.lower()
-        self._thread = threading.Thread(target=self._run, name=f"pgdurable-{self.name}", daemon=True)
         self._complaint: str | None = ""
 
     @abc.abstractmethod
@@ -36,33 +36,27 @@ class Service(abc.ABC):
     def reset(self) -> None:  # noqa: B027 - most have nothing to let go of
         """Let go of whatever a failure may have broken."""
 
-    def start(self) -> None:
-        self._thread.start()
-
     def stop(self) -> None:
         self.stopping.set()
 
-    def _run(self) -> None:
-        wait = 0.0
-        while not self.stopping.wait(wait):
-            try:
-                if self._complaint is not None:
-                    self._check_schema()
-                if not self.outlives_schema:
-                    migrations.check_version(self.runtime.database.schema.version)
-                wait = self.step()
-                if self._complaint:
-                    logger.warning("The pgdurable %s is working again", self.name)
-                self._complaint = None
-            except Exception as error:
-                if str(error) != self._complaint:
-                    is_expected = isinstance(error, (DurableError, psycopg.Error, *messages.BROKER_ERRORS))
-                    logger.error(
-                        "The pgdurable %s is waiting: %s", self.name, error, exc_info=not is_expected
-                    )
-                self._complaint, wait = str(error), 1
-                self.reset()
-        self.reset()
+    def take_turn(self) -> float:
+        try:
+            if self._complaint is not None:
+                self._check_schema()
+            if not self.outlives_schema:
+                migrations.check_version(self.runtime.database.schema.version)
+            wait = self.step()
+        except Exception as error:
+            if str(error) != self._complaint:
+                is_expected = isinstance(error, (DurableError, psycopg.Error, *messages.BROKER_ERRORS))
+                logger.error("The pgdurable %s is waiting: %s", self.name, error, exc_info=not is_expected)
+            self._complaint = str(error)
+            self.reset()
+            return 1
+        if self._complaint:
+            logger.warning("The pgdurable %s is working again", self.name)
+        self._complaint = None
+        return wait
 
     def _check_schema(self) -> None:
         with self.runtime.database.session() as session:
@@ -77,3 +71,17 @@ class Service(abc.ABC):
                     f"workers must connect as {owner}, which owns the df schema, or as a member of that role"
                 )
             self.runtime.database.schema.version = session.call("_schema_version")
+
+
+def start(*services: Service) -> None:
+    """They share a thread, which ends when the first of them is stopped."""
+
+    def run() -> None:
+        due = dict.fromkeys(services, 0.0)
+        while not services[0].stopping.wait(min(due.values()) - time.monotonic()):
+            service = min(due, key=due.__getitem__)
+            due[service] = service.take_turn() + time.monotonic()
+        for service in services:
+            service.reset()
+
+    threading.Thread(target=run, name=f"pgdurable-{services[0].name}", daemon=True).start()

@@ -12,16 +12,17 @@ import celery
 from pgdurable_celery.activities import sql
 from pgdurable_celery.engine.calls import HttpCall, SqlCall
 from pgdurable_celery.errors import DurableError
+from pgdurable_celery.store import released
 from pgdurable_celery.worker import guard, reports
 from pgdurable_celery.worker import runtime as names
 from pgdurable_celery.worker.attempts import Attempt
-from pgdurable_celery.worker.coordinator import Coordinator, advance_only, coordinate
-from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
+from pgdurable_celery.worker.coordinator import Coordinator, advance
+from pgdurable_celery.worker.runtime import TRANSIENT, Runtime
 
 
 def register(runtime: Runtime, *, lazy: bool = True) -> None:
     app: Any = runtime.app
-    runtime.advance = functools.partial(advance_only, runtime)
+    runtime.advance = functools.partial(advance, runtime)
 
     def engine_task(name: str, **options: object) -> Callable[[Callable[..., Any]], Any]:
         # Whatever is left unset is inherited from the app. Recovery is PostgreSQL's job, not the broker's.
@@ -46,9 +47,8 @@ def register(runtime: Runtime, *, lazy: bool = True) -> None:
     def sql_node(task: Any, *, run: str, node: str) -> str:
         attempt = _attempt(task, run, node)
         assert isinstance(attempt.call, SqlCall)
-        value, attempt.is_settled = sql.run(attempt.call, attempt)
-        if not attempt.is_settled:
-            attempt.succeed(value)
+        value = sql.run(attempt.call, attempt)
+        attempt.succeed(value)  # Unless it has been recorded with the statement.
         return f"{value.data.get('rows_affected', value.data['row_count'])} row(s)"
 
     @engine_task(names.HTTP_TASK, bind=True)
@@ -61,38 +61,31 @@ def register(runtime: Runtime, *, lazy: bool = True) -> None:
         attempt.succeed(value)
         return f"HTTP {value.data['status']}"
 
-    @engine_task(names.COORDINATOR)
-    def coordinator(*, run: str, is_behind: bool = False) -> None:
-        coordinate(runtime, run, is_behind=is_behind)
+    def coordinator(*, run: str | None = None, **_: object) -> None:
+        Coordinator(runtime).coordinate(run)
 
-    @engine_task(names.LANE)
-    def lane(*, run: str, pooled_by: float | None) -> None:
-        Coordinator(runtime, run).work_through_pool(pooled_by)
+    for name in (names.COORDINATOR, released.LANE_TASK):
+        engine_task(name)(coordinator)
 
     # A report is the only copy of its outcome, so it waits out an outage of the database.
     patient = {"autoretry_for": TRANSIENT, "max_retries": None, "default_retry_delay": 2}
 
     @engine_task(names.REPORT, **patient)
     def report(result: object, *, run: str, work: str, attempt: int) -> None:
-        reports.record_success(runtime, UUID(work), attempt, result)
-        Coordinator(runtime, run).coordinate()
+        reports.record(runtime, UUID(work), attempt, result, is_followed=True)
+        coordinator(run=run)
 
     # With one positional argument, Celery sends an errback as a message instead of calling it in place.
     @engine_task(names.REPORT_FAILURE, **patient)
     def report_failure(task_id: str, *, run: str, work: str, attempt: int) -> None:
-        reports.record_failure(runtime, UUID(work), attempt, reports.failure_of(runtime, task_id))
-        Coordinator(runtime, run).coordinate()
+        reports.record(runtime, UUID(work), attempt, reports.failure_of(runtime, task_id), is_followed=True)
+        coordinator(run=run)
 
     @engine_task(names.MARKER, send_events=False)
-    def marker(*, queue: str, sent_at: float) -> int:
-        lost: int = write_status(
-            lambda: runtime.database.call(
-                "_marker_arrived", queue, sent_at, namespace=runtime.settings.namespace
-            )
-        )
-        if lost:
-            runtime.database.notify()
-        return lost
+    def marker(*, queue: str, sent_at: float, priority: int = 0) -> None:
+        """The main process calls this as the message arrives, so it needs no slot."""
+        ours: dict[str, Any] = {"namespace": runtime.settings.namespace, "priority": priority}
+        runtime.database.call("_marker_arrived", queue, sent_at, **ours)
 
 
 def _attempt(task: Any, run: str, node: str) -> Attempt:

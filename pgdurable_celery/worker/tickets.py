@@ -12,12 +12,14 @@ import msgspec
 from msgspec import Struct
 
 from pgdurable_celery.engine.calls import AnyCall, SqlCall, TaskCall
+from pgdurable_celery.store.work import Work
 from pgdurable_celery.worker.runtime import HTTP_TASK, SQL_TASK, Runtime
 
 HEADER = "pgdurable"
 
 _WORK = """
-SELECT json_build_object('call', payload, 'attempt', attempt, 'is_replaced', is_opaque AND claimed_at IS NOT NULL)
+SELECT json_build_object(
+    'id', id, 'task_id', id, 'call', payload, 'attempt', attempt, 'is_replaced', is_opaque AND claimed_at IS NOT NULL)
 FROM df._due WHERE id = $1 AND kind = 'work'
 """
 
@@ -31,11 +33,18 @@ class Ticket(Struct, frozen=True):
     attempt: int
     queue: str
     idempotency_key: str
-    shares_chord: bool = False
 
     @classmethod
-    def for_call(cls, work: UUID, call: AnyCall, attempt: int, queue: str) -> Ticket:
-        return cls(work, call.run, call.node, attempt, queue, call.idempotency_key)
+    def for_work(cls, work: Work, queue: str) -> Ticket:
+        return cls(
+            work.task_id, work.call.run, work.call.node, work.attempt, queue, work.call.idempotency_key
+        )
+
+    @classmethod
+    def queue_of(cls, request: Any) -> str | None:
+        return (
+            ticket.queue if (ticket := cls.of(request)) else (request.delivery_info or {}).get("routing_key")
+        )
 
     def to_header(self) -> dict[str, Any]:
         header: dict[str, Any] = msgspec.to_builtins(self)
@@ -57,10 +66,8 @@ class Obsolete(Exception):
     """The message was a node's, and that node has ended."""
 
 
-class _Work(Struct):
-    call: AnyCall
-    attempt: int
-    is_replaced: bool
+class _Found(Work, frozen=True):
+    is_replaced: bool = False
 
 
 def recognise(runtime: Runtime, task: str, request: Any) -> Ticket | None:
@@ -71,11 +78,10 @@ def recognise(runtime: Runtime, task: str, request: Any) -> Ticket | None:
     if request.replaced_task_nesting or not is_work_id(request.id, task):
         return None
     with runtime.database.session() as session:
-        work = session.query(_WORK, request.id, into=_Work | None)
+        work = session.query(_WORK, request.id, into=_Found | None)
     if work is None:
         raise Obsolete
-    queue = (request.delivery_info or {}).get("routing_key") or runtime.queue
-    return None if work.is_replaced else Ticket.for_call(UUID(request.id), work.call, work.attempt, queue)
+    return None if work.is_replaced else Ticket.for_work(work, Ticket.queue_of(request) or runtime.queue)
 
 
 def task_of(call: AnyCall) -> str:

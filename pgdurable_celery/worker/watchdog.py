@@ -6,7 +6,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from uuid import UUID
 
@@ -14,14 +14,13 @@ import psycopg
 
 from pgdurable_celery.activities.failures import Abandoned
 from pgdurable_celery.errors import DurableError
-from pgdurable_celery.settings import Settings
 from pgdurable_celery.store.connections import Database, Session
-from pgdurable_celery.worker.offers import Offer
+from pgdurable_celery.store.offers import Offer
 
 logger = logging.getLogger(__name__)
 
-INTERVAL = 0.25
-_OFFER_INTERVAL = 1.0
+#: Two of these and an advance are the most by which statuses lag.
+INTERVAL = 0.2
 _LONGEST_COMMIT = 3600  # It can wait for a synchronous replica.
 
 
@@ -35,8 +34,6 @@ class _Statement:
 
 @dataclass
 class _Disowned:
-    died: bool
-    cause: str | None
     wait: float = INTERVAL
     next_look: float = 0
 
@@ -44,13 +41,12 @@ class _Disowned:
 class Watchdog:
     """Interrupts unwanted statements, offers kept outcomes, gives back claims, and closes idle guest connections."""
 
-    def __init__(self, database: Database, settings: Settings) -> None:
+    def __init__(self, database: Database) -> None:
         self._database = database
-        self._settings = settings
         self._lock = threading.Lock()
         self._statements: dict[UUID, _Statement] = {}
         self._disowned: dict[UUID, _Disowned] = {}
-        self._held_up: dict[UUID, float] = {}
+        self._callbacks: list[Callable[[], None]] = []
         self._offers: list[Offer] = []
         self._next_offers = 0.0
         self._thread = threading.Thread(target=self._run, name="pgdurable-watchdog", daemon=True)
@@ -71,35 +67,33 @@ class Watchdog:
                 raise Abandoned("the statement was interrupted, since its node is no longer wanted")
 
     @contextlib.contextmanager
-    def holding_up(self, work: UUID | None) -> Iterator[None]:
-        """Meanwhile this slot cannot advance from that work's outcome, so a relay gets it if that lasts."""
-        if work:
-            with self._lock:
-                self._start()
-                self._held_up[work] = time.monotonic()
+    def calling(self, callback: Callable[[], None]) -> Iterator[None]:
+        with self._lock:
+            self._start()
+            self._callbacks.append(callback)
         try:
             yield
         finally:
-            if work:
-                self._held_up.pop(work, None)
+            self._callbacks.remove(callback)
 
     @contextlib.contextmanager
-    def claiming(self, token: UUID) -> Iterator[None]:
+    def claiming(self, token: UUID | None) -> Iterator[None]:
         """A claim that raises may have committed, with its answer lost."""
         try:
             yield
         except BaseException:
-            self.disown(token)
+            if token:
+                self.disown(token)
             raise
 
-    def disown(self, token: UUID, *, died: bool = False, cause: str | None = None) -> None:
+    def disown(self, token: UUID) -> None:
         """Give back a claim, if it is held, as soon as the database can be reached.
 
         Its lease would never run out, since the worker is alive.
         """
         with self._lock:
             self._start()
-            self._disowned[token] = _Disowned(died, cause)
+            self._disowned[token] = _Disowned()
 
     def keep(self, offer: Offer) -> None:
         with self._lock:
@@ -121,7 +115,7 @@ class Watchdog:
         while True:
             time.sleep(INTERVAL)
             self._database.close(only_idle_guests=True)
-            for chore in (self._interrupt_unwanted, self._offer, self._give_back, self._leave_to_relay):
+            for chore in (self._interrupt_unwanted, self._offer, self._give_back, *self._callbacks):
                 try:
                     chore()
                 except (DurableError, psycopg.Error) as error:
@@ -129,7 +123,7 @@ class Watchdog:
 
     def _offer(self) -> None:
         if self._next_offers <= time.monotonic():
-            self._next_offers = time.monotonic() + _OFFER_INTERVAL
+            self._next_offers = time.monotonic() + 5 * INTERVAL
             for offer in list(self._offers):
                 if offer.make(self._database):
                     self._offers.remove(offer)
@@ -139,19 +133,11 @@ class Watchdog:
         now = time.monotonic()
         for token, claim in list(self._disowned.items()):
             if claim.next_look <= now:
-                max_deaths = self._settings.max_deaths if claim.died else None
-                was_held = self._database.call("_release", token, max_deaths, cause=claim.cause)
+                was_held = self._database.call("_release", token, None, notify=True)
                 claim.wait *= 2
                 claim.next_look = now + claim.wait
                 if was_held or claim.wait > _LONGEST_COMMIT:
                     del self._disowned[token]
-
-    def _leave_to_relay(self) -> None:
-        for work, since in list(self._held_up.items()):
-            if since < time.monotonic() - INTERVAL:
-                if self._database.call("_leave_to_relay", work):
-                    self._database.notify()
-                self._held_up.pop(work, None)
 
     def _interrupt_unwanted(self) -> None:
         slow = {

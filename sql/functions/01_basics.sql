@@ -53,18 +53,63 @@ RETURN coalesce(nullif(trim(current_setting('pg_durable.namespace', true)), ''),
 CREATE OR REPLACE FUNCTION df._node_id(p_node bigint) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN lpad(to_hex(p_node), 8, '0');
 
+-- A value of over 1 MiB is stored once, or not at all if it is the run's input, and this returns a
+-- reference to it. The reference's "data" is what df.nodes shows.
+CREATE OR REPLACE FUNCTION df._store_value(p_id text, p_value json) RETURNS json LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_digest text := 'input';
+BEGIN
+    IF NOT EXISTS (SELECT FROM df._runs WHERE id = p_id AND input::text = p_value::text) THEN
+        v_digest := encode(sha256(convert_to(p_value::text, 'UTF8')), 'hex');
+        INSERT INTO df._values VALUES (p_id, v_digest, clock_timestamp(), p_value)
+        ON CONFLICT (instance_id, digest) DO UPDATE SET used_at = excluded.used_at;
+    END IF;
+    RETURN json_build_object(
+        'kept', v_digest, 'data', json_build_object('pgdurable_value', v_digest, 'bytes', octet_length(p_value::text)));
+END $$;
+
+CREATE OR REPLACE FUNCTION df._keep(p_id text, p_value json) RETURNS json LANGUAGE sql
+RETURN CASE WHEN octet_length(p_value::text) > 1048576 THEN df._store_value(p_id, p_value) ELSE p_value END;
+
+CREATE OR REPLACE FUNCTION df._read_value(p_id text, p_digest text) RETURNS json LANGUAGE plpgsql STABLE
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+BEGIN
+    RETURN CASE WHEN p_digest = 'input' THEN (SELECT input FROM df._runs WHERE id = p_id)
+                ELSE (SELECT value FROM df._values WHERE (instance_id, digest) = (p_id, p_digest)) END;
+END $$;
+
+-- The value that df._keep was given.
+CREATE OR REPLACE FUNCTION df._whole(p_id text, p_value json) RETURNS json LANGUAGE sql STABLE
+RETURN CASE WHEN starts_with(p_value::text, '{"kept"') THEN df._read_value(p_id, p_value ->> 'kept') ELSE p_value END;
+
+-- The same, for df.nodes.result.
+CREATE OR REPLACE FUNCTION df._whole_result(p_id text, p_result jsonb) RETURNS jsonb LANGUAGE sql STABLE
+RETURN coalesce(
+    CASE WHEN p_result ? 'pgdurable_value' THEN (df._read_value(p_id, p_result ->> 'pgdurable_value') -> 'data')::jsonb END,
+    p_result
+);
+
 -- Deleting an instance, by retention or by hand, deletes all that the engine kept for it.
 CREATE OR REPLACE FUNCTION df._on_instances_deleted() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_ids text[] := ARRAY(SELECT id FROM deleted);
+    v_graphs bigint[];
 BEGIN
     UPDATE df._runs SET ended_at = now(), error = '{"type": "Deleted", "message": "it was deleted"}'
     WHERE id = ANY (v_ids) AND ended_at IS NULL;
     IF FOUND THEN
         PERFORM df._report_to_parents(id) FROM unnest(v_ids) id;
     END IF;
-    DELETE FROM df._runs WHERE id = ANY (v_ids);
+    WITH gone AS (DELETE FROM df._runs WHERE id = ANY (v_ids) RETURNING graph_id)
+    SELECT array_agg(DISTINCT graph_id) INTO v_graphs FROM gone;
+    -- A start that has not committed holds a lock on its graph. One that has is seen by the second statement.
+    v_graphs := ARRAY(SELECT id FROM df._graphs WHERE id = ANY (v_graphs) FOR UPDATE SKIP LOCKED);
+    DELETE FROM df._graphs g
+    WHERE id = ANY (v_graphs) AND (SELECT min(graph_id) FROM df._runs WHERE graph_id = g.id) IS NULL
+      AND current_setting('transaction_isolation') = 'read committed';
+    DELETE FROM df._values WHERE instance_id = ANY (v_ids);
     DELETE FROM df._due WHERE instance_id = ANY (v_ids);
     DELETE FROM df._executions WHERE instance_id = ANY (v_ids);
     DELETE FROM df._bindings WHERE instance_id = ANY (v_ids);

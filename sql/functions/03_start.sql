@@ -7,11 +7,12 @@ RETURN current_setting('df.in_workflow', true) IS NOT DISTINCT FROM 'true';
 -- Make an advance of the run due. Notifying commits go one at a time across the whole server, so a
 -- step's never does: its worker notifies afterwards.
 CREATE OR REPLACE FUNCTION df._wake(
-    p_id text, p_kind text DEFAULT 'wake', p_payload json DEFAULT NULL, p_due uuid DEFAULT gen_random_uuid()
+    p_id text, p_kind text DEFAULT 'wake', p_payload json DEFAULT NULL, p_due uuid DEFAULT gen_random_uuid(),
+    p_line df._line DEFAULT 'advance'
 ) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    INSERT INTO df._due (id, instance_id, namespace, kind, payload, due_at)
-    SELECT p_due, id, namespace, p_kind, p_payload, clock_timestamp() FROM df._runs WHERE id = p_id;
+    INSERT INTO df._due (id, instance_id, namespace, kind, state, line, payload)
+    SELECT p_due, id, namespace, p_kind, 'ready', p_line, p_payload FROM df._runs WHERE id = p_id;
     IF df._in_workflow() THEN
         PERFORM set_config('df.woke', 'true', true);
     ELSE
@@ -31,6 +32,20 @@ BEGIN
             USING ERRCODE = 'invalid_parameter_value', HINT = 'It counts all attempts, so 1 means no retry.';
     END IF;
     RETURN v_setting::integer;
+END $$;
+
+-- Find a graph, or check it and store it.
+CREATE OR REPLACE FUNCTION df._store_graph(p_graph jsonb, OUT id bigint, OUT has_undo boolean)
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_digest bytea := sha256(convert_to(p_graph::text, 'UTF8'));
+BEGIN
+    SELECT g.id, g.has_undo INTO id, has_undo FROM df._graphs g WHERE digest = v_digest LIMIT 1 FOR KEY SHARE SKIP LOCKED;
+    IF NOT FOUND THEN
+        INSERT INTO df._graphs AS g (digest, has_undo, graph, nodes)
+        SELECT v_digest, bool_or(node_type = 'COMPENSATE'), p_graph, jsonb_agg(jsonb_strip_nulls(to_jsonb(n)))
+        FROM df._flatten(p_graph) n RETURNING g.id, g.has_undo INTO id, has_undo;
+    END IF;
 END $$;
 
 CREATE OR REPLACE FUNCTION df._before_start() RETURNS trigger
@@ -65,7 +80,7 @@ BEGIN
     END LOOP;
     NEW.attempts := coalesce(NEW.attempts, df._default_attempts());
     NEW.vars := (SELECT jsonb_object_agg(name, value) FROM df.vars WHERE owner = NEW.submitted_by AND value IS NOT NULL);
-    NEW.has_undo := NEW.graph @? 'strict $.**.node_type ? (@ == "COMPENSATE")' IS TRUE;
+    SELECT id, has_undo, NULL INTO NEW.graph_id, NEW.has_undo, NEW.graph FROM df._store_graph(NEW.graph);
     IF NEW.trace IS NULL OR length(NEW.trace) <> 55 THEN  -- Its nodes then share a trace with no root.
         NEW.trace := format('00-%s-%s-01', replace(gen_random_uuid()::text, '-', ''), repeat(NEW.id, 2));
     END IF;
@@ -75,7 +90,10 @@ END $$;
 
 CREATE OR REPLACE FUNCTION df._after_start() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    v_graph record;
 BEGIN
+    SELECT nodes, is_plain INTO STRICT v_graph FROM df._graphs WHERE id = NEW.graph_id;
     -- At the commit they would be planned without this function's settings.
     SET CONSTRAINTS df.instances_root_node_same_instance_fkey, df.nodes_instance_identity_fkey,
         df.nodes_left_node_same_instance_fkey, df.nodes_right_node_same_instance_fkey IMMEDIATE;
@@ -85,10 +103,10 @@ BEGIN
     )
     INSERT INTO df.nodes (id, instance_id, node_type, query, result_name, left_node, right_node, submitted_by, database)
     SELECT id, NEW.id, node_type, query, result_name, left_node, right_node, NEW.submitted_by, NEW.database
-    FROM df._flatten(NEW.graph);
+    FROM jsonb_to_recordset(v_graph.nodes) n(id text, node_type text, query text, result_name text, left_node text, right_node text);
     SET CONSTRAINTS df.instances_root_node_same_instance_fkey, df.nodes_instance_identity_fkey,
         df.nodes_left_node_same_instance_fkey, df.nodes_right_node_same_instance_fkey DEFERRED;
-    PERFORM df._wake(NEW.id);
+    PERFORM df._wake(NEW.id, p_line => CASE WHEN v_graph.is_plain THEN 'new' ELSE 'unsorted' END::df._line);
     RETURN NULL;
 END $$;
 

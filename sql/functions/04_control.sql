@@ -109,8 +109,7 @@ LANGUAGE sql STRICT SET search_path = pg_catalog, pg_temp AS $$
     SELECT format('Instance %s cancelled: %s', instance_id, reason);
 $$;
 
--- Move a failed run, with all it has done, into the next generation. The coordinator then walks
--- the graph again and passes over what had completed.
+-- Make a failed run live again. Its next advance carries what it had done into a new generation.
 CREATE OR REPLACE FUNCTION df._resume(p_id text, p_handle uuid, p_value json) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -129,16 +128,7 @@ BEGIN
     UPDATE df.instances SET status = 'running', updated_at = now() WHERE id = p_id;
     UPDATE df._runs SET version = version + 1, resumes = resumes + 1, error = NULL, ended_at = NULL WHERE id = p_id;
     DELETE FROM df._due WHERE instance_id = p_id;
-    UPDATE df._bindings SET generation[1] = generation[1] + 1 WHERE instance_id = p_id AND generation <> '{}';
-    UPDATE df._executions
-    SET generation[1] = generation[1] + 1,
-        stamp = format('%s::%s%s', p_id, generation[1] + 1, substring(stamp FROM '^[^:]+::\d+(.*)$')),
-        status = CASE WHEN node = 1 THEN 'running' ELSE status END
-    WHERE instance_id = p_id;
-    PERFORM df._show(ARRAY(SELECT e FROM df._executions e WHERE instance_id = p_id));
-    -- Not terminal any more, or the fence would refuse to let them run again.
-    UPDATE df._executions SET status = 'pending' WHERE instance_id = p_id AND status <> 'completed';
-    PERFORM df._wake(p_id, 'resume', json_build_object('value', p_value, 'error', v_run.error));
+    PERFORM df._wake(p_id, 'resume', json_build_object('value', p_value, 'error', v_run.error, 'carries', true));
 END $$;
 
 CREATE OR REPLACE FUNCTION df.resume(instance_id text, result jsonb DEFAULT NULL) RETURNS text

@@ -1,31 +1,27 @@
 -- Saving an advance.
 --
--- This runs at every step, where starting a statement costs more than its rows do. So there are few
--- of them, and a function is called by assignment, which starts none, rather than by PERFORM.
+-- Starting a statement costs more than its rows do. So there are few of them, and a function is called
+-- by assignment, which starts none, rather than by PERFORM.
 
 -- Copy executions to df.nodes, and say how many. A node inside a map shows its highest item. The
 -- join has no "=", which leaves the planner no way but a lookup for each execution.
--- A row that would not change is left alone, as a branch's is once its own record has shown it.
--- A failure can change: a resume restamps the old one, and the node may fail anew at once.
+-- A resume makes a failed execution pending, and it still shows as failed until it runs again.
 CREATE OR REPLACE FUNCTION df._show(p_executions df._executions[]) RETURNS integer LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 BEGIN
     UPDATE df.nodes n
-    SET status = e.status, result = df._shown_result(e), updated_at = clock_timestamp(),
-        error = CASE WHEN e.status = 'failed' THEN e.error ->> 'message' END,
+    SET status = CASE WHEN e.error IS NULL THEN e.status ELSE 'failed' END, result = df._shown_result(e),
+        updated_at = clock_timestamp(), error = e.error ->> 'message',
         status_details = jsonb_build_object('execution_id', e.stamp)
     FROM unnest(p_executions) e
     WHERE n.instance_id = ANY (ARRAY[e.instance_id]) AND n.id BETWEEN df._node_id(e.node) AND df._node_id(e.node)
-      AND (n.status <> e.status OR e.status = 'failed' OR n.status_details ->> 'execution_id' IS DISTINCT FROM e.stamp)
+      AND (n.status <> e.status OR e.error IS NOT NULL OR n.status_details ->> 'execution_id' IS DISTINCT FROM e.stamp)
       AND (e.item = '{}' OR df._is_last_item(e.instance_id, e.node, e.item));
     RETURN coalesce(cardinality(p_executions), 0);
 END $$;
 
 CREATE OR REPLACE FUNCTION df._shown_result(p_execution df._executions) RETURNS jsonb LANGUAGE sql IMMUTABLE
-RETURN CASE p_execution.status
-    WHEN 'completed' THEN (p_execution.value -> 'data')::jsonb
-    WHEN 'failed' THEN (p_execution.error -> 'message')::jsonb
-END;
+RETURN coalesce(p_execution.error -> 'message', p_execution.value -> 'data')::jsonb;
 
 CREATE OR REPLACE FUNCTION df._is_last_item(p_id text, p_node integer, p_item integer[]) RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -35,23 +31,27 @@ END $$;
 
 -- The fence: a write from an older generation is dropped, and within a generation a terminal
 -- status stays. Returns how many writes passed.
-CREATE OR REPLACE FUNCTION df._write_executions(p_id text, p_executions json) RETURNS integer LANGUAGE plpgsql STRICT
-SET search_path = pg_catalog, pg_temp AS $$
+--
+-- With p_is_last the run has completed, and will not read these again. Most are then only shown.
+CREATE OR REPLACE FUNCTION df._write_executions(p_id text, p_executions json, p_is_last boolean DEFAULT false) RETURNS integer
+LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_written df._executions[];
 BEGIN
-    WITH written AS (
-        INSERT INTO df._executions AS stored
-        SELECT p_id, node, item, generation, stamp, status, value, error, coalesce(progress, '{}')
+    WITH given AS MATERIALIZED (
+        SELECT (p_id, node, item, generation, stamp, status, df._keep(p_id, value), error, coalesce(progress, '{}'))::df._executions AS e,
+               NOT p_is_last OR item <> '{}' OR progress::text <> '{}' OR node = 1 AND generation[1] > 1 AS is_stored
         FROM json_populate_recordset(NULL::df._executions, p_executions)
+    ), written AS (
+        INSERT INTO df._executions AS stored SELECT (e).* FROM given WHERE is_stored
         ON CONFLICT (instance_id, node, item) DO UPDATE
         SET (generation, stamp, status, value, error, progress) =
             (excluded.generation, excluded.stamp, excluded.status, excluded.value, excluded.error, excluded.progress)
         WHERE excluded.generation > stored.generation
            OR excluded.generation = stored.generation AND stored.status IN ('pending', 'running')
-        RETURNING stored AS execution
+        RETURNING stored AS e
     )
-    SELECT array_agg(execution) INTO v_written FROM written;
+    SELECT array_agg(e) INTO v_written FROM (TABLE written UNION ALL SELECT e FROM given WHERE is_stored IS NOT TRUE) shown;
     RETURN df._show(v_written);
 END $$;
 
@@ -76,14 +76,15 @@ BEGIN
         DELETE FROM df._due v WHERE id = ANY (ARRAY(
             SELECT d.id FROM df._members(p_subtrees) m, LATERAL (
                 SELECT id FROM df._due
-                WHERE instance_id = p_id AND node = m.node AND item BETWEEN m.first_item AND m.last_item OFFSET 0
+                WHERE instance_id = p_id AND anchor = m.node AND item BETWEEN m.first_item AND m.last_item OFFSET 0
             ) d
         ))
         -- A statement is rolled back, but a task or a request that has begun takes effect all the same.
-        RETURNING kind, child_id, CASE WHEN token IS NOT NULL AND payload ->> 'type' <> 'SqlCall' THEN df._log_attempt(
-            v, '{"type": "Abandoned", "message": "the run went on, or ended, without its outcome"}', true) END
+        RETURNING kind, last_node, child_id, CASE WHEN state = 'claimed' AND payload ->> 'type' <> 'SqlCall' THEN df._log(
+            v, clock_timestamp(), NULL, '{"type": "Abandoned", "message": "the run went on, or ended, without its outcome"}',
+            true, NULL) END
     )
-    SELECT bool_or(kind = 'outcome'), array_agg(child_id) FILTER (WHERE child_id IS NOT NULL)
+    SELECT bool_or(kind = 'outcome' OR last_node IS NOT NULL), array_agg(child_id) FILTER (WHERE child_id IS NOT NULL)
     INTO v_overtaken, v_children FROM voided;
     IF v_overtaken THEN
         RAISE SQLSTATE 'DF004' USING MESSAGE = 'an outcome has overtaken this advance, which will be redone';
@@ -108,10 +109,10 @@ END $$;
 CREATE OR REPLACE FUNCTION df._report_to_parents(p_id text) RETURNS void LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    INSERT INTO df._due (instance_id, namespace, kind, node, item, generation, race, payload, due_at)
-    SELECT d.instance_id, d.namespace, 'outcome', d.node, d.item, d.generation, d.race,
-           json_build_object('value', r.result, 'error', r.error, 'child', p_id, 'link', d.id), clock_timestamp()
-    FROM df._due d, (SELECT result, error, ended_at FROM df._runs WHERE id = p_id OFFSET 0) r
+    INSERT INTO df._due (instance_id, namespace, kind, state, anchor, node, item, generation, race, payload, size)
+    SELECT d.instance_id, d.namespace, 'outcome', 'ready', d.node, d.node, d.item, d.generation, d.race,
+           json_build_object('value', r.result, 'error', r.error, 'child', p_id, 'link', d.id), coalesce(octet_length(r.result::text), 0)
+    FROM df._due d, (SELECT df._whole(id, result) AS result, error, ended_at FROM df._runs WHERE id = p_id OFFSET 0) r
     WHERE d.child_id = p_id AND r.ended_at IS NOT NULL;
     IF FOUND THEN
         PERFORM set_config('df.woke', 'true', true);
@@ -148,6 +149,7 @@ BEGIN
     );
     IF v_child.created THEN
         UPDATE df._runs SET parent_id = p_parent, vars = v_parent.vars WHERE id = v_child.id;
+        UPDATE df._due SET line = 'under way' WHERE instance_id = v_child.id;  -- It is no new run, but part of one.
     ELSE
         -- Either the run ends after this commit and sees the link, or it has ended and is seen here.
         PERFORM FROM df.instances WHERE id = v_child.id FOR SHARE;
@@ -158,7 +160,7 @@ BEGIN
     UPDATE df._due SET child_id = v_child.id WHERE id = p_due;
     PERFORM df._report_to_parents(v_child.id);
 EXCEPTION WHEN raise_exception OR data_exception OR insufficient_privilege OR SQLSTATE 'DF001' THEN
-    UPDATE df._due SET kind = 'outcome', due_at = clock_timestamp(), payload = json_build_object(
+    UPDATE df._due SET kind = 'outcome', state = 'ready', payload = json_build_object(
         'error', json_build_object('type', 'GraphError', 'message', SQLERRM, 'sqlstate', SQLSTATE)
     ) WHERE id = p_due;
 END $$;
@@ -167,8 +169,9 @@ CREATE OR REPLACE FUNCTION df._end_run(p_id text, p_end json) RETURNS void LANGU
 SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     UPDATE df._runs
-    SET (result, error, undo_failed, ended_at) = (SELECT value, error, coalesce(undo_failed, false), clock_timestamp()
-                                                  FROM json_to_record(p_end) e(value json, error json, undo_failed boolean))
+    SET (result, error, undo_failed, ended_at) = (
+        SELECT df._keep(p_id, value), error, coalesce(undo_failed, false), clock_timestamp()
+        FROM json_to_record(p_end) e(value json, error json, undo_failed boolean))
     WHERE id = p_id;
     UPDATE df.instances
     SET status = p_end ->> 'status', updated_at = clock_timestamp(),
@@ -178,92 +181,94 @@ BEGIN
     PERFORM df._report_to_parents(p_id);
 END $$;
 
--- What any advance may write; arguments with nothing to say are NULL. Returns whether some run
--- has become due, which the relays should hear of.
-CREATE OR REPLACE FUNCTION df._write_advance(
-    p_id text, p_cleared json, p_pruned json, p_executions json, p_bindings json, p_due json, p_end json
-) RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    v_count integer;
+-- Delete the steps of a loop's old iterations, and the large values that only they used.
+CREATE OR REPLACE FUNCTION df._prune(p_id text, p_subtrees json) RETURNS void LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    IF p_due IS NOT NULL THEN
-        -- Every marker overtakes a pool, so that is given longer, and 5 ms more for each node ahead.
-        INSERT INTO df._due (
-            id, instance_id, namespace, kind, node, item, generation, stamp, payload, signal, due_at, queue, lost_at,
-            pooled_at, deadline, is_undo, race, is_opaque, opaque_queue, ready_at, token, worker, pid, claimed_at
-        )
-        SELECT id, p_id, (SELECT namespace FROM df._runs WHERE id = p_id),
-               kind, node, item, generation, stamp, payload, signal, to_timestamp(due_at), queue,
-               CASE WHEN pooled_at IS NULL THEN df._lost_at(0) ELSE df._lost_at(2, 0.005 * ordinality) END,
-               to_timestamp(pooled_at), to_timestamp(deadline), is_undo IS TRUE, race,
-               opaque_queue IS NOT NULL, opaque_queue,
-               coalesce(to_timestamp(ready_at), least(to_timestamp(pooled_at), clock_timestamp())),
-               token, worker, pid, CASE WHEN token IS NOT NULL THEN clock_timestamp() END
-        FROM ROWS FROM (json_to_recordset(p_due) AS (
-            id uuid, kind text, node integer, item integer[], generation bigint[], stamp text, payload json, signal text,
-            due_at float8, queue text, pooled_at float8, deadline float8, is_undo boolean, race integer[],
-            opaque_queue text, ready_at float8, token uuid, worker uuid, pid integer
-        )) WITH ORDINALITY r;
-    END IF;
-    IF p_cleared IS NOT NULL THEN
-        PERFORM df._clear(p_id, p_cleared);
-    END IF;
-    IF p_pruned IS NOT NULL THEN
-        DELETE FROM df._attempts WHERE ctid = ANY (ARRAY(
-            SELECT a.ctid FROM df._members(p_pruned) m, LATERAL (
-                SELECT ctid FROM df._attempts
-                WHERE instance_id = p_id AND node = m.node AND item BETWEEN m.first_item AND m.last_item
-                  AND generation >= m.since AND generation < m.before OFFSET 0
-            ) a
-        ));
-    END IF;
-    v_count := df._write_executions(p_id, p_executions);
-    IF p_bindings IS NOT NULL THEN
-        INSERT INTO df._bindings
-        SELECT p_id, node, item, name, generation, value FROM json_populate_recordset(NULL::df._bindings, p_bindings)
-        ON CONFLICT (instance_id, node, item, name) DO UPDATE SET generation = excluded.generation, value = excluded.value;
-    END IF;
-    IF p_end IS NOT NULL THEN
-        PERFORM df._end_run(p_id, p_end);
-    END IF;
-    RETURN current_setting('df.woke', true) IS NOT DISTINCT FROM 'true';
+    DELETE FROM df._attempts WHERE ctid = ANY (ARRAY(
+        SELECT a.ctid FROM df._members(p_subtrees) m, LATERAL (
+            SELECT ctid FROM df._attempts
+            WHERE instance_id = p_id AND node = m.node AND item BETWEEN m.first_item AND m.last_item
+              AND generation >= m.since AND generation < m.before OFFSET 0
+        ) a
+    ));
+    -- A step that uses a value again changes its used_at, so this passes over it even if that commits meanwhile.
+    DELETE FROM df._values v USING (
+        SELECT digest, used_at FROM df._values WHERE instance_id = p_id AND digest <> ALL (ARRAY(
+            SELECT value ->> 'kept' FROM (
+                SELECT value FROM df._attempts WHERE instance_id = p_id
+                UNION ALL SELECT value FROM df._executions WHERE instance_id = p_id
+                UNION ALL SELECT value FROM df._bindings WHERE instance_id = p_id
+            ) used WHERE starts_with(value::text, '{"kept"')
+        )) OFFSET 0
+    ) unused
+    WHERE (v.instance_id, v.digest, v.used_at) = (p_id, unused.digest, unused.used_at);
 END $$;
 
--- Save one advance of a locked run. Returns as above.
--- p_resent is work that is sent again, by id, and keeps its counts. p_children are runs to start, by the
--- id of the due row that waits for each.
+-- Save one advance of a locked run; arguments with nothing to say are NULL. Returns whether some other run
+-- has become due, which the relays should hear of.
+--
+-- p_children are runs to start, by the id of the due row that waits for each. p_is_plain is for the first advance.
 CREATE OR REPLACE FUNCTION df._save(
-    p_id text, p_consumed uuid[], p_abandoned json, p_resent jsonb, p_children json, p_progress json,
-    p_cleared json, p_pruned json, p_executions json, p_bindings json, p_due json, p_end json
+    p_id text, p_consumed uuid[], p_abandoned json, p_children json, p_progress json, p_cleared json, p_pruned json,
+    p_executions json, p_bindings json, p_due json, p_end json, p_is_plain boolean DEFAULT NULL
 ) RETURNS boolean LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    v_version bigint;
-    v_woke boolean;
+    v_run record;
+    v_now timestamptz := clock_timestamp();
+    v_count integer;
 BEGIN
     SET LOCAL df.in_workflow = true;
     UPDATE df._runs SET version = version + 1, progress = coalesce(p_progress, progress)
-    WHERE id = p_id RETURNING version INTO v_version;
-    IF v_version = 1 THEN
-        UPDATE df.instances SET status = 'running', updated_at = clock_timestamp() WHERE id = p_id AND status = 'pending';
+    WHERE id = p_id RETURNING version, handle, namespace, graph_id INTO v_run;
+    IF v_run.version = 1 AND p_end IS NULL THEN
+        UPDATE df.instances SET status = 'running', updated_at = v_now WHERE id = p_id AND status = 'pending';
     END IF;
-    DELETE FROM df._due WHERE id = ANY (p_consumed);
+    IF p_is_plain IS NOT NULL THEN
+        UPDATE df._graphs SET is_plain = p_is_plain WHERE id = (
+            SELECT id FROM df._graphs WHERE id = v_run.graph_id AND (is_plain IS NULL OR is_plain > p_is_plain)
+            FOR NO KEY UPDATE SKIP LOCKED
+        );
+    END IF;
+    DELETE FROM df._due WHERE id = ANY (p_consumed || v_run.handle);
     IF p_abandoned IS NOT NULL THEN
         PERFORM df._abandon(p_id, p_abandoned);
     END IF;
-    IF p_resent IS NOT NULL THEN
-        UPDATE df._due d
-        SET (due_at, queue, lost_at, pooled_at, is_opaque, opaque_queue, token, worker, pid, claimed_at) = (
-            SELECT to_timestamp(r.due_at), r.queue, df._lost_at(d.sends), NULL::timestamptz, r.opaque_queue IS NOT NULL,
-                   r.opaque_queue, r.token, r.worker, r.pid, CASE WHEN r.token IS NOT NULL THEN clock_timestamp() END
-            FROM jsonb_to_record(p_resent -> d.id::text)
-                r(due_at float8, queue text, opaque_queue text, token uuid, worker uuid, pid integer))
-        WHERE id = ANY (ARRAY(SELECT jsonb_object_keys(p_resent)::uuid));
+    IF p_due IS NOT NULL THEN
+        INSERT INTO df._due (
+            id, instance_id, namespace, kind, state, ready_at, due_at, queue, line, priority, anchor, item, race, deadline,
+            is_undo, signal, task_id, node, generation, stamp, payload
+        )
+        SELECT id, p_id, v_run.namespace, kind, CASE WHEN kind = 'work' AND due_at IS NULL THEN 'ready' ELSE 'waiting' END,
+               to_timestamp(ready_at), to_timestamp(due_at), coalesce(queue, ''), coalesce(line, 'advance'), coalesce(priority, 0),
+               node, item, race, to_timestamp(deadline), is_undo IS TRUE, signal, CASE WHEN kind = 'work' THEN id END,
+               node, generation, stamp, payload
+        FROM json_to_recordset(p_due) r(
+            id uuid, kind text, ready_at float8, due_at float8, queue text, line df._line, priority smallint, node integer,
+            item integer[], race integer[], deadline float8, is_undo boolean, signal text, generation bigint[], stamp text,
+            payload json
+        );
     END IF;
-    v_woke := df._write_advance(p_id, p_cleared, p_pruned, p_executions, p_bindings, p_due, p_end);
+    IF p_cleared IS NOT NULL THEN
+        PERFORM df._clear(p_id, p_cleared);
+    END IF;
+    v_count := df._write_executions(p_id, p_executions, p_end ->> 'status' IS NOT DISTINCT FROM 'completed');
+    IF p_bindings IS NOT NULL THEN
+        INSERT INTO df._bindings
+        SELECT p_id, node, item, name, generation, df._keep(p_id, value)
+        FROM json_populate_recordset(NULL::df._bindings, p_bindings)
+        ON CONFLICT (instance_id, node, item, name) DO UPDATE SET generation = excluded.generation, value = excluded.value;
+    END IF;
+    IF p_pruned IS NOT NULL THEN
+        PERFORM df._prune(p_id, p_pruned);
+    END IF;
+    IF p_end IS NOT NULL THEN
+        PERFORM df._end_run(p_id, p_end);
+    END IF;
     IF p_children IS NOT NULL THEN
         PERFORM df._start_child(p_id, key::uuid, value) FROM json_each(p_children);
     END IF;
-    RETURN v_woke OR p_children IS NOT NULL;
+    RETURN p_children IS NOT NULL OR current_setting('df.woke', true) IS NOT DISTINCT FROM 'true';
 END $$;

@@ -1,239 +1,211 @@
--- What a node's task calls: claim an attempt, then record how it ended. Only the token of the
--- claim can record, so a late message or a worker that lost its lease changes nothing.
+-- Handing out work: one order in which slots take it, and one gate that every attempt passes.
 
--- Whether a run still wants some work. A statement that cancels its own run is let through, since
--- refusing it would roll the cancel back too.
-CREATE OR REPLACE FUNCTION df._is_wanted(p_due df._due) RETURNS boolean LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_generic_plan AS $$
+-- Whether a run still wants some work.
+CREATE OR REPLACE FUNCTION df._is_wanted(p_due df._due, p_run df._runs) RETURNS boolean LANGUAGE sql
+RETURN (p_run.cancel_reason IS NULL OR p_due.is_undo AND p_run.has_undo) AND coalesce(p_due.deadline > clock_timestamp(), true);
+
+-- Hold off a cancel until this transaction ends. False if one is about to commit.
+CREATE OR REPLACE FUNCTION df._pin_run(p_id text) RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM FROM df._runs WHERE id = p_due.instance_id
-        AND (cancel_reason IS NULL OR p_due.is_undo AND has_undo
-             OR p_due.token IS NOT NULL AND cancelled_by = pg_current_xact_id_if_assigned());
-    RETURN FOUND AND coalesce(p_due.deadline > clock_timestamp(), true);
+    PERFORM FROM df.instances WHERE id = p_id FOR KEY SHARE SKIP LOCKED;
+    RETURN FOUND;
+END $$;
+
+-- The gate. If the work may start, this claims it for the slot. p_due is its locked row as that is to be.
+CREATE OR REPLACE FUNCTION df._gate(p_due df._due, p_slot df._slot) RETURNS boolean LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NOT df._pin_run(p_due.instance_id) THEN
+        RETURN false;
+    END IF;
+    UPDATE df._due
+    SET state = 'claimed', token = p_slot.token, worker = p_slot.worker, pid = p_slot.pid, claimed_at = clock_timestamp(),
+        due_at = NULL, lost_at = NULL, is_opaque = false, kind = 'work', queue = p_due.queue, line = p_due.line,
+        priority = p_due.priority, anchor = p_due.anchor, item = p_due.item, task_id = p_due.task_id, node = p_due.node,
+        generation = p_due.generation, stamp = p_due.stamp, payload = p_due.payload, attempt = p_due.attempt,
+        retries = p_due.retries, deaths = p_due.deaths, sends = p_due.sends, last_node = p_due.last_node,
+        last_at = p_due.last_at, size = p_due.size
+    WHERE id = p_due.id
+      AND (SELECT df._is_wanted(p_due, r) AND r.level <= p_slot.level FROM df._runs r WHERE r.id = p_due.instance_id);
+    RETURN FOUND;
+END $$;
+
+CREATE OR REPLACE FUNCTION df._work_json(p_due df._due) RETURNS json LANGUAGE sql STABLE
+RETURN json_build_object(
+    'id', p_due.id, 'task_id', p_due.task_id, 'call', p_due.payload, 'generation', p_due.generation,
+    'attempt', p_due.attempt, 'retries', p_due.retries, 'sends', p_due.sends, 'is_opaque', p_due.is_opaque
+);
+
+-- Take a locked row to the gate. Work that is turned away waits, for the advance that removes it or for another look.
+CREATE OR REPLACE FUNCTION df._grant(p_due df._due, p_slot df._slot) RETURNS json LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF df._gate(p_due, p_slot) THEN
+        RETURN df._work_json(p_due);
+    END IF;
+    UPDATE df._due
+    SET state = 'waiting', due_at = clock_timestamp() + interval '0.5 s', written_by = pg_current_xact_id(),
+        lost_at = NULL, token = NULL, is_opaque = false, level = coalesce((SELECT level FROM df._runs WHERE id = instance_id), level)
+    WHERE id = p_due.id;
+    RETURN NULL;
+END $$;
+
+-- The order. Lock and return the first ready row that a slot may take:
+--
+--   1. an advance of a run under way, which is cheap, and then an undo step;
+--   2. the best priority;
+--   3. runs under way before new ones, except when it is the new ones' turn;
+--   4. the oldest.
+--
+-- An unsorted start may lead to work of any priority, so it goes ahead of all other new runs.
+CREATE OR REPLACE FUNCTION df._first_in_order(p_slot df._slot) RETURNS df._due LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_head record;
+    v_due df._due;
+BEGIN
+    FOR v_head IN
+        SELECT q.name, part.last, head.line
+        FROM unnest(p_slot.queues || ''::text) q(name),
+             (VALUES ('advance'::df._line, 'under way'::df._line), ('unsorted', 'new')) part(first, last),
+             LATERAL (
+                 SELECT line, priority, ready_at FROM df._due
+                 WHERE state = 'ready' AND namespace = p_slot.namespace AND queue = q.name
+                   AND line BETWEEN part.first AND part.last AND level <= p_slot.level
+                 ORDER BY line, priority, ready_at LIMIT 1
+             ) head
+        ORDER BY least(line, 'under way'),
+                 CASE WHEN line <> 'unsorted' THEN priority
+                      WHEN p_slot.favours_new IS NOT TRUE THEN min(priority) FILTER (WHERE line = 'under way') OVER () END NULLS FIRST,
+                 (line = 'under way') = (p_slot.favours_new IS TRUE), line, ready_at
+    LOOP
+        SELECT * INTO v_due FROM df._due
+        WHERE state = 'ready' AND namespace = p_slot.namespace AND queue = v_head.name
+          AND line BETWEEN v_head.line AND v_head.last AND level <= p_slot.level
+        ORDER BY line, priority, ready_at LIMIT 1 FOR UPDATE SKIP LOCKED;
+        EXIT WHEN FOUND;
+    END LOOP;
+    RETURN v_due;
+END $$;
+
+-- Give a slot the next thing to do: {"work": ...} that it has claimed, {"run": ...} to advance, or NULL.
+-- With p_only, nothing is taken unless it is work of that run.
+CREATE OR REPLACE FUNCTION df._take(p_slot json, p_only text DEFAULT NULL) RETURNS json LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    v_slot df._slot := json_populate_record(NULL::df._slot, p_slot);
+    v_due df._due;
+    v_work json;
+BEGIN
+    FOR turned_away IN 0..100 LOOP
+        v_due := df._first_in_order(v_slot);
+        EXIT WHEN v_due.id IS NULL OR p_only IS NOT NULL AND (v_due.instance_id <> p_only OR v_due.kind <> 'work');
+        IF v_due.kind <> 'work' THEN
+            -- The run is locked in another transaction, or this would break the lock order. If the slot dies first,
+            -- the row comes back.
+            UPDATE df._due
+            SET state = 'waiting', due_at = clock_timestamp() + interval '0.5 s' * 2 ^ least(sends, 4), sends = sends + 1,
+                written_by = pg_current_xact_id()
+            WHERE id = v_due.id;
+            RETURN json_build_object('run', v_due.instance_id, 'line', v_due.line);
+        END IF;
+        v_work := df._grant(v_due, v_slot);
+        IF v_work IS NOT NULL THEN
+            RETURN json_build_object('work', v_work, 'line', v_due.line);
+        END IF;
+    END LOOP;
+    RETURN NULL;
+END $$;
+
+-- Claim the work that a message is for. NULL if the message is late, or a duplicate.
+CREATE OR REPLACE FUNCTION df._claim(p_id uuid, p_attempt integer, p_retries integer, p_slot json) RETURNS json LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    v_slot df._slot := json_populate_record(NULL::df._slot, p_slot);
+    v_due df._due;
+BEGIN
+    SELECT * INTO v_due FROM df._due
+    WHERE id = p_id AND kind = 'work' AND state <> 'claimed' AND attempt = p_attempt AND retries = p_retries
+      AND namespace = v_slot.namespace FOR UPDATE;
+    v_due.sends := 0;
+    v_due.is_opaque := false;
+    RETURN CASE WHEN FOUND THEN df._grant(v_due, v_slot) END;
+END $$;
+
+-- Begin a locked run without saving an advance: its start row p_id becomes its first work, claimed by the slot.
+-- Whoever locks the run next enters it again as of p_at.
+CREATE OR REPLACE FUNCTION df._begin(p_id uuid, p_work json, p_at double precision, p_slot json) RETURNS boolean LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    v_due df._due;
+BEGIN
+    SELECT * INTO v_due FROM df._due WHERE id = p_id;
+    v_due := json_populate_record(v_due, p_work);
+    v_due.anchor := v_due.node;
+    v_due.item := '{}';
+    v_due.line := 'under way';
+    v_due.sends := 0;
+    v_due.last_node := 0;
+    v_due.last_at := to_timestamp(p_at);
+    IF NOT df._gate(v_due, json_populate_record(NULL::df._slot, p_slot)) THEN
+        RETURN false;
+    END IF;
+    UPDATE df.instances SET status = 'running', updated_at = clock_timestamp() WHERE id = v_due.instance_id;
+    RETURN true;
+END $$;
+
+-- Take over an attempt that has ended out of its guard's sight, in order to give its verdict: on a worker
+-- without this package, at a hard time limit, or by a revoke. With p_attempt it must be unclaimed, since what
+-- ended may be a duplicate of a message that is running. Without, it is whichever the slot's worker has claimed.
+CREATE OR REPLACE FUNCTION df._seize(p_task uuid, p_attempt integer, p_slot json) RETURNS json LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    v_slot df._slot := json_populate_record(NULL::df._slot, p_slot);
+    v_id uuid := p_task;
+    v_work json;
+BEGIN
+    IF p_attempt IS NULL THEN
+        SELECT id INTO v_id FROM df._due WHERE token IS NOT NULL AND worker = v_slot.worker AND task_id = p_task;
+    END IF;
+    UPDATE df._due d
+    SET state = 'claimed', token = v_slot.token, worker = v_slot.worker, pid = v_slot.pid, due_at = NULL, lost_at = NULL
+    WHERE id = v_id AND task_id = p_task AND kind = 'work'
+      AND CASE WHEN p_attempt IS NULL THEN state = 'claimed' AND worker = v_slot.worker ELSE state <> 'claimed' AND attempt = p_attempt END
+    RETURNING df._work_json(d) INTO v_work;
+    RETURN v_work;
 END $$;
 
 -- Whether some claimed work is in a race that may be over: an outcome there is recorded, and only an
 -- advance can tell what follows from it. With p_locks, no other is recorded there until this transaction ends.
 CREATE OR REPLACE FUNCTION df._is_undecided(p_id uuid, p_token uuid, p_locks boolean) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_due record;
 BEGIN
-    SELECT instance_id, race INTO v_due FROM df._due WHERE id = p_id AND token = p_token;
+    SELECT instance_id, race INTO v_due FROM df._due WHERE id = p_id AND token IS NOT DISTINCT FROM p_token AND race IS NOT NULL;
+    IF NOT FOUND OR p_token IS NULL THEN
+        RETURN false;
+    END IF;
     PERFORM pg_advisory_xact_lock(hash_array_extended(v_due.race, uuid_hash_extended(handle, 0)))
     FROM df._runs WHERE p_locks AND id = v_due.instance_id;
-    RETURN EXISTS (SELECT FROM df._due WHERE instance_id = v_due.instance_id AND race = v_due.race AND kind = 'outcome');
-END $$;
-
--- Hold off a cancel until this transaction ends. False if one has committed, or is about to.
-CREATE OR REPLACE FUNCTION df._pin_run(p_due df._due) RETURNS boolean LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    PERFORM FROM df.instances WHERE id = p_due.instance_id FOR KEY SHARE SKIP LOCKED;
-    RETURN FOUND AND df._is_wanted(p_due);
-END $$;
-
--- The work's payload, NULL if the message is not to be acted on, or "early" for a task's own retry
--- that has arrived before the attempt that sent it was recorded.
-CREATE OR REPLACE FUNCTION df._claim(
-    p_id uuid, p_attempt integer, p_retries integer, p_token uuid, p_worker uuid, p_pid integer,
-    p_namespace text DEFAULT 'default', p_level integer DEFAULT 0
-) RETURNS json LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
-DECLARE
-    v_due df._due;
-BEGIN
-    SELECT * INTO v_due FROM df._due WHERE id = p_id AND kind = 'work' AND attempt = p_attempt;
-    IF NOT FOUND OR v_due.retries > p_retries THEN
-        RETURN NULL;
-    ELSIF v_due.retries < p_retries THEN
-        RETURN '"early"';
-    ELSIF NOT df._pin_run(v_due) OR df._stands_aside(v_due.instance_id, p_id, p_namespace, p_level) THEN
-        RETURN NULL;
-    END IF;
-    UPDATE df._due
-    SET token = p_token, worker = p_worker, pid = p_pid, claimed_at = clock_timestamp(),
-        due_at = NULL, queue = NULL, lost_at = NULL, sends = 0, is_opaque = false, unknown_since = NULL
-    WHERE id = p_id AND kind = 'work' AND attempt = p_attempt AND retries = p_retries AND token IS NULL;
-    RETURN CASE WHEN FOUND THEN v_due.payload END;
-END $$;
-
--- Take over an attempt that has ended out of its guard's sight: on a worker without this package,
--- at a hard time limit, or by a revoke. With p_attempt it must be unclaimed, since what ended may
--- be a duplicate of a message that is running. Without, it is whichever p_worker has claimed.
-CREATE OR REPLACE FUNCTION df._seize(p_id uuid, p_attempt integer, p_token uuid, p_worker uuid, p_pid integer)
-RETURNS json LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    UPDATE df._due
-    SET token = p_token, worker = p_worker, pid = p_pid, due_at = NULL, queue = NULL, lost_at = NULL
-    WHERE id = p_id AND kind = 'work'
-      AND CASE WHEN p_attempt IS NULL THEN worker = p_worker ELSE attempt = p_attempt AND token IS NULL END
-    RETURNING json_build_object('call', payload, 'attempt', attempt, 'retries', retries);
-$$;
-
--- The start of what a call was given, for people to read. Never a header, or a URL's credentials or query.
-CREATE OR REPLACE FUNCTION df._input_of(p_call json) RETURNS text LANGUAGE sql IMMUTABLE
-RETURN left(coalesce(
-    p_call ->> 'sql', p_call #>> '{arguments,data}',
-    (p_call ->> 'method') || ' ' || regexp_replace(p_call ->> 'url', '(?<=//)[^/?#]*@|[?#].*', '', 'g')
-), 500);
-
-CREATE OR REPLACE FUNCTION df._log_attempt(p_due df._due, p_error json, p_at_least_once boolean) RETURNS boolean
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    INSERT INTO df._attempts VALUES (
-        p_due.instance_id, p_due.node, p_due.item, p_due.generation, p_due.stamp, p_due.attempt, p_due.id,
-        (SELECT name FROM df._workers WHERE id = p_due.worker), p_due.claimed_at, clock_timestamp(), p_error,
-        p_at_least_once, df._input_of(p_due.payload)
+    -- Only one index has this order.
+    RETURN v_due.race IS NOT DISTINCT FROM (
+        SELECT race FROM df._due WHERE instance_id = v_due.instance_id AND race >= v_due.race AND kind = 'outcome' ORDER BY race LIMIT 1
     );
-    RETURN true;
-END $$;
-
-CREATE OR REPLACE FUNCTION df._refuse_outcome() RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-    RAISE SQLSTATE 'DF003' USING MESSAGE = 'the outcome is dropped: its attempt is over, or no longer wanted';
-END $$;
-
--- Record a node's last attempt. This is all that another role's connection may call, and a SQL
--- node calls it inside its statement's transaction (p_atomic), which a refusal then aborts.
---
--- p_queue is where the coordinator's message will be. p_show has df.nodes updated now, for a node
--- whose coordinator waits for the rest of a chord.
-CREATE OR REPLACE FUNCTION df._record(
-    p_id uuid, p_token uuid, p_outcome json, p_error json, p_atomic boolean, p_queue text, p_show boolean
-) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
-SET plan_cache_mode = force_generic_plan AS $$
-DECLARE
-    v_due df._due;
-    v_outcome jsonb := p_outcome::jsonb;  -- If it cannot be, fail the node now, not the coordinator later.
-    v_count integer;
-BEGIN
-    SELECT * INTO v_due FROM df._due WHERE id = p_id AND token = p_token;
-    IF NOT FOUND OR v_due.deadline <= clock_timestamp() THEN
-        PERFORM df._refuse_outcome();
-    END IF;
-    IF v_due.race IS NOT NULL THEN
-        -- A statement must not commit in a race that it has lost. Its worker has the run advanced first.
-        IF df._is_undecided(p_id, p_token, true) THEN
-            PERFORM df._refuse_outcome() WHERE p_atomic;
-        END IF;
-    END IF;
-    IF p_atomic THEN
-        IF NOT df._pin_run(v_due) THEN
-            PERFORM df._refuse_outcome();
-        END IF;
-    END IF;
-    UPDATE df._due
-    SET kind = 'outcome', payload = p_outcome, due_at = clock_timestamp(), queue = p_queue,
-        lost_at = df._lost_at(0), token = NULL, worker = NULL
-    WHERE id = p_id AND token = p_token;
-    IF NOT FOUND THEN
-        PERFORM df._refuse_outcome();
-    END IF;
-    IF p_show THEN
-        v_count := df._show(ARRAY[(
-            v_due.instance_id, v_due.node, v_due.item, v_due.generation, v_due.stamp,
-            CASE WHEN p_error IS NULL THEN 'completed' ELSE 'failed' END, p_outcome -> 'value', p_error, NULL
-        )::df._executions]);
-    END IF;
-    RETURN df._log_attempt(v_due, p_error, NOT p_atomic AND (p_error IS NULL OR v_due.payload ->> 'type' <> 'SqlCall'));
-END $$;
-
--- Record a failed attempt that will be followed by another after p_delay. With p_queue, a message
--- for it is sent there; without, the relay will see to it.
-CREATE OR REPLACE FUNCTION df._record_retry(
-    p_id uuid, p_token uuid, p_error json, p_attempt integer, p_retries integer, p_delay double precision,
-    p_queue text, p_payload json
-) RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
-DECLARE
-    v_due df._due;
-BEGIN
-    SELECT * INTO v_due FROM df._due WHERE id = p_id AND token = p_token FOR UPDATE;
-    IF NOT FOUND THEN
-        RETURN false;
-    END IF;
-    UPDATE df._due
-    SET attempt = p_attempt, retries = p_retries, payload = coalesce(p_payload, payload), queue = p_queue,
-        due_at = CASE WHEN p_queue IS NULL THEN clock_timestamp() + make_interval(secs => p_delay) END,
-        ready_at = clock_timestamp() + make_interval(secs => p_delay), opaque_queue = NULL,
-        lost_at = df._lost_at(0, p_delay), sends = 0, is_opaque = false, token = NULL, worker = NULL, claimed_at = NULL
-    WHERE id = p_id;
-    PERFORM df._log_attempt(v_due, p_error, v_due.payload ->> 'type' <> 'SqlCall'), nextval('df._retries');
-    RETURN true;
-END $$;
-
--- A task is replacing itself: from now on it reports by its links, or is found lost by the deadline.
-CREATE OR REPLACE FUNCTION df._hand_over(p_id uuid, p_token uuid, p_deadline double precision) RETURNS boolean
-LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    UPDATE df._due
-    SET is_opaque = true, due_at = clock_timestamp() + make_interval(secs => p_deadline), token = NULL, worker = NULL
-    WHERE id = p_id AND token = p_token RETURNING true;
-$$;
-
--- Work that is given up on is failed in place, for its coordinator to find.
-CREATE OR REPLACE FUNCTION df._fail_work(p_due df._due, p_type text, p_message text) RETURNS void LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    v_error json := json_build_object('type', p_type, 'message', p_message, 'attempts', p_due.attempt);
-BEGIN
-    UPDATE df._due
-    SET kind = 'outcome', payload = json_build_object('error', v_error), due_at = clock_timestamp(),
-        queue = NULL, token = NULL, worker = NULL
-    WHERE id = p_due.id;
-    PERFORM df._log_attempt(p_due, v_error, p_due.payload ->> 'type' <> 'SqlCall');
-END $$;
-
--- Void a claim and make its work due again, spending no attempt. If it is given up because the
--- process or connection running it died, p_max_deaths bounds how often. A claim whose outcome did
--- commit has no token any more, which settles a commit whose answer was lost. p_cause is for the
--- attempts, if the work has been executed.
-CREATE OR REPLACE FUNCTION df._release(p_token uuid, p_max_deaths integer, p_cause text DEFAULT NULL) RETURNS boolean
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    v_due df._due;
-BEGIN
-    SELECT * INTO v_due FROM df._due WHERE token = p_token FOR UPDATE;
-    IF NOT FOUND THEN
-        RETURN false;
-    ELSIF v_due.deaths + 1 >= p_max_deaths THEN
-        PERFORM df._fail_work(v_due, 'WorkerLost', format(
-            'worker lost: the process or connection running this node died %s times', v_due.deaths + 1));
-    ELSE
-        UPDATE df._due
-        SET deaths = deaths + (p_max_deaths IS NOT NULL)::integer, token = NULL, worker = NULL, claimed_at = NULL,
-            is_opaque = false, due_at = clock_timestamp() + interval '100 ms'
-        WHERE id = v_due.id;
-        IF p_max_deaths IS NOT NULL THEN
-            PERFORM nextval('df._lost_claims'), df._log_attempt(v_due,
-                '{"type": "WorkerLost", "message": "the process or connection running this attempt died"}',
-                v_due.payload ->> 'type' <> 'SqlCall');
-        ELSIF p_cause IS NOT NULL THEN
-            PERFORM df._log_attempt(v_due, json_build_object('type', 'Abandoned', 'message', p_cause), true);
-        END IF;
-    END IF;
-    RETURN true;
-END $$;
-
--- A worker has thrown a message away because it does not know the task. During a rolling deploy
--- another one will, so the work is sent again until p_patience runs out.
-CREATE OR REPLACE FUNCTION df._record_unknown(p_id uuid, p_attempt integer, p_patience double precision) RETURNS void
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    v_due df._due;
-BEGIN
-    UPDATE df._due
-    SET unknown_since = coalesce(unknown_since, clock_timestamp()), queue = NULL, is_opaque = false, sends = 0,
-        due_at = clock_timestamp() + interval '0.5 s'
-    WHERE id = p_id AND kind = 'work' AND attempt = p_attempt AND token IS NULL RETURNING * INTO v_due;
-    IF v_due.unknown_since + make_interval(secs => p_patience) <= clock_timestamp() THEN
-        PERFORM df._fail_work(v_due, 'NotRegistered', format(
-            'no worker on its queue has known the task %s for %s s; check its name, and that a worker imports it',
-            v_due.payload -> 'name', p_patience));
-    END IF;
 END $$;
 
 -- Which of these claims (an object of tokens by id) should stop.
-CREATE OR REPLACE FUNCTION df._unwanted(p_claims json) RETURNS json LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+CREATE OR REPLACE FUNCTION df._unwanted(p_claims json) RETURNS json LANGUAGE sql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
     SELECT coalesce(json_agg(c.value), '[]') FROM json_each_text(p_claims) c
-    WHERE NOT EXISTS (SELECT FROM df._due d WHERE id = c.key::uuid AND token = c.value::uuid AND df._is_wanted(d));
+    WHERE (
+        SELECT d.token = c.value::uuid AND (SELECT df._is_wanted(d, r) FROM df._runs r WHERE r.id = d.instance_id)
+        FROM df._due d WHERE d.id = c.key::uuid
+    ) IS NOT TRUE;
 $$;

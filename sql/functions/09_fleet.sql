@@ -1,78 +1,107 @@
 -- What a worker's main process calls: the relay, markers, leases, schedules and retention. All of
 -- it skips locked rows, so any number of workers may do it at once.
 --
--- Workers of level 0 pass no namespace. Where it has no default they fail, see the schema's version,
--- and stand aside. They can still renew their leases, and record the work that they had begun.
+-- While an old snapshot keeps dead rows from being removed, a scan that passes over them grows with every step.
+-- So what an idle worker calls is written to meet none.
 
--- Take due rows that no message leads to. Returns their runs, each of which the caller sends a
--- coordinator on p_queue, and the seconds until the next such row.
-CREATE OR REPLACE FUNCTION df._relay(p_queue text, p_limit integer, p_namespace text) RETURNS json LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+-- Make ready what has come due, and say what there is for the slots of p_slot's worker, counting up to p_most.
+--
+-- p_seen is the snapshot of a look that found nothing. If no row has been written since, this returns NULL.
+CREATE OR REPLACE FUNCTION df._look(p_slot json, p_most integer, p_seen pg_snapshot) RETURNS json LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
+    v_slot df._slot := json_populate_record(NULL::df._slot, p_slot);
+    v_snapshot pg_snapshot := pg_current_snapshot();
     v_now timestamptz := clock_timestamp();
-    v_runs json;
 BEGIN
-    SET LOCAL synchronous_commit = off;  -- If a crash loses this, the rows are only taken again.
-    WITH taken AS (
-        UPDATE df._due SET queue = p_queue, lost_at = df._lost_at(sends)
-        WHERE id = ANY (ARRAY(
-            SELECT id FROM df._due WHERE namespace = p_namespace AND queue IS NULL AND due_at <= v_now
-            ORDER BY due_at LIMIT p_limit FOR UPDATE SKIP LOCKED
-        ))
-        RETURNING instance_id, due_at
-    )
-    SELECT json_agg(instance_id ORDER BY due_at) INTO v_runs
-    FROM (SELECT instance_id, min(due_at) AS due_at FROM taken GROUP BY 1) runs;
-    RETURN json_build_object(
-        'runs', coalesce(v_runs, '[]'),
-        'next_in', (
-            SELECT df._epoch(min(due_at)) - df._epoch(v_now) FROM df._due
-            WHERE namespace = p_namespace AND queue IS NULL AND due_at IS NOT NULL
-        )
+    IF p_seen IS NOT NULL AND NOT EXISTS (
+        SELECT FROM (SELECT xid, xid FROM pg_snapshot_xip(p_seen) xid UNION ALL SELECT pg_snapshot_xmax(p_seen), '9223372036854775807') s(first, last),
+            LATERAL (SELECT FROM df._due WHERE token IS NULL AND written_by BETWEEN s.first AND s.last ORDER BY written_by LIMIT 1) written
+    ) THEN
+        RETURN NULL;
+    END IF;
+    SET LOCAL synchronous_commit = off;  -- If a crash loses this, it is only done again.
+    UPDATE df._due
+    SET state = 'ready', due_at = NULL, lost_at = NULL, written_by = pg_current_xact_id(),
+        queue = CASE WHEN is_opaque THEN '' ELSE queue END,
+        sends = sends + CASE WHEN lost_at IS NULL THEN 0 ELSE sign(nextval('df._lost_messages')) END
+    WHERE id = ANY (ARRAY(
+        SELECT id FROM df._due WHERE namespace = v_slot.namespace AND due_at <= v_now ORDER BY due_at LIMIT 1000 FOR UPDATE SKIP LOCKED
+    ));
+    RETURN (
+        SELECT json_build_object(
+            'ready', least(count(*), p_most), 'seen', v_snapshot::text,
+            'priority', min(CASE WHEN line IN ('under way', 'new') THEN priority ELSE -32768 END),
+            'next_in', (
+                SELECT df._epoch(due_at) - df._epoch(v_now) FROM df._due
+                WHERE namespace = v_slot.namespace AND due_at IS NOT NULL ORDER BY due_at LIMIT 1),
+            'has_sent', EXISTS (SELECT FROM unnest(v_slot.queues) name, LATERAL (
+                SELECT FROM df._due WHERE namespace = v_slot.namespace AND queue = name AND lost_at IS NOT NULL ORDER BY lost_at LIMIT 1) s))
+        FROM unnest(v_slot.queues || ''::text) name, LATERAL (
+            SELECT line, priority FROM df._due
+            WHERE state = 'ready' AND namespace = v_slot.namespace AND queue = name AND level <= v_slot.level
+            ORDER BY line, priority, ready_at LIMIT p_most
+        ) ready
     );
 END $$;
 
--- Resending what is merely queued would make a backlog feed itself. So a marker is sent down a
--- queue instead, and what it overtakes is lost. Returns the markers to send, as times by queue:
--- at most one every two seconds for the whole fleet, and only for queues with overdue messages.
-CREATE OR REPLACE FUNCTION df._take_markers(p_queues json, p_namespace text) RETURNS json LANGUAGE sql
-SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+-- Resending what is merely queued would make a backlog feed itself. So a marker is sent down the queue instead,
+-- with the same priority, and what it overtakes may be lost. Returns the markers to send for queues with overdue
+-- messages: for the whole fleet, at most one round every p_interval seconds.
+CREATE OR REPLACE FUNCTION df._take_markers(p_queues json, p_namespace text, p_interval double precision) RETURNS json LANGUAGE sql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
     WITH taken AS (
         INSERT INTO df._markers AS m
         SELECT name, now(), p_namespace FROM json_array_elements_text(p_queues) name,
             LATERAL (SELECT FROM df._due WHERE namespace = p_namespace AND queue = name AND lost_at < now() LIMIT 1) overdue
         ORDER BY name
-        ON CONFLICT (namespace, queue) DO UPDATE SET sent_at = now() WHERE m.sent_at < now() - interval '2 s'
+        ON CONFLICT (namespace, queue) DO UPDATE SET sent_at = now() WHERE m.sent_at < now() - make_interval(secs => p_interval)
         RETURNING queue, sent_at
     )
-    SELECT coalesce(json_object_agg(queue, df._epoch(sent_at)), '{}') FROM taken;
+    SELECT coalesce(json_agg(json_build_object('queue', t.queue, 'sent_at', df._epoch(sent_at), 'priority', priority)), '[]')
+    FROM taken t, LATERAL (
+        SELECT DISTINCT priority FROM df._due WHERE namespace = p_namespace AND queue = t.queue AND lost_at < now()
+    ) overdue;
 $$;
 
-CREATE OR REPLACE FUNCTION df._marker_arrived(p_queue text, p_sent_at double precision, p_namespace text DEFAULT 'default')
-RETURNS integer LANGUAGE sql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
-    WITH lost AS (
-        UPDATE df._due SET queue = NULL, due_at = coalesce(due_at, now()), sends = sends + 1
+-- What a marker has overtaken is lost, unless a worker's next heartbeat says that it holds the message.
+CREATE OR REPLACE FUNCTION df._marker_arrived(
+    p_queue text, p_sent_at double precision, p_namespace text DEFAULT 'default', p_priority integer DEFAULT 0
+) RETURNS integer LANGUAGE sql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+    WITH overtaken AS (
+        UPDATE df._due SET due_at = clock_timestamp() + interval '1.5 s', written_by = pg_current_xact_id()
         WHERE id = ANY (ARRAY(
             SELECT id FROM df._due
-            WHERE namespace = p_namespace AND queue = p_queue AND lost_at < to_timestamp(p_sent_at) FOR UPDATE SKIP LOCKED
+            WHERE namespace = p_namespace AND queue = p_queue AND lost_at < to_timestamp(p_sent_at) AND priority = p_priority
+              AND due_at IS NULL FOR UPDATE SKIP LOCKED
         ))
-        RETURNING nextval('df._lost_messages')
+        RETURNING 1
     )
-    SELECT count(*) FROM lost;
+    SELECT count(*) FROM overtaken;
 $$;
 
--- Renew a worker's lease. Returns the schema's version and the processes that hold claims under the
--- lease, or NULL if the worker has no row yet and must call again with its tasks.
+-- Renew a worker's lease, and vouch for the messages p_held that wait in it. Returns the schema's version and the
+-- processes other than p_pids that hold claims under the lease, or NULL if the worker has no row yet and must
+-- call again with its tasks.
 CREATE OR REPLACE FUNCTION df._beat(
-    p_id uuid, p_name text, p_tasks json, p_profile jsonb, p_lease double precision,
-    p_namespace text DEFAULT 'default', p_level integer DEFAULT 0, p_is_direct boolean DEFAULT false
+    p_id uuid, p_name text, p_tasks json, p_profile jsonb, p_lease double precision, p_namespace text DEFAULT 'default',
+    p_level integer DEFAULT 0, p_is_direct boolean DEFAULT false, p_pids json DEFAULT '[]', p_held json DEFAULT NULL
 ) RETURNS json LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     IF p_tasks IS NOT NULL THEN
         INSERT INTO df._workers (id, name, tasks, profile, expires_at, namespace)
         VALUES (p_id, p_name, ARRAY(SELECT json_array_elements_text(p_tasks)), p_profile, now(), p_namespace)
         ON CONFLICT DO NOTHING;
+    END IF;
+    IF p_held IS NOT NULL THEN
+        UPDATE df._due SET due_at = NULL, lost_at = clock_timestamp() + interval '1 s'
+        WHERE id = ANY (ARRAY(
+            SELECT d.id FROM json_array_elements_text(p_held) held, LATERAL (
+                SELECT id FROM df._due WHERE id = held::uuid AND num_nonnulls(lost_at, due_at) = 2 FOR UPDATE SKIP LOCKED) d
+        ));
     END IF;
     UPDATE df._workers
     SET profile = p_profile, level = p_level, beat_at = clock_timestamp(),
@@ -81,13 +110,17 @@ BEGIN
     WHERE id = p_id;
     RETURN CASE WHEN FOUND THEN json_build_object(
         'version', df._schema_version(),
-        'pids', ARRAY(SELECT DISTINCT pid FROM df._due WHERE token IS NOT NULL AND worker = p_id)
+        -- Only the gaps between the known processes are scanned.
+        'pids', ARRAY(
+            SELECT DISTINCT claim.pid FROM (
+                SELECT lag(known, 1, 0) OVER (ORDER BY known) AS above, known AS below
+                FROM (SELECT value::integer FROM json_array_elements_text(p_pids) UNION SELECT 2147483647) k(known)
+            ) gap, LATERAL (
+                SELECT pid FROM df._due WHERE token IS NOT NULL AND worker = p_id AND pid > above AND pid < below OFFSET 0
+            ) claim
+        )
     ) END;
 END $$;
-
--- The heartbeat of a worker of level 0.
-CREATE OR REPLACE FUNCTION df._heartbeat(p_id uuid, p_name text, p_tasks json, p_profile jsonb, p_lease double precision)
-RETURNS json LANGUAGE sql RETURN df._beat(p_id, p_name, p_tasks, p_profile, p_lease) -> 'pids';
 
 -- By id, the names of workers that have missed a heartbeat, and whose session has ended with no restart
 -- of the server. Only those count that would answer on the broker if they were alive.
@@ -118,12 +151,6 @@ $$;
 CREATE OR REPLACE FUNCTION df._worker_profile(p_id uuid) RETURNS jsonb LANGUAGE sql STABLE
 RETURN (SELECT profile FROM df._workers WHERE id = p_id);
 
-CREATE OR REPLACE FUNCTION df._fleet_slots(p_queue text, p_namespace text DEFAULT 'default') RETURNS bigint
-LANGUAGE sql STABLE RETURN (
-    SELECT sum((profile ->> 'slots')::integer) FROM df._workers
-    WHERE namespace = p_namespace AND expires_at > now() AND profile -> 'queues' ? p_queue
-);
-
 -- Whether a worker with this package serves the task on the queue. One that has just gone counts,
 -- since it is most likely restarting.
 CREATE OR REPLACE FUNCTION df._is_served(p_task text, p_queue text, p_namespace text DEFAULT 'default') RETURNS boolean
@@ -134,17 +161,24 @@ RETURN EXISTS (SELECT FROM df._workers WHERE namespace = p_namespace AND p_task 
 CREATE OR REPLACE FUNCTION df._reap(p_worker uuid, p_dead json, p_expired boolean, p_lease double precision, p_max_deaths integer)
 RETURNS integer LANGUAGE sql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
-    SELECT count(df._release(token, p_max_deaths)) FROM (
-        SELECT token FROM df._due d
-        WHERE token IS NOT NULL AND (
-            worker = p_worker AND p_dead::jsonb @> to_jsonb(pid)
-            OR p_expired AND now() > coalesce(
-                -- A worker's first claim can come before its first heartbeat.
-                (SELECT expires_at FROM df._workers WHERE id = d.worker),
-                claimed_at + make_interval(secs => p_lease), '-infinity')
-        )
-        FOR UPDATE SKIP LOCKED
-    ) lost;
+    WITH lost AS (
+        SELECT claim.* FROM json_array_elements_text(p_dead) dead, LATERAL (
+            SELECT token FROM df._due WHERE token IS NOT NULL AND worker = p_worker AND pid = dead::integer FOR UPDATE SKIP LOCKED
+        ) claim
+        UNION
+        -- Only the gaps between the live workers are scanned.
+        SELECT claim.* FROM (
+            SELECT lag(live, 1, '00000000-0000-0000-0000-000000000000') OVER (ORDER BY live) AS above, live AS below
+            FROM (SELECT id FROM df._workers WHERE expires_at >= now() UNION SELECT 'ffffffff-ffff-ffff-ffff-ffffffffffff') w(live)
+        ) gap, LATERAL (
+            SELECT token FROM df._due d
+            WHERE p_expired AND token IS NOT NULL AND worker > above AND worker < below
+              -- A worker's first claim can come before its first heartbeat.
+              AND now() > coalesce((SELECT expires_at FROM df._workers WHERE id = d.worker), claimed_at + make_interval(secs => p_lease), '-infinity')
+            FOR UPDATE SKIP LOCKED
+        ) claim
+    )
+    SELECT count(df._release(token, p_max_deaths)) FROM lost;
 $$;
 
 -- Lock a workflow's schedule, or return NULL if another worker has. A new schedule begins now.

@@ -195,8 +195,9 @@ RETURN df._envelope('MAP', df._operand(body), p_query => (
 CREATE OR REPLACE FUNCTION df.child(fut text, input jsonb DEFAULT NULL, key text DEFAULT NULL) RETURNS text
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT df._require(fut IS NOT NULL, 'the child''s graph cannot be NULL');
-    SELECT df._envelope('CHILD', p_query => to_json(config)::text)::text
-    FROM (SELECT df._operand(fut)::text AS graph, jsonb_build_object('value', input, 'is_text', true) AS input,
+    -- In the query, which is text, the graph would be escaped anew at each level of nesting.
+    SELECT df._envelope('CHILD', p_query => to_json(config)::text, p_options => json_build_object('graph', df._operand(fut)))::text
+    FROM (SELECT jsonb_build_object('value', input, 'is_text', true) AS input,
                  jsonb_build_object('value', key, 'is_text', true) AS key) config;
 $$;
 

@@ -11,7 +11,7 @@ RETURN (SELECT i.status FROM df.instances i WHERE i.id = instance_id);
 
 CREATE OR REPLACE FUNCTION df.result(instance_id text) RETURNS text LANGUAGE sql STRICT
 RETURN (
-    SELECT n.result::text FROM df.instances i JOIN df.nodes n ON (n.instance_id, n.id) = (i.id, i.root_node)
+    SELECT df._whole_result(i.id, n.result)::text FROM df.instances i JOIN df.nodes n ON (n.instance_id, n.id) = (i.id, i.root_node)
     WHERE i.id = result.instance_id AND n.status = 'completed' AND i.status NOT IN ('failed', 'cancelled')
 );
 
@@ -24,7 +24,7 @@ RETURN (SELECT df._public_error(r.error) FROM df._runs r WHERE r.id = instance_i
 -- A run with all that is known of it, for dashboards and the Python client.
 CREATE OR REPLACE VIEW df.runs WITH (security_invoker) AS
 SELECT i.id, r.workflow, r.key, i.label, i.status, i.submitted_by, r.parent_id, (r.input -> 'data')::jsonb AS input,
-       coalesce((r.result -> 'data')::text, r.error ->> 'message', r.cancel_reason) AS output,
+       coalesce((df._whole(r.id, r.result) -> 'data')::text, r.error ->> 'message', r.cancel_reason) AS output,
        df._public_error(r.error) AS error, r.undo_failed, r.resumes, i.created_at, i.completed_at, r.ended_at,
        r.namespace
 FROM df.instances i LEFT JOIN df._runs r ON r.id = i.id;
@@ -126,7 +126,8 @@ RETURNS TABLE (
     execution_id bigint, node_id text, node_type text, query text, result_name text, left_node text,
     right_node text, status text, result text, updated_at timestamptz
 ) LANGUAGE sql STABLE STRICT BEGIN ATOMIC
-    SELECT 1, n.id, n.node_type, n.query, n.result_name, n.left_node, n.right_node, n.status, n.result::text, n.updated_at
+    SELECT 1, n.id, n.node_type, n.query, n.result_name, n.left_node, n.right_node, n.status,
+           df._whole_result(n.instance_id, n.result)::text, n.updated_at
     FROM df.nodes n WHERE n.instance_id = instance_id_param ORDER BY n.id;
 END;
 

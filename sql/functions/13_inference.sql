@@ -88,7 +88,7 @@ RETURNS TABLE (
     node_id text, node_type text, query text, result_name text, left_node text, right_node text, status text,
     result text, status_details text, inferred_status text, inferred_status_from_ancestor_id text, updated_at timestamptz
 ) LANGUAGE sql STABLE STRICT BEGIN ATOMIC
-    SELECT n.id, n.node_type, n.query, n.result_name, n.left_node, n.right_node, n.status, n.result::text,
-           n.status_details::text, n.inferred_status, n.ancestor_id, n.updated_at
+    SELECT n.id, n.node_type, n.query, n.result_name, n.left_node, n.right_node, n.status,
+           df._whole_result(instance_id_param, n.result)::text, n.status_details::text, n.inferred_status, n.ancestor_id, n.updated_at
     FROM df._infer(instance_id_param) n;
 END;

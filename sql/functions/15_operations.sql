@@ -4,16 +4,16 @@ CREATE OR REPLACE FUNCTION df._waits(p_id text, p_handle uuid)
 RETURNS TABLE (node_id text, item integer[], waits_for text, detail text, until timestamptz, since timestamptz, task_id uuid, input text)
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp BEGIN ATOMIC
     SELECT df._node_id(d.node), d.item,
-           CASE WHEN d.kind <> 'work' THEN d.kind WHEN d.token IS NOT NULL THEN 'worker'
+           CASE WHEN d.kind <> 'work' THEN d.kind WHEN d.state = 'claimed' THEN 'worker'
                 WHEN d.unknown_since IS NOT NULL THEN 'deploy' WHEN d.is_opaque THEN 'report'
                 WHEN d.ready_at <= now() THEN 'slot' WHEN d.attempt > 1 OR d.retries > 0 THEN 'retry' ELSE 'timer' END,
-           coalesce(d.child_id, (SELECT name FROM df._workers WHERE id = d.worker), d.opaque_queue, d.queue),
-           CASE WHEN d.kind = 'timer' OR d.is_opaque THEN d.due_at WHEN d.ready_at > now() THEN d.ready_at END,
-           coalesce(d.claimed_at, d.ready_at), CASE WHEN d.kind = 'work' THEN d.id END, df._input_of(d.payload)
+           coalesce(d.child_id, (SELECT name FROM df._workers WHERE id = d.worker AND d.state = 'claimed'), nullif(d.queue, '')),
+           CASE WHEN d.is_opaque THEN d.due_at WHEN d.kind = 'timer' OR d.ready_at > now() THEN d.ready_at END,
+           coalesce(d.claimed_at, d.ready_at), d.task_id, df._input_of(d.payload)
     FROM df._due d
     WHERE d.instance_id = p_id AND d.kind IN ('work', 'timer', 'child')
       AND EXISTS (SELECT FROM df._runs WHERE id = p_id AND handle = p_handle AND (cancel_reason IS NULL OR has_undo))
-    ORDER BY d.token IS NULL, d.node, d.item;
+    ORDER BY d.state <> 'claimed', d.node, d.item;
 END;
 
 -- What each running node is waiting for: a worker that is running it, a slot on a queue, a retry,
@@ -28,9 +28,8 @@ END;
 CREATE OR REPLACE FUNCTION df._health(p_namespace text DEFAULT 'default') RETURNS json
 LANGUAGE sql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     WITH ready AS (
-        SELECT kind, coalesce(opaque_queue, queue) AS queue, is_opaque,
-               df._epoch(now()) - df._epoch(CASE WHEN kind = 'work' THEN ready_at ELSE due_at END) AS age
-        FROM df._due WHERE namespace = p_namespace AND token IS NULL AND (queue IS NOT NULL OR due_at <= now() OR is_opaque)
+        SELECT kind, nullif(queue, '') AS queue, is_opaque, df._epoch(now()) - df._epoch(ready_at) AS age FROM df._due
+        WHERE namespace = p_namespace AND (state IN ('ready', 'sent') OR state = 'waiting' AND due_at <= now())
     )
     SELECT json_build_object(
         'workers', (SELECT coalesce(json_object_agg(name, profile -> 'queues'), '{}')

@@ -46,6 +46,9 @@ class Simulator:
         self.reads += len(keys)
         return [self.names.get(key) for key in keys]
 
+    def all_bindings(self):
+        return list(self.names.values())
+
     def waiters(self, signal):
         waiting = [each.execution for each in self.waiting + self.due if each.signal == signal]
         return [Waiter(*each.key, each.generation) for each in waiting]
@@ -129,20 +132,6 @@ class Simulator:
         self.apply([*events, Woken()])
 
     def resume(self):
-        """What df._resume does."""
-
-        def bumped(each):
-            return (
-                replace(each, generation=(each.generation[0] + 1, *each.generation[1:]))
-                if each.generation
-                else each
-            )
-
-        self.names = {key: bumped(each) for key, each in self.names.items()}
-        self.stored = {
-            key: replace(bumped(each), status="completed" if each.status == "completed" else "pending")
-            for key, each in self.stored.items()
-        }
         self.run, self.ending = replace(self.run, resumes=self.run.resumes + 1), None
         self.apply([Resumed()])
 
@@ -161,7 +150,11 @@ class Simulator:
                 query = json.dumps(links | json.loads(query or "{}"))
             row = NodeReport(place.id, place.kind, query, place.name, left, right)
             if shown := self.shown.get(place.number):
-                row = replace(row, status=shown.status, status_details={"execution_id": shown.stamp})
+                row = replace(
+                    row,
+                    status="failed" if shown.error else shown.status,
+                    status_details={"execution_id": shown.stamp},
+                )
             rows.append(row)
         return rows
 

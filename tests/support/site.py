@@ -62,6 +62,14 @@ class Site:
     def count(self, status):
         return self.value("SELECT count(*) FROM df.instances WHERE status = %s", status)
 
+    def hurry(self, where="true", *params):
+        """Bring forward what waits for its time."""
+        self.rows(
+            f"""UPDATE df._due SET due_at = now(), ready_at = least(ready_at, now()), written_by = pg_current_xact_id()
+                WHERE id IN (SELECT id FROM df._due WHERE due_at > now() AND {where} FOR UPDATE SKIP LOCKED)""",
+            *params,
+        )
+
     def is_executing(self, text):
         active = """SELECT count(*) FROM pg_stat_activity
             WHERE state = 'active' AND pid <> pg_backend_pid() AND strpos(query, %s) > 0"""

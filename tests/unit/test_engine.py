@@ -55,14 +55,6 @@ def test_a_join_merges_only_what_each_branch_bound():
     assert arguments(run) == ["b"]
 
 
-def test_only_branches_of_a_waiting_join_may_share_a_chord():
-    def chords(graph):
-        return [each.join for each in Simulator(graph).waiting]
-
-    assert chords(step("a") & step("b")) == [(1, ()), (1, ())]
-    assert chords(race(step("a"), step("b"))) == [None, None]
-    assert chords(join(step("a"), step("b"), fail_fast=True)) == [None, None]
-    assert chords(join(step("a") >> step("c"), step("b"))).count(None) == 1
 
 
 def test_a_race_loser_recorded_in_the_same_batch_reads_completed_and_goes_no_further():

@@ -48,7 +48,8 @@ def test_users_grants_and_views_outlive_an_upgrade(release, empty_site):
 def test_history_is_indexed_without_a_lock_and_a_broken_build_is_redone(release, empty_site, site):
     release.python(empty_site.url, "durable.migrate()")
     add_ended_runs(empty_site.url, 1000)
-    files = "SELECT array_agg(relfilenode ORDER BY oid) FROM pg_class WHERE relnamespace = 'df'::regnamespace AND relkind = 'r'"
+    files = """SELECT array_agg(relfilenode ORDER BY oid) FROM pg_class
+               WHERE relname IN ('instances', 'nodes', '_runs', '_executions', '_bindings', '_attempts')"""
     before = empty_site.value(files)
     with ThreadPoolExecutor() as pool, empty_site.connect() as backup:
         backup.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")  # A build waits for it.

@@ -13,18 +13,8 @@ from pgdurable_celery.store.connections import Database, is_outage
 
 logger = logging.getLogger(__name__)
 
-REFUSED = "DF003"
 #: How often a database that takes other writes may fail on this one.
 _MAX_STRIKES = 5
-
-
-def is_accepted(write: Callable[[], bool]) -> bool:
-    try:
-        return bool(write())
-    except psycopg.Error as error:
-        if error.sqlstate != REFUSED:
-            raise
-        return False
 
 
 @dataclass
@@ -39,14 +29,14 @@ class Offer:
         """Whether it has been accepted or refused. Raises while the database is away."""
         database.call("_schema_version")  # After this, a lost connection may be the outcome's own doing.
         try:
-            accepted = is_accepted(self.write)
+            accepted = self.write()
         except (DatabaseUnavailable, psycopg.Error) as error:
             self.strikes += isinstance(error, DatabaseUnavailable) or not is_outage(error)
             if self.strikes < _MAX_STRIKES:
                 return False
             cause = error
             logger.error("%s: the outcome can never be written, so the node fails: %s", self.name, cause)
-            is_accepted(lambda: self.write_failure(cause))
+            self.write_failure(cause)
             return True
         verdict = "recorded" if accepted else "dropped, since the node is no longer this attempt's"
         logger.warning("%s: the outcome that was kept has been %s", self.name, verdict)

@@ -3,7 +3,7 @@
 
 ALTER TABLE df._runs ADD COLUMN IF NOT EXISTS namespace text NOT NULL DEFAULT 'default';
 
-ALTER TABLE df._due ADD COLUMN IF NOT EXISTS namespace text NOT NULL DEFAULT 'default';
+ALTER TABLE df._runs ADD COLUMN IF NOT EXISTS graph_id bigint;
 
 -- A build that was interrupted leaves an index that cannot be used.
 DO $$
@@ -24,8 +24,4 @@ CREATE UNIQUE INDEX CONCURRENTLY IF NOT EXISTS new_runs_by_key ON df._runs (key,
 
 CREATE INDEX CONCURRENTLY IF NOT EXISTS new_runs_by_end ON df._runs (namespace, ended_at) WHERE ended_at IS NOT NULL;
 
-CREATE INDEX CONCURRENTLY IF NOT EXISTS new_due_unsent ON df._due (namespace, due_at) WHERE queue IS NULL AND due_at IS NOT NULL;
-
-CREATE INDEX CONCURRENTLY IF NOT EXISTS new_due_sent ON df._due (namespace, queue, lost_at) WHERE queue IS NOT NULL;
-
-CREATE INDEX CONCURRENTLY IF NOT EXISTS new_due_undecided ON df._due (instance_id, race) WHERE kind = 'outcome' AND race IS NOT NULL;
+CREATE INDEX CONCURRENTLY IF NOT EXISTS new_runs_by_graph ON df._runs (graph_id) WHERE graph_id IS NOT NULL;

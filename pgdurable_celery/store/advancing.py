@@ -1,0 +1,186 @@
+"""One advance of a run, in one transaction, and what is tried when that fails."""
+
+from __future__ import annotations
+
+import logging
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+from uuid import UUID
+
+import psycopg
+
+from pgdurable_celery.engine.calls import AnyCall, TaskCall
+from pgdurable_celery.engine.state import Changes, Command, Woken
+from pgdurable_celery.errors import NodeError
+from pgdurable_celery.graph.values import ascii_text
+from pgdurable_celery.store import released, work
+from pgdurable_celery.store.connections import COMMIT, NOTIFY, Database, Session, is_outage
+from pgdurable_celery.store.coordination import Overtaken, Remedy, StoredRun
+from pgdurable_celery.store.due import DueRow, Locked
+from pgdurable_celery.store.work import Slot, Taken, Work
+
+logger = logging.getLogger(__name__)
+
+#: The longest that a relay waits between two looks, when no notification comes.
+POLL = 0.5
+#: An event that is taken this often may be killing the process that takes it.
+_SUSPICIOUS_SENDS = 3
+_DIED = NodeError("WorkerLost", "the process or connection that advances this run keeps dying", is_fatal=True)
+
+
+class Filing(NamedTuple):
+    """Where some work waits for a slot."""
+
+    task_id: UUID
+    #: Empty if no slot serves its queue, so that any may send it there.
+    queue: str = ""
+    priority: int = 0
+    #: It is on the engine's own queue, with the default priority.
+    is_plain: bool = False
+
+
+def next_row(command: Command, filing: Filing) -> dict[str, object]:
+    """The columns that turn a claimed row into the work that it passes on to."""
+    at = command.execution
+    return {
+        "task_id": filing.task_id,
+        "queue": filing.queue,
+        "priority": filing.priority,
+        "line": "under way",
+        "node": at.node,
+        "generation": at.generation,
+        "stamp": at.stamp,
+        "payload": command.call,
+        "attempt": 1,
+        "retries": 0,
+        "deaths": 0,
+    }
+
+
+@dataclass
+class Advance:
+    """Safe to make at any time and any number of times: it acts only on the run's due rows."""
+
+    database: Database
+    run: StoredRun
+    slot: Slot
+    file: Callable[[AnyCall], Filing]
+    #: How long its transaction may stand idle.
+    patience: float
+    #: The slot takes what it is to do next, in the same commit.
+    takes: bool = False
+    #: It may begin a new run's first work with nothing saved.
+    may_pass: bool = False
+
+    def make(self) -> Taken | None:
+        run, slot = self.run, self.slot
+        remedy, fault, is_counted, is_thorough = Remedy.NONE, None, False, False
+        while True:
+            try:
+                with self.database.session() as session:
+                    begin = session.begin(self.patience)
+                    locked = run.lock(
+                        session, slot.namespace, slot.level, is_thorough=is_thorough, before=begin
+                    )
+                    if locked and not locked.remedy:
+                        locked.due = [due for due in locked.due if due.kind != "work"]  # See `released`.
+                    if not (locked and locked.due):
+                        return self._commit(session)
+                    if not is_counted and any(due.sends >= _SUSPICIOUS_SENDS for due in locked.due):
+                        is_counted = True  # Now, since a process that is killed counts nothing.
+                        session.call("_stall", run.id, _DIED, False, after=COMMIT)
+                        continue
+                    remedy = max(remedy, Remedy[locked.remedy or "NONE"])
+                    begun = None if remedy else self._begin(session, locked)
+                    return begun or self._save(session, locked, remedy, fault or locked.fault)
+            except Overtaken:
+                is_thorough = True
+            except psycopg.errors.LockNotAvailable:
+                logger.debug("Run %s is locked; its due rows will bring a slot back", run.id)
+                return None
+            except Exception as error:
+                if is_outage(error):
+                    raise
+                fault = fault or _fault_of(error)
+                if _is_passing(error) or remedy == Remedy.END:
+                    logger.warning("Run %s could not be advanced, and backs off: %s", run.id, error)
+                    self.database.call("_stall", run.id, fault, True)
+                    return None
+                logger.exception("Run %s cannot be advanced as it is", run.id)
+                remedy = Remedy(remedy + 1)
+
+    def _begin(self, session: Session, locked: Locked) -> Taken | None:
+        start, *others = locked.due
+        # An unsorted start has not had its turn.
+        if not self.may_pass or others or start.line not in {"new", "under way"} or locked.version:
+            return None
+        if not (followed := self.run.follow(session, Woken())):
+            return None
+        command, at = followed
+        assert command.call
+        filing = self.file(command.call)
+        if not (filing.is_plain and filing.queue in self.slot.queues):
+            self.run.unfollow()
+            return None
+        if not session.call("_begin", start.id, next_row(command, filing), at, self.slot, after=COMMIT):
+            self.may_pass = False
+            raise Overtaken
+        claimed = Work(start.id, filing.task_id, command.call, command.execution.generation)
+        return Taken(claimed, line=start.line, has_passed=True)
+
+    def _save(
+        self, session: Session, locked: Locked, remedy: Remedy, fault: NodeError | None
+    ) -> Taken | None:
+        changes, consumed = self.run.advance(remedy, fault)
+        rows, is_plain = self._rows(locked, changes)
+        if not locked.remedy and rows:
+            released.fit_rows(rows, self.run.plan)
+        has_woken = self.run.save(changes, consumed, rows, is_plain)
+        if changes.absorbed:
+            session.call("_count_loop_failures", changes.absorbed)
+        ready = [row.queue for row in rows if row.kind == "work" and not row.due_at]
+        is_for_others = ready[1:] or (ready and not (self.takes and ready[0] in {"", *self.slot.queues}))
+        is_due_soon = any(row.due_at and row.due_at < locked.now + POLL for row in rows)
+        taken = self._commit(session, notifies=bool(has_woken or is_for_others or is_due_soon))
+        self.run.committed(changes)
+        return taken
+
+    def _rows(self, locked: Locked, changes: Changes) -> tuple[list[DueRow], bool | None]:
+        """What the advance waits on and, for a run's first, whether that is ordinary work."""
+        start = next((due for due in locked.due if due.line in {"unsorted", "new"}), None)
+        rows, plain = [], []
+        for order, command in enumerate(changes.commands):
+            # A new run's work keeps the place that its start had.
+            rows.append(
+                row := DueRow.of(command, uuid.uuid4(), (start.at if start else locked.now) + order * 1e-6)
+            )
+            if call := command.call:
+                if call.is_abridged and isinstance(call, TaskCall):  # A router may read its arguments.
+                    call = self.run.fill_in(command, changes) or call
+                filing = self.file(call)
+                row.id, row.queue, row.priority = filing.task_id, filing.queue, filing.priority
+                if filing.queue:
+                    row.line = "undo" if command.is_undo else "new" if start else "under way"
+                plain.append(filing.is_plain)
+        return rows, bool(plain and all(plain)) if start and rows else None
+
+    def _commit(self, session: Session, *, notifies: bool = False) -> Taken | None:
+        after = (*COMMIT, NOTIFY) if notifies else COMMIT
+        if self.takes:
+            return work.take(session, self.slot, after=after)
+        session.execute(*after)
+        return None
+
+
+def _is_passing(error: Exception) -> bool:
+    """A timeout or a lack of memory may, while bad data or a fault in the engine would come again."""
+    if isinstance(error, psycopg.Error):
+        return not (error.sqlstate or "").startswith(("22", "54"))
+    return isinstance(error, MemoryError)
+
+
+def _fault_of(error: Exception) -> NodeError:
+    message = ascii_text(str(error).partition("\n")[0] or "the run could not be advanced")[:1000]
+    return NodeError(type(error).__name__, message, sqlstate=getattr(error, "sqlstate", None), is_fatal=True)

@@ -1,0 +1,187 @@
+"""The rows that an advance reads and writes, and the events that they stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+from uuid import UUID
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from pgdurable_celery.engine.lineage import Generation
+from pgdurable_celery.engine.state import (
+    Begun,
+    Command,
+    Event,
+    Item,
+    Outcome,
+    Resumed,
+    Rights,
+    RunProgress,
+    TimerFired,
+    Woken,
+)
+from pgdurable_celery.errors import NodeError
+from pgdurable_celery.graph import codec
+from pgdurable_celery.graph.values import Value
+from pgdurable_celery.store.work import Line
+
+UNREADABLE = (msgspec.DecodeError, RecursionError, ArithmeticError)
+
+
+class Recorded(Struct, omit_defaults=True):
+    """The payload of an outcome, a resume or a wake."""
+
+    value: Value | None = None
+    error: NodeError | None = None
+    child: str | None = None
+    link: UUID | None = None  # the row by which the node waited for that child
+    signal: str | None = None
+    serial: int = 0
+    carries: bool = False
+
+
+class _Step(Struct):
+    """A row of the step log that no advance has folded in. Node 0 is the start of the run."""
+
+    node: int
+    at: float
+    generation: Generation = ()
+    passed_at: str | None = None
+    value: str | None = None
+    error: NodeError | None = None
+
+
+class Due(Struct):
+    """A due row, as an advance takes it."""
+
+    id: UUID
+    kind: str
+    node: int | None
+    item: Item | None
+    generation: Generation | None
+    payload: str | None
+    at: float = 0
+    line: Line = "advance"
+    sends: int = 0
+    steps: list[_Step] | None = None
+
+
+class DueRow(Struct, omit_defaults=True):
+    """A due row to write. See `df._due`."""
+
+    id: UUID
+    kind: Literal["work", "timer", "signal", "child"]
+    node: int
+    item: Item
+    generation: Generation
+    stamp: str
+    ready_at: float
+    due_at: float | None = None
+    payload: Any = None
+    signal: str | None = None
+    deadline: float | None = None
+    is_undo: bool = False
+    race: tuple[int, ...] | None = None
+    queue: str = ""
+    line: Line = "advance"
+    priority: int = 0
+    wins: str | None = None  # see `released`
+
+    @classmethod
+    def of(cls, command: Command, row_id: UUID, ready_at: float) -> DueRow:
+        at = command.execution
+        waits_for = "signal" if command.due_at is None else "timer"
+        kind: Any = "work" if command.call else "child" if command.child else waits_for
+        return cls(
+            *(row_id, kind, *at.key, at.generation, at.stamp),
+            ready_at=command.due_at or ready_at,
+            due_at=command.due_at,
+            payload=command.call or command.child,
+            signal=command.signal,
+            deadline=command.deadline,
+            is_undo=command.is_undo,
+            race=(command.race[0], *command.race[1]) if command.race else None,
+        )
+
+
+class _StoredFacts(Struct):
+    handle: UUID
+    graph: str | None
+    input: str | None
+    vars: dict[str, str] | None
+    label: str | None
+    attempts: int
+    database: str | None
+    trace: str | None
+    digest: str | None = None  # of a graph that is stored apart
+
+
+class Locked(Struct):
+    now: float
+    version: int
+    resumes: int
+    progress: RunProgress | None
+    cancel_reason: str | None
+    has_undo: bool
+    rights: Rights | None
+    facts: _StoredFacts | None
+    due: list[Due]
+    #: What the failed tries so far call for. Schema versions 1 and 2 do not count them.
+    remedy: Literal["NONE", "UNDO", "END"] | None = None
+    fault: NodeError | None = None
+
+
+def events_of(rows: Sequence[Due]) -> tuple[list[Event], list[UUID]]:
+    """Their events in the order of time, and the ids of the rows that those use up."""
+    events: list[tuple[float, Event]] = []
+    consumed = [due.id for due in rows]
+    for due in rows:
+        events += [(step.at, _event_of_step(step, due.item or ())) for step in reversed(due.steps or ())]
+        if due.payload or due.kind not in {"outcome", "passed"}:
+            recorded = _read_payload(due)
+            events.append((due.at, _event(due, recorded)))
+            consumed += [recorded.link] if recorded.link else []
+    return [event for _, event in sorted(events, key=lambda timed: timed[0])], consumed
+
+
+def _read_payload(due: Due) -> Recorded:
+    try:
+        return codec.load_as(Recorded, due.payload or "{}")
+    except UNREADABLE as error:
+        if due.kind != "outcome":
+            raise
+        return Recorded(error=_unreadable(error))
+
+
+def _unreadable(error: Exception) -> NodeError:
+    return NodeError("BadValue", f"the result cannot be read: {error}")
+
+
+def _event_of_step(step: _Step, item: Item) -> Event:
+    if not step.node:
+        return Begun(step.at)
+    try:
+        value, error = codec.load_as(Value, step.value) if step.value else None, step.error
+    except UNREADABLE as cause:
+        value, error = None, _unreadable(cause)
+    return Outcome((step.node, item), step.generation, value, error, float(step.passed_at or 0) or None)
+
+
+def _event(due: Due, recorded: Recorded) -> Event:
+    error = recorded.error
+    if due.kind == "resume":
+        if recorded.value and error and error.node:
+            return Resumed(((int(error.node, 16), error.item), recorded.value), recorded.carries)
+        return Resumed(carries=recorded.carries)
+    if due.node is None or due.item is None or due.generation is None:
+        return Woken(recorded.signal, recorded.serial)
+    if due.kind == "timer":
+        return TimerFired((due.node, due.item), due.generation)
+    if error and recorded.child:
+        error = replace(
+            error, node=None, item=(), message=f"child run {recorded.child} did not complete: {error.message}"
+        )
+    return Outcome((due.node, due.item), due.generation, recorded.value, error)

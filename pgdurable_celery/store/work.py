@@ -1,0 +1,119 @@
+"""A slot's side of the store: being given work, and giving a verdict on it."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from typing import Any, Literal
+from uuid import UUID
+
+import psycopg
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from pgdurable_celery.engine.calls import AnyCall
+from pgdurable_celery.engine.lineage import Generation
+from pgdurable_celery.errors import NodeError
+from pgdurable_celery.graph.values import Value
+from pgdurable_celery.store.connections import Caller, Statements
+
+#: The first part of the order in which slots take rows.
+Line = Literal["advance", "undo", "under way", "unsorted", "new"]
+REFUSED = "DF003"
+
+
+class Slot(Struct, frozen=True):
+    """Who asks for work. A new one is made for each asking."""
+
+    worker: UUID
+    pid: int
+    namespace: str
+    level: int
+    queues: frozenset[str] = frozenset()
+    favours_new: bool = False
+    token: UUID = field(default_factory=uuid.uuid4)
+    #: A claim ages from here, since a process can be frozen while the answer waits to be read.
+    asked_at: float = field(default_factory=time.monotonic)
+
+
+class Work(Struct, frozen=True):
+    """A claimed attempt at a node's work."""
+
+    id: UUID
+    task_id: UUID
+    call: AnyCall
+    generation: Generation = ()
+    attempt: int = 1
+    retries: int = 0
+    #: How often it has been handed out to no effect.
+    sends: int = 0
+    #: It had been sent to a task that reports only by its links.
+    is_opaque: bool = False
+
+
+class Taken(Struct):
+    """What a slot is to do next: work that it has claimed, or the advance of a run."""
+
+    work: Work | None = None
+    run: str | None = None
+    line: Line = "under way"
+    #: It has the next node that it asked for.
+    has_passed: bool = False
+
+
+class Verdict(Struct, frozen=True, omit_defaults=True):
+    """How a claim ends. The type `df._verdict` describes the fields."""
+
+    kind: Literal["succeed", "fail", "retry", "release", "send", "hand_over"]
+    value: Value | None = None
+    error: NodeError | None = None
+    delay: float = 0
+    max_deaths: int | None = None
+    is_atomic: bool = False
+    is_racing: bool = False
+    is_followed: bool = False
+    passed_at: float | None = None
+    #: Columns of the work's row, for its next attempt or for the next node.
+    changes: dict[str, Any] | None = None
+
+
+_MAYBE_TAKEN, _MAYBE_WORK = Taken | None, Work | None
+
+
+def take(caller: Caller, slot: Slot, **how: Statements) -> Taken | None:
+    taken: Taken | None = caller.call("_take", slot, into=_MAYBE_TAKEN, **how)
+    return taken
+
+
+def claim(caller: Caller, slot: Slot, task_id: UUID, attempt: int, retries: int) -> Work | None:
+    """None if the message is late, or a duplicate."""
+    work: Work | None = caller.call("_claim", task_id, attempt, retries, slot, into=_MAYBE_WORK)
+    return work
+
+
+def seize(caller: Caller, slot: Slot, task_id: UUID, attempt: int | None) -> Work | None:
+    """Take over an attempt that has ended out of its guard's sight. See `df._seize`."""
+    work: Work | None = caller.call("_seize", task_id, attempt, slot, into=_MAYBE_WORK)
+    return work
+
+
+def settle(
+    caller: Caller, work: Work, token: UUID, verdict: Verdict, slot: Slot | None = None, **how: Statements
+) -> Taken | None:
+    """None if the verdict is refused. A `slot` is given by one that would go on with the run."""
+    try:
+        if verdict.is_atomic and work.call.role:  # This is that role's connection.
+            follower = "" if verdict.is_followed else None
+            caller.call(
+                "_record", work.id, token, {"value": verdict.value}, None, True, follower, False, **how
+            )
+            return Taken()
+        bare = replace(verdict, value=None, changes=None, is_racing=work.call.is_racing)
+        taken: Taken | None = caller.call(
+            "_settle", work.id, token, bare, verdict.value, verdict.changes, slot, into=_MAYBE_TAKEN, **how
+        )
+    except psycopg.Error as error:
+        if error.sqlstate != REFUSED:
+            raise
+        return None
+    return taken

@@ -1,0 +1,132 @@
+"""Where a node's work waits, and by which way it reaches its task."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from typing import Any
+
+import celery
+from msgspec import Struct
+
+from pgdurable_celery.engine.calls import AnyCall, TaskCall
+from pgdurable_celery.errors import BadValue
+from pgdurable_celery.graph.values import depth_of
+from pgdurable_celery.store.advancing import Filing
+from pgdurable_celery.worker import internals
+from pgdurable_celery.worker.runtime import TRANSIENT, Profile, Runtime
+from pgdurable_celery.worker.tickets import new_work_id, task_of
+
+#: A worker pickles arguments for its pool, and exits if they are nested about 470 deep.
+_MAX_DEPTH = 400
+
+# A header of one of these names would replace Celery's own, the task's name among them.
+_RESERVED_HEADERS = frozenset(
+    {"lang", "task", "id", "shadow", "eta", "expires", "group", "group_index", "retries", "timelimit", "root_id",
+     "parent_id", "callbacks", "errbacks", "chain", "chord", "args", "kwargs", "headers", "called_directly", "is_eager"}
+)  # fmt: skip
+_TASK: Any = celery.Task
+_STANDARD = (_TASK.Request, _TASK.Strategy, _TASK.apply_async)
+
+
+class Way(enum.Enum):
+    #: In the slot that has taken it.
+    HERE = enum.auto()
+    #: As the header of a chord of its own.
+    CHORD = enum.auto()
+    #: As an opaque message: it may go to a worker without this package, so it reports by links.
+    LINKS = enum.auto()
+
+
+class Route(Struct):
+    """What `apply_async` is given for a node, and what Celery's routers make of that."""
+
+    name: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+    options: dict[str, Any]
+    routed: dict[str, Any]
+    queue: str
+    is_served: bool
+    #: None if it is not registered here.
+    task: Any
+    is_users: bool
+
+    def time_limits(self, profile: Profile) -> tuple[float, float]:
+        """Soft and hard, or 0 for none. A worker's own are not for SQL and HTTP nodes."""
+        soft, hard = profile.time_limits if self.is_users else (0, 0)
+        given = self.routed if self.is_users else self.options
+        return given.get("soft_time_limit") or soft, given.get("time_limit") or hard
+
+
+def route_of(runtime: Runtime, call: AnyCall) -> Route:
+    """Raises whatever a router does."""
+    name, options = task_of(call), dict(call.options)
+    if reserved := _RESERVED_HEADERS & options.get("headers", {}).keys():
+        raise BadValue(f"the header {min(reserved)!r} is Celery's own, and cannot be set")
+    if is_users := isinstance(call, TaskCall):
+        args, kwargs = call.arguments.to_python()
+        if depth_of([args, kwargs]) > _MAX_DEPTH:
+            raise BadValue(f"its arguments are nested over {_MAX_DEPTH} deep; pass them as text")
+        args = [call.failure.task_id, *args] if call.failure else args
+    else:
+        args, kwargs = [], {"run": call.run, "node": call.node}
+        options.setdefault("queue", runtime.queue)
+    routed = (
+        _routed(runtime, name, args, kwargs, options)
+        if is_users or call.options
+        else _by_default(runtime, name)
+    )
+    queue = routed["queue"]
+    goes_elsewhere = routed.get("routing_key") not in {None, queue.routing_key} and "exchange" in routed
+    is_served = not is_users or (not goes_elsewhere and runtime.is_served(name, queue.name))
+    return Route(
+        name, args, kwargs, options, routed, queue.name, is_served, runtime.app.tasks.get(name), is_users
+    )
+
+
+def way_of(route: Route, profile: Profile, run_ahead: float) -> Way:
+    """A node runs in the slot unless that would leave out something that a message gets."""
+    task = route.task
+    if not route.is_served:
+        return Way.LINKS
+    if (
+        not run_ahead
+        or task is None
+        or route.queue not in profile.queues
+        or route.name in profile.rate_limited
+    ):
+        return Way.CHORD
+    is_standard = (task.Request, task.Strategy, type(task).apply_async) == _STANDARD or not route.is_users
+    needs_clock = any(map(route.routed.get, ("expires", "countdown", "eta")))
+    is_untimed = any(route.time_limits(profile)) and not profile.times_slots
+    return Way.HERE if is_standard and not (needs_clock or is_untimed) else Way.CHORD
+
+
+def file(runtime: Runtime, call: AnyCall) -> Filing:
+    task_id = new_work_id(call)
+    try:
+        route = route_of(runtime, call)
+        priority = runtime.rank_of(route.routed.get("priority"))
+    except TRANSIENT:
+        raise
+    except Exception:  # noqa: BLE001 - the slot that takes it meets this again, and fails the node
+        return Filing(task_id)
+    if route.task is None and runtime.queue not in runtime.profile().queues:
+        return Filing(task_id, runtime.queue)  # The workers of the engine's queue may route it differently.
+    queue = route.queue if route.is_served else ""
+    return Filing(task_id, queue, priority, is_plain=queue == runtime.queue and not priority)
+
+
+def _routed(runtime: Runtime, name: str, args: Any, kwargs: Any, options: dict[str, Any]) -> dict[str, Any]:
+    app: Any = runtime.app
+    task = app.tasks.get(name)
+    routed: dict[str, Any] = app.amqp.router.route(
+        (internals.options_of(task) if task else {}) | options, name, args, kwargs, task
+    )
+    return routed
+
+
+@functools.lru_cache(8)
+def _by_default(runtime: Runtime, name: str) -> dict[str, Any]:
+    return _routed(runtime, name, (), {}, {"queue": runtime.queue})

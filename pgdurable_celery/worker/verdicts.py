@@ -1,0 +1,94 @@
+"""The one ending: from what an attempt returned or raised to the verdict on it. No I/O."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from datetime import datetime
+from typing import Any
+
+from celery.exceptions import Ignore, Reject, Retry
+from msgspec.structs import replace
+
+from pgdurable_celery.activities.failures import Abandoned, describe
+from pgdurable_celery.engine.calls import SqlCall, TaskCall
+from pgdurable_celery.errors import BadValue, NodeError
+from pgdurable_celery.graph import codec
+from pgdurable_celery.graph.values import Value, ascii_text, storable_text
+from pgdurable_celery.settings import Settings
+from pgdurable_celery.store.work import Verdict, Work
+
+
+class Final(Exception):
+    """A failure that another attempt would only repeat."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        self.error = NodeError(kind, storable_text(message))
+
+
+def value_of(work: Work, result: object, settings: Settings) -> Value:
+    """Raises `BadValue` if a result cannot be stored."""
+    value = result if isinstance(result, Value) else Value.from_python(result, "the result")
+    if isinstance(work.call, TaskCall) and codec.size(value) > settings.max_result_bytes:
+        raise BadValue(
+            f"the result is over max_result_bytes ({settings.max_result_bytes}); store it, and return its id"
+        )
+    return value
+
+
+def judge(
+    work: Work,
+    ended: Value | BaseException | NodeError,
+    settings: Settings,
+    *,
+    has_begun: bool = True,
+    has_own_retries: bool = False,
+    chance: float = 0,
+) -> Verdict:
+    """`chance` is from 0 to 1, for the jitter of a backoff."""
+    if isinstance(ended, Value):
+        return Verdict("succeed", ended)
+    if isinstance(ended, Retry) and isinstance(work.call, TaskCall):
+        return _own_retry(work, work.call, ended)
+    if isinstance(ended, Abandoned) or (isinstance(ended, Reject) and getattr(ended, "requeue", False)):
+        # What has taken effect shows among the attempts. A statement has been rolled back.
+        has_effect = has_begun and not isinstance(work.call, SqlCall)
+        cause = NodeError("Abandoned", ascii_text(str(ended))) if has_effect else None
+        max_deaths = settings.max_deaths if isinstance(ended, Abandoned) and ended.died else None
+        return Verdict("release", error=cause, delay=0.1, max_deaths=max_deaths)
+    if isinstance(ended, Ignore | Reject):
+        name = type(ended).__name__
+        ended = Final(name, f"the task raised {name}, so it has no result: {ended}")
+    error = (
+        ended
+        if isinstance(ended, NodeError)
+        else ended.error
+        if isinstance(ended, Final)
+        else describe(ended, work.call)
+    )
+    error, policy = replace(error, attempts=work.attempt, task_id=str(work.task_id)), work.call.retry
+    has_own_retries |= isinstance(work.call, TaskCall) and work.call.retries_itself
+    may_retry = not isinstance(ended, BadValue | Final) and (policy.is_explicit or not has_own_retries)
+    if not may_retry or (wait := policy.wait_after(work.attempt, error, chance)) is None:
+        return Verdict("fail", error=error)
+    at_least = 0 if isinstance(work.call, TaskCall) else getattr(ended, "retry_after", 0)
+    # A task with retries of its own gets them afresh.
+    counts = {"attempt": work.attempt + 1, "retries": 0 if has_own_retries else work.retries + 1}
+    return Verdict("retry", error=error, delay=max(wait, at_least), changes=counts)
+
+
+def _own_retry(work: Work, call: TaskCall, retry: Any) -> Verdict:
+    """What the task is about to send is kept, in case that message is lost."""
+    again, when = retry.sig, retry.when or 0
+    call = replace(call, retries_itself=True)
+    changes: dict[str, Any] = {"attempt": work.attempt, "retries": work.retries + 1}
+    if again is not None and not call.failure:
+        with contextlib.suppress(BadValue):
+            call = replace(call, arguments=Value.from_python([again.args, again.kwargs]), is_abridged=False)
+    return Verdict(
+        "retry",
+        error=replace(describe(retry.exc or retry, call), attempts=work.attempt),
+        delay=max(when.timestamp() - time.time() if isinstance(when, datetime) else float(when), 0),
+        is_followed=again is not None,
+        changes=changes | {"payload": call},
+    )

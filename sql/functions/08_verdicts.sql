@@ -1,0 +1,181 @@
+-- Ending a claim. Only its token can, so a late message or a worker that lost its lease changes nothing.
+
+-- The start of what a call was given, for people to read. Never a header, or a URL's credentials or query.
+CREATE OR REPLACE FUNCTION df._input_of(p_call json) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN left(coalesce(
+    p_call ->> 'sql', p_call #>> '{arguments,data}',
+    (p_call ->> 'method') || ' ' || regexp_replace(p_call ->> 'url', '(?<=//)[^/?#]*@|[?#].*', '', 'g')
+), 500);
+
+-- Append an attempt to the step log.
+CREATE OR REPLACE FUNCTION df._log(
+    p_due df._due, p_at timestamptz, p_value json, p_error json, p_at_least_once boolean, p_passed_at double precision
+) RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    INSERT INTO df._attempts VALUES (
+        p_due.instance_id, p_due.node, p_due.item, p_due.generation, p_due.stamp, p_due.attempt, p_due.task_id,
+        (SELECT name FROM df._workers WHERE id = p_due.worker), p_due.claimed_at, p_at, p_error, p_at_least_once,
+        df._input_of(p_due.payload), df._keep(p_due.instance_id, p_value), p_passed_at, p_due.last_node, p_due.last_at
+    );
+    RETURN true;
+END $$;
+
+-- A statement's transaction must not go on to commit, so for that a refusal is an error.
+CREATE OR REPLACE FUNCTION df._refuse(p_raises boolean) RETURNS json LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF p_raises THEN
+        RAISE SQLSTATE 'DF003' USING MESSAGE = 'the outcome is dropped: its attempt is over, or no longer wanted';
+    END IF;
+    RETURN NULL;
+END $$;
+
+-- A statement that cancels its own run may commit, since refusing it would roll the cancel back too.
+CREATE OR REPLACE FUNCTION df._may_commit(p_due df._due) RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NOT df._pin_run(p_due.instance_id) THEN
+        RETURN false;
+    END IF;
+    PERFORM FROM df._runs r
+    WHERE id = p_due.instance_id AND (df._is_wanted(p_due, r) OR cancelled_by = pg_current_xact_id_if_assigned());
+    RETURN FOUND;
+END $$;
+
+-- The work of a claim that has ended is to be done after all. p_next is its row with the verdict's changes.
+CREATE OR REPLACE FUNCTION df._requeue(p_next df._due, v df._verdict, p_now timestamptz) RETURNS boolean LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_until timestamptz := p_now + make_interval(secs => coalesce(v.delay, 0));
+    v_is_sent boolean := v.kind IN ('send', 'hand_over') OR v.kind = 'retry' AND v.is_followed IS TRUE;
+    v_is_opaque boolean := v.kind = 'hand_over' OR v.kind = 'send' AND p_next.is_opaque;
+BEGIN
+    IF p_next.last_node IS NOT NULL THEN
+        PERFORM df._cut(p_next);
+    END IF;
+    UPDATE df._due
+    SET id = task_id, state = CASE WHEN v_is_sent THEN 'sent' ELSE 'waiting' END, written_by = pg_current_xact_id(),
+        ready_at = CASE WHEN v.kind = 'retry' THEN v_until ELSE ready_at END,
+        due_at = CASE WHEN v.kind = 'hand_over' OR NOT v_is_sent THEN v_until END,
+        -- A marker can overtake a live message, so resends back off.
+        lost_at = CASE WHEN v_is_sent AND NOT v_is_opaque THEN v_until + interval '1 s' * 2 ^ least(sends, 8) END,
+        -- No slot serves the queue of opaque work, so any may send it again.
+        queue = CASE WHEN p_next.is_opaque AND NOT v_is_sent THEN '' ELSE p_next.queue END, is_opaque = v_is_opaque,
+        token = CASE WHEN v.kind = 'send' AND v_is_opaque THEN token END,
+        claimed_at = CASE WHEN v.kind = 'hand_over' AND state = 'claimed' THEN claimed_at END,
+        sends = CASE v.kind WHEN 'retry' THEN 0 WHEN 'release' THEN sends + 1 ELSE sends END,
+        deaths = deaths + (v.max_deaths IS NOT NULL)::integer, unknown_since = CASE WHEN v.kind <> 'retry' THEN p_next.unknown_since END,
+        attempt = p_next.attempt, retries = p_next.retries, payload = p_next.payload, last_node = NULL, size = 0
+    WHERE id = p_next.id;
+    RETURN true;
+END $$;
+
+-- Record the verdict on a claim. Returns NULL if it is refused, and else what the slot has to do next.
+--
+-- p_changes are columns of the work's row: those of its next attempt or, with passed_at, those of the next node.
+-- p_slot is given by a slot that would go on. It gets that node, or else other work of the same run.
+CREATE OR REPLACE FUNCTION df._settle(p_id uuid, p_token uuid, p_verdict json, p_value json, p_changes json, p_slot json)
+RETURNS json LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    v df._verdict := json_populate_record(NULL::df._verdict, p_verdict);
+    v_value jsonb := p_value::jsonb;  -- If it cannot be, fail the node now, not its advance later.
+    v_due df._due;
+    v_next df._due;
+    v_now timestamptz;
+    v_has_passed boolean := false;
+    v_is_done boolean;
+BEGIN
+    IF v.is_racing THEN
+        -- A statement must not commit in a race that it has lost. Its worker has the run advanced first.
+        IF df._is_undecided(p_id, p_token, true) AND v.is_atomic THEN
+            RETURN df._refuse(true);
+        END IF;
+    END IF;
+    SELECT * INTO v_due FROM df._due WHERE id = p_id FOR UPDATE;
+    v_now := clock_timestamp();
+    IF (v_due.token = p_token) IS NOT TRUE OR v.kind IN ('succeed', 'fail') AND v_due.deadline <= v_now THEN
+        RETURN df._refuse(v.is_atomic);
+    END IF;
+    v_next := json_populate_record(v_due, coalesce(p_changes, '{}'));
+
+    IF v_due.deaths + 1 >= v.max_deaths THEN
+        v.kind := 'fail';
+        v.error := json_build_object('type', 'WorkerLost', 'attempts', v_due.attempt, 'message',
+            format('worker lost: the process or connection running this node died %s times', v_due.deaths + 1));
+    ELSIF v.max_deaths IS NOT NULL THEN
+        v.error := '{"type": "WorkerLost", "message": "the process or connection running this attempt died"}';
+        PERFORM nextval('df._lost_claims');
+    ELSIF v.kind = 'retry' THEN
+        PERFORM nextval('df._retries');
+    END IF;
+
+    IF v.kind IN ('succeed', 'fail') THEN
+        v_next.last_node := v_due.node;
+        v_next.last_at := v_now;
+        v_next.size := least(v_due.size + coalesce(octet_length(p_value::text), 0), 1e9);
+        IF v.passed_at IS NOT NULL THEN
+            v_has_passed := df._gate(v_next, json_populate_record(NULL::df._slot, p_slot));
+        END IF;
+        IF NOT v_has_passed THEN
+            IF v.is_atomic AND NOT df._may_commit(v_due) THEN
+                RETURN df._refuse(true);
+            END IF;
+            UPDATE df._due
+            SET kind = 'outcome', state = CASE WHEN v.is_followed THEN 'waiting' ELSE 'ready' END, ready_at = v_now,
+                due_at = CASE WHEN v.is_followed THEN v_now + interval '0.5 s' END, written_by = pg_current_xact_id(),
+                queue = '', line = 'advance', priority = 0, sends = 0, is_opaque = false, token = NULL, payload = NULL,
+                last_node = v_next.last_node, last_at = v_now, size = v_next.size
+            WHERE id = p_id;
+        END IF;
+    ELSE
+        v_is_done := df._requeue(v_next, v, v_now);
+    END IF;
+
+    IF v.kind = 'succeed' OR v.error IS NOT NULL THEN
+        -- A statement that did not succeed has been rolled back.
+        v_is_done := df._log(
+            v_due, v_now, p_value, v.error, v.is_atomic IS NOT TRUE AND (v.error IS NULL OR v_due.payload ->> 'type' <> 'SqlCall'),
+            CASE WHEN v_has_passed THEN v.passed_at END);
+    END IF;
+    RETURN coalesce(CASE WHEN v_has_passed THEN '{"has_passed": true}'
+                         WHEN p_slot IS NOT NULL AND v.passed_at IS NULL THEN df._take(p_slot, v_due.instance_id) END, '{}');
+END $$;
+
+-- Record an outcome, and no more. This is all that another role's connection may call.
+-- A p_queue says that an advance will follow. It and p_show are what workers of level 0 pass.
+CREATE OR REPLACE FUNCTION df._record(
+    p_id uuid, p_token uuid, p_outcome json, p_error json, p_atomic boolean, p_queue text, p_show boolean
+) RETURNS boolean LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT coalesce(df._settle(p_id, p_token, json_build_object(
+        'kind', CASE WHEN p_error IS NULL THEN 'succeed' ELSE 'fail' END, 'error', p_error, 'is_atomic', p_atomic,
+        'is_racing', true, 'is_followed', p_queue IS NOT NULL
+    ), p_outcome -> 'value', NULL, NULL), df._refuse(true)) IS NOT NULL;
+$$;
+
+-- Give back a claim that is known only by its token, spending no attempt. With p_max_deaths, what ran it has died.
+-- A claim whose outcome did commit has no token any more, which settles a commit whose answer was lost.
+CREATE OR REPLACE FUNCTION df._release(p_token uuid, p_max_deaths integer) RETURNS boolean
+LANGUAGE sql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+    SELECT count(df._settle(id, token, json_build_object('kind', 'release', 'delay', 0.1, 'max_deaths', p_max_deaths), NULL, NULL, NULL)) > 0
+    FROM df._due WHERE token = p_token;
+$$;
+
+-- A worker has thrown a message away because it does not know the task. During a rolling deploy
+-- another one will, so the work is sent again until p_patience runs out.
+CREATE OR REPLACE FUNCTION df._record_unknown(p_id uuid, p_attempt integer, p_patience double precision) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+DECLARE
+    v_due df._due;
+BEGIN
+    UPDATE df._due
+    SET state = 'claimed', token = gen_random_uuid(), worker = NULL, sends = 0, unknown_since = coalesce(unknown_since, clock_timestamp()),
+        due_at = NULL, lost_at = NULL
+    WHERE id = p_id AND kind = 'work' AND attempt = p_attempt AND state <> 'claimed' RETURNING * INTO v_due;
+    PERFORM df._settle(p_id, v_due.token, CASE
+        WHEN v_due.unknown_since + make_interval(secs => p_patience) <= clock_timestamp() AND (v_due.deadline <= clock_timestamp() + '1 s') IS NOT TRUE
+        THEN json_build_object('kind', 'fail', 'error', json_build_object(
+            'type', 'NotRegistered', 'attempts', v_due.attempt, 'message', format(
+                'no worker on its queue has known the task %s for %s s; check its name, and that a worker imports it',
+                v_due.payload -> 'name', p_patience)))
+        ELSE '{"kind": "release", "delay": 0.5}' END, NULL, NULL, NULL) WHERE v_due.id IS NOT NULL;
+END $$;

@@ -1,0 +1,166 @@
+-- From version 2 to 3. The files of sql/functions follow, in the same transaction.
+
+DROP INDEX df.attempts_by_node, df.runs_by_key, df.runs_by_end;
+ALTER TABLE df._attempts ADD CONSTRAINT _attempts_pkey PRIMARY KEY USING INDEX new_attempts_key;
+ALTER INDEX df.new_runs_by_key RENAME TO runs_by_key;
+ALTER INDEX df.new_runs_by_end RENAME TO runs_by_end;
+ALTER INDEX df.new_runs_by_graph RENAME TO runs_by_graph;
+
+ALTER TABLE df._runs ADD COLUMN level smallint NOT NULL DEFAULT 1, ALTER COLUMN graph DROP NOT NULL;
+GRANT INSERT (namespace) ON df._runs TO PUBLIC;
+
+ALTER TABLE df._attempts
+    ADD COLUMN value json, ADD COLUMN passed_at double precision, ADD COLUMN after_node integer, ADD COLUMN after_at timestamptz;
+ALTER TABLE df._workers
+    ADD COLUMN namespace text NOT NULL DEFAULT 'default', ADD COLUMN level smallint NOT NULL DEFAULT 0,
+    ADD COLUMN beat_at timestamptz, ADD COLUMN backend_pid integer, ADD COLUMN server_started_at timestamptz;
+ALTER TABLE df._markers
+    ADD COLUMN namespace text NOT NULL DEFAULT 'default', DROP CONSTRAINT _markers_pkey, ADD PRIMARY KEY (namespace, queue);
+ALTER TABLE df._schedules
+    ADD COLUMN namespace text NOT NULL DEFAULT 'default', DROP CONSTRAINT _schedules_pkey, ADD PRIMARY KEY (namespace, workflow);
+
+-- These depend on what is dropped below. They are emptied instead, because users' objects may depend on them.
+CREATE OR REPLACE FUNCTION df._waits(p_id text, p_handle uuid)
+RETURNS TABLE (node_id text, item integer[], waits_for text, detail text, until timestamptz, since timestamptz, task_id uuid, input text)
+LANGUAGE sql AS 'SELECT NULL, NULL::integer[], NULL, NULL, now(), now(), NULL::uuid, NULL';
+CREATE OR REPLACE FUNCTION df.start_with(
+    fut text, input jsonb DEFAULT NULL, key text DEFAULT NULL, label text DEFAULT NULL,
+    attempts integer DEFAULT NULL, database text DEFAULT NULL, workflow text DEFAULT NULL,
+    reuse_key boolean DEFAULT false
+) RETURNS text LANGUAGE sql RETURN NULL;
+
+-- Those that have gone, or whose signatures change.
+DROP FUNCTION
+    df._start, df._start_many, df._wake, df._epoch, df._lock_run, df._save, df._write_advance, df._write_executions,
+    df._is_wanted, df._pin_run, df._claim, df._seize, df._log_attempt, df._refuse_outcome, df._fail_work, df._lost_at,
+    df._record_and_save, df._take_pooled, df._record_and_take, df._leave_to_relay, df._relay, df._take_markers,
+    df._marker_arrived, df._fleet_slots, df._is_served, df._lock_schedule, df._pass_tick, df._purge, df._health;
+
+CREATE TEMP TABLE old_due ON COMMIT DROP AS SELECT * FROM df._due;
+DROP TABLE df._due;
+
+CREATE TABLE df._graphs (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    digest bytea NOT NULL,
+    has_undo boolean NOT NULL,
+    is_plain boolean,
+    graph jsonb NOT NULL,
+    nodes jsonb NOT NULL
+);
+CREATE INDEX graphs_by_digest ON df._graphs (digest);
+
+CREATE TABLE df._values (
+    instance_id text NOT NULL,
+    digest text NOT NULL,
+    used_at timestamptz NOT NULL,
+    value json NOT NULL,
+    PRIMARY KEY (instance_id, digest)
+);
+
+CREATE TYPE df._line AS ENUM ('advance', 'undo', 'under way', 'unsorted', 'new');
+
+CREATE TABLE df._due (
+    id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+    instance_id text NOT NULL,
+    namespace text NOT NULL,
+    level smallint NOT NULL DEFAULT 1,
+    kind text NOT NULL,
+    state text NOT NULL,
+    ready_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    due_at timestamptz,
+    written_by xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    queue text NOT NULL DEFAULT '',
+    line df._line NOT NULL DEFAULT 'advance',
+    priority smallint NOT NULL DEFAULT 0,
+    anchor integer,
+    item integer[],
+    race integer[],
+    deadline timestamptz,
+    is_undo boolean NOT NULL DEFAULT false,
+    signal text,
+    child_id text,
+    sends integer NOT NULL DEFAULT 0,
+    lost_at timestamptz,
+    is_opaque boolean NOT NULL DEFAULT false,
+    unknown_since timestamptz,
+    attempt integer NOT NULL DEFAULT 1,
+    retries integer NOT NULL DEFAULT 0,
+    deaths integer NOT NULL DEFAULT 0,
+    worker uuid,
+    pid integer,
+    token uuid,
+    claimed_at timestamptz,
+    last_node integer,
+    last_at timestamptz,
+    size integer NOT NULL DEFAULT 0,
+    task_id uuid,
+    node integer,
+    generation bigint[],
+    stamp text,
+    payload json,
+    CONSTRAINT due_state_chk CHECK (CASE state
+        WHEN 'claimed' THEN token IS NOT NULL WHEN 'sent' THEN true
+        WHEN 'ready' THEN token IS NULL WHEN 'waiting' THEN token IS NULL ELSE false END)
+) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000);
+CREATE INDEX due_in_order ON df._due (namespace, queue, line, priority, ready_at) WHERE state = 'ready';
+CREATE INDEX due_by_time ON df._due (namespace, due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX due_by_writer ON df._due (written_by) WHERE token IS NULL;
+CREATE INDEX due_sent ON df._due (namespace, queue, lost_at) WHERE lost_at IS NOT NULL;
+CREATE INDEX due_by_holder ON df._due (worker, pid) WHERE token IS NOT NULL;
+CREATE INDEX due_claimed ON df._due (instance_id, pid) WHERE state = 'claimed';
+CREATE INDEX due_events ON df._due (instance_id, ready_at) WHERE kind NOT IN ('work', 'signal', 'child');
+CREATE INDEX due_by_node ON df._due (instance_id, anchor, item);
+CREATE INDEX due_undecided ON df._due (instance_id, race) WHERE kind = 'outcome' AND race IS NOT NULL;
+CREATE INDEX due_by_signal ON df._due (instance_id, signal, ready_at) WHERE signal IS NOT NULL;
+CREATE INDEX due_by_child ON df._due (child_id) WHERE child_id IS NOT NULL;
+
+CREATE TYPE df._slot AS (
+    token uuid,
+    worker uuid,
+    pid integer,
+    namespace text,
+    level integer,
+    queues text[],
+    favours_new boolean
+);
+
+CREATE TYPE df._verdict AS (
+    kind text,
+    error json,
+    delay double precision,
+    max_deaths integer,
+    is_atomic boolean,
+    is_racing boolean,
+    is_followed boolean,
+    passed_at double precision
+);
+
+ALTER TABLE df._due ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._graphs ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._values ENABLE ROW LEVEL SECURITY;
+CREATE POLICY own ON df._values FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
+GRANT SELECT ON df._values TO PUBLIC;
+
+-- Claims stand, and so do messages that only a link will report on or that wait out a task's own retry.
+-- All other work is handed out anew, by any slot, so a message that it still has is one more way to reach it.
+INSERT INTO df._due (
+    id, instance_id, namespace, kind, state, ready_at, due_at, queue, line, anchor, item, race, deadline, is_undo, signal,
+    child_id, lost_at, is_opaque, unknown_since, attempt, retries, deaths, worker, pid, token, claimed_at, task_id, node,
+    generation, stamp, payload
+)
+SELECT id, instance_id, 'default', kind, state,
+       CASE WHEN kind = 'work' THEN ready_at ELSE coalesce(due_at, ready_at) END,
+       CASE WHEN state = 'sent' AND is_opaque OR state = 'waiting' AND kind <> 'work' THEN due_at
+            WHEN state = 'waiting' THEN greatest(due_at, ready_at) END,
+       CASE WHEN state = 'sent' THEN coalesce(opaque_queue, queue, '') ELSE '' END,
+       CASE WHEN kind <> 'work' THEN 'advance' WHEN is_undo THEN 'undo' ELSE 'under way' END::df._line,
+       node, item, race, deadline, is_undo, signal, child_id, CASE WHEN state = 'sent' AND NOT is_opaque THEN lost_at END,
+       is_opaque, unknown_since, attempt, retries, deaths, worker, pid, token, claimed_at,
+       CASE WHEN kind = 'work' THEN id END, node, generation, stamp,
+       -- As text, since jsonb would reorder the keys of a task's arguments.
+       CASE WHEN kind = 'work' AND race IS NOT NULL THEN ('{"is_racing":true,' || substr(payload::text, 2))::json ELSE payload END
+FROM pg_temp.old_due, LATERAL (
+    SELECT CASE WHEN token IS NOT NULL THEN 'claimed'
+                WHEN kind = 'work' AND (is_opaque OR retries > 0 AND queue IS NOT NULL) THEN 'sent' ELSE 'waiting' END
+) s(state);
+DROP TABLE pg_temp.old_due;
