@@ -6,7 +6,7 @@ from collections import defaultdict
 import click
 
 from bench import cpu, step
-from bench.contenders import CONTENDERS
+from bench.contenders import CONTENDERS, ONLY_SEQUENCES, baseline
 from bench.site import sites
 
 #: Shape, runs submitted at once, and how often in a round.
@@ -33,6 +33,8 @@ def print_table(columns, rows):
 
 
 def speed(seconds, of_canvas):
+    if not seconds:
+        return ""
     ratio = statistics.median(a / b for a, b in zip(of_canvas, seconds, strict=True))
     return f"{ratio:.2f}× ({1000 * statistics.median(seconds):,.0f} ms)"
 
@@ -43,33 +45,60 @@ def cost(rounds, work, part):
     return f"{1000 * statistics.median(each[part] for each in rounds) / steps:.2f}"
 
 
+def writes(site, name):
+    """Rows and WAL for a step, in a turn of their own, since a backend reports its rows only as it leaves."""
+    shape, runs, _ = next(iter(WORK.values()))
+    with CONTENDERS[name](site) as submit:
+        measure(site, submit, shape, 20, 1)
+        before = site.value("SELECT pg_current_wal_insert_lsn()")
+        measure(site, submit, shape, runs, 1)
+        time.sleep(0.5)
+        wal = site.value("SELECT pg_current_wal_insert_lsn() - %s::pg_lsn", before)
+    site.database.execute(
+        "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
+        "WHERE datname = current_database() AND pid <> pg_backend_pid()"
+    )
+    rows = site.value(
+        "SELECT coalesce(sum(n_tup_ins + n_tup_upd + n_tup_del), 0) FROM pg_stat_user_tables WHERE relname <> 'steps'"
+    )
+    steps = sum(step.SHAPES[shape])
+    return [f"{rows / (steps * (runs + 20)):.1f}", f"{wal / (1000 * steps * runs):.2f}"]
+
+
 @click.command()
 @click.option("--rounds", default=3)
 @click.option("--only", multiple=True, type=click.Choice(list(CONTENDERS)), help="Beside canvas.")
 def main(rounds, only):
-    names = [name for name in CONTENDERS if not only or name in {"canvas", *only}]
+    names = [name for name in CONTENDERS if not only or name in {*only, *map(baseline, only)}]
     seconds, spent = defaultdict(list), defaultdict(list)
     with sites() as new_site:
         for _ in range(rounds):
             for name in names:
                 with new_site() as site, CONTENDERS[name](site) as submit:
                     version = site.value("SHOW server_version")
-                    for shape in ("sequence", "fan"):
+                    shapes = {"sequence"} if name in ONLY_SEQUENCES else step.SHAPES.keys()
+                    for shape in shapes - {"wide"}:
                         measure(site, submit, shape, 20, 1)  # Warm up.
                     for work, how in WORK.items():
+                        if how[0] not in shapes:
+                            continue
                         with cpu.spent() as by_part:
                             seconds[name, work].append(measure(site, submit, *how))
                         spent[name, work].append(by_part)
+        written = {}
+        for name in names:
+            with new_site() as site:
+                written[name] = writes(site, name)
     print(
         f"{os.cpu_count()} cores, PostgreSQL {version}. Medians of {rounds} rounds: speed against canvas (time)."
     )
     print_table(
-        WORK, {name: [speed(seconds[name, work], seconds["canvas", work]) for work in WORK] for name in names}
+        WORK, {name: [speed(seconds[name, work], seconds[baseline(name), work]) for work in WORK] for name in names}
     )
     first = next(iter(WORK))
-    print(f"\nMilliseconds of CPU for a step, in {first}.")
+    print(f"\nA step in {first}: milliseconds of CPU, and what the database writes, the start included.")
     print_table(
-        cpu.PARTS, {name: [cost(spent[name, first], first, part) for part in cpu.PARTS] for name in names}
+        [*cpu.PARTS, "Rows", "kB of WAL"], {name: [cost(spent[name, first], first, part) for part in cpu.PARTS] + written[name] for name in names}
     )
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import secrets
 import sys
 
 from celery import Celery, chain, group
@@ -19,9 +20,30 @@ def celery_worker(site, *arguments, **settings):
     }
     options = (f"--concurrency={step.SLOTS}", "--loglevel=WARNING", *arguments)
     command = [sys.executable, "-m", "celery", "-A", "bench.celery_app", "worker", *options]
+    name = f"{secrets.token_hex(4)}@bench"
     with Celery(broker=site.redis_url, set_as_current=False) as app:
-        ping = functools.partial(app.control.ping, timeout=0.2, limit=1)
-        return processes.Process(command, site.folder / "worker.log", is_ready=ping, environment=environment)
+        ping = functools.partial(app.control.ping, [name], timeout=0.2, limit=1)
+        command.append(f"--hostname={name}")
+        return processes.Process(command, site.folder / f"{name}.log", is_ready=ping, environment=environment)
+
+
+@contextlib.contextmanager
+def fleet(site, *arguments, **settings):
+    with contextlib.ExitStack() as held:
+        held.enter_context(celery_worker(site, *arguments, **settings))
+        if site.environment.get("BENCH_OWN_QUEUE"):
+            held.enter_context(celery_worker(site, *arguments, "--queues=own", **settings))
+        yield
+
+
+def in_app(variable, contender):
+    """The contender, in an app that bench/celery_app.py sets up differently."""
+
+    def start(site):
+        site.environment[variable] = "1"
+        return contender(site)
+
+    return start
 
 
 def node_of(kind):
@@ -34,7 +56,7 @@ def ours(site, kind, *arguments, **settings):
     durable.migrate()
     for name, widths in step.SHAPES.items():
         durable.workflow(name, seq(*(node if width == 1 else join(*[node] * width) for width in widths)))
-    with celery_worker(site, *arguments, database_url=site.url, **settings):
+    with fleet(site, *arguments, database_url=site.url, **settings):
         yield lambda shape, run: durable.workflows[shape].start(run)
 
 
@@ -42,8 +64,10 @@ def ours(site, kind, *arguments, **settings):
 def plain_celery(site, send):
     with (
         Celery(broker=site.redis_url, backend=site.redis_url, set_as_current=False) as app,
-        celery_worker(site),
+        fleet(site),
     ):
+        if site.environment.get("BENCH_OWN_QUEUE"):
+            app.conf.task_routes = {"insert": {"queue": "own"}}
         yield functools.partial(send, app)
         # Or each result would unsubscribe when it is collected, perhaps after Redis has stopped.
         app.backend.result_consumer.subscribed_to.clear()
@@ -77,6 +101,22 @@ def dbos(site):
         client.destroy()
 
 
+@contextlib.contextmanager
+def absurd(site):
+    import absurdctl  # noqa: PLC0415 - an extra
+    from absurd_sdk import Absurd  # noqa: PLC0415
+
+    site.database.execute(absurdctl.BUNDLED_SCHEMA_SQL)
+    client, command = Absurd(site.url), [sys.executable, "-m", "bench.absurd_app"]
+    client.create_queue()
+    with contextlib.closing(client), contextlib.ExitStack() as held:
+        for number in range(step.SLOTS):
+            log = site.folder / f"absurd {secrets.token_hex(4)} {number}.log"
+            is_ready = functools.partial(lambda log: " ready." in log.read_text(), log)
+            held.enter_context(processes.Process(command, log, is_ready=is_ready, environment=site.environment))
+        yield lambda shape, run: client.spawn("run", run, queue="default")
+
+
 def _insert_many(run, count):
     for _ in range(count):
         step.insert(run)
@@ -100,11 +140,22 @@ CONTENDERS = {
     "canvas": functools.partial(plain_celery, send=as_canvas),
     "sql": functools.partial(ours, kind="sql"),
     "tasks": functools.partial(ours, kind="task"),
-    "sql, events on": lambda site: ours(site, "sql", "--task-events"),
-    "tasks, events on": lambda site: ours(site, "task", "--task-events"),
     "sql, run_ahead=0": functools.partial(ours, kind="sql", run_ahead=0),
     "tasks, run_ahead=0": functools.partial(ours, kind="task", run_ahead=0),
     "bare chords": functools.partial(plain_celery, send=as_chords),
+    "canvas, production": in_app("BENCH_PRODUCTION", functools.partial(plain_celery, send=as_canvas)),
+    "tasks, production": in_app("BENCH_PRODUCTION", functools.partial(ours, kind="task")),
+    "canvas, own queue": in_app("BENCH_OWN_QUEUE", functools.partial(plain_celery, send=as_canvas)),
+    "tasks, own queue": in_app("BENCH_OWN_QUEUE", functools.partial(ours, kind="task")),
+    "absurd": absurd,
     "dbos": dbos,
     "no engine": no_engine,
 }
+#: An Absurd task has no parallel steps.
+ONLY_SEQUENCES = {"absurd"}
+
+
+def baseline(name):
+    """Canvas, in the same app."""
+    alike = "canvas," + name.partition(",")[2]
+    return alike if alike in CONTENDERS else "canvas"
