@@ -93,12 +93,20 @@ def main(rounds, only):
         f"{os.cpu_count()} cores, PostgreSQL {version}. Medians of {rounds} rounds: speed against canvas (time)."
     )
     print_table(
-        WORK, {name: [speed(seconds[name, work], seconds[baseline(name), work]) for work in WORK] for name in names}
+        WORK,
+        {
+            name: [speed(seconds[name, work], seconds[baseline(name), work]) for work in WORK]
+            for name in names
+        },
     )
     first = next(iter(WORK))
     print(f"\nA step in {first}: milliseconds of CPU, and what the database writes, the start included.")
     print_table(
-        [*cpu.PARTS, "Rows", "kB of WAL"], {name: [cost(spent[name, first], first, part) for part in cpu.PARTS] + written[name] for name in names}
+        [*cpu.PARTS, "Rows", "kB of WAL"],
+        {
+            name: [cost(spent[name, first], first, part) for part in cpu.PARTS] + written[name]
+            for name in names
+        },
     )
 
 

@@ -12,7 +12,9 @@ insert = app.task(name="insert")(step.insert)
 if os.environ.get("BENCH_PRODUCTION"):
     import sentry_sdk
 
-    app.conf.update(task_time_limit=300, task_soft_time_limit=240, task_acks_late=True, worker_send_task_events=True)
+    app.conf.update(
+        task_time_limit=300, task_soft_time_limit=240, task_acks_late=True, worker_send_task_events=True
+    )
     sentry_sdk.init("http://key@127.0.0.1/1", transport=lambda event: None)
 if os.environ.get("BENCH_OWN_QUEUE"):
     app.conf.task_routes = {"insert": {"queue": "own"}}

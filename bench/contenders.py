@@ -113,7 +113,9 @@ def absurd(site):
         for number in range(step.SLOTS):
             log = site.folder / f"absurd {secrets.token_hex(4)} {number}.log"
             is_ready = functools.partial(lambda log: " ready." in log.read_text(), log)
-            held.enter_context(processes.Process(command, log, is_ready=is_ready, environment=site.environment))
+            held.enter_context(
+                processes.Process(command, log, is_ready=is_ready, environment=site.environment)
+            )
         yield lambda shape, run: client.spawn("run", run, queue="default")
 
 

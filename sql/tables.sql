@@ -87,8 +87,9 @@ CREATE TABLE df._graphs (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     digest bytea NOT NULL,
     has_undo boolean NOT NULL,
-    -- Its runs have all begun with ordinary work, so the next can wait its turn before it is looked at.
-    is_plain boolean,
+    -- Its runs have all begun with work of the default priority on this queue, so the next can wait its turn
+    -- there before it is looked at. NULL until one has begun, and '' if they have not.
+    queue text,
     graph jsonb NOT NULL,
     nodes jsonb NOT NULL  -- as df._flatten gives them
 );
@@ -269,9 +270,9 @@ CREATE TABLE df._due (
 ) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000);
 CREATE INDEX due_in_order ON df._due (namespace, queue, line, priority, ready_at) WHERE state = 'ready';
 CREATE INDEX due_by_time ON df._due (namespace, due_at) WHERE due_at IS NOT NULL;
-CREATE INDEX due_by_writer ON df._due (written_by) WHERE token IS NULL;
+CREATE INDEX due_by_writer ON df._due (written_by) WHERE state <> 'claimed';
 CREATE INDEX due_sent ON df._due (namespace, queue, lost_at) WHERE lost_at IS NOT NULL;
-CREATE INDEX due_by_holder ON df._due (worker, pid) WHERE token IS NOT NULL;
+CREATE INDEX due_by_holder ON df._due (worker, pid) WHERE worker IS NOT NULL;
 CREATE INDEX due_claimed ON df._due (instance_id, pid) WHERE state = 'claimed';
 CREATE INDEX due_events ON df._due (instance_id, ready_at) WHERE kind NOT IN ('work', 'signal', 'child');
 CREATE INDEX due_by_node ON df._due (instance_id, anchor, item);

@@ -71,13 +71,10 @@ def follow(run: Situation, state: State, event: Outcome | Woken) -> Changes | No
     A slot can then go straight on to it, with no lock and nothing saved. Whatever else happens to the run,
     a later advance that is given the event with `passed_at`, or `Begun`, comes to the same work.
     """
-    turn = Turn(run, state)
-    if isinstance(event, Outcome) and not turn.is_live(turn.line(event.key, event.generation)):
-        return None
     if _stop_of(run) or run.progress.undo_begun or run.rights:  # Rights are checked at each advance.
         return None
     try:
-        changes = _Advance(turn, is_local=True).apply([event])
+        changes = _Advance(Turn(run, state), is_local=True).follow(event)
     except _NotLocal:
         return None
     match changes.commands:
@@ -128,6 +125,15 @@ class _Advance:
             undo.begin(turn, self.ending)
             self._settle()
             self._deliver_signals()
+        return turn.finish()
+
+    def follow(self, event: Outcome | Woken) -> Changes:
+        turn = self.turn
+        if not isinstance(event, Outcome):
+            self._open([event])
+        elif turn.is_live(line := turn.line(event.key, event.generation)):
+            turn.complete(line[0], event.value or NULL)
+            self._settle()
         return turn.finish()
 
     def _open(self, events: Sequence[Event]) -> None:

@@ -26,6 +26,8 @@ class Work(Behaviour):
     """SQL, HTTP and task nodes: all that the engine does is fill in the call."""
 
     def enter(self) -> None:
+        if self.turn.is_replaying:
+            return
         rights = self.turn.run.rights
         if rights and rights.role is None:
             self.refuse("the role that started this run no longer exists")
@@ -50,7 +52,7 @@ class Work(Behaviour):
         self.fail(NodeError("PermissionDenied", message, sqlstate="42501"))
 
     def call(self) -> calls.AnyCall:
-        place, run = self.place, self.turn.run
+        place, run, is_racing = self.place, self.turn.run, self.race is not None
         common = {
             "run": run.facts.id,
             "node": place.id,
@@ -64,9 +66,9 @@ class Work(Behaviour):
             },
             "trace": run.facts.trace,
             "role": run.rights and run.rights.role,
-            "is_racing": self.race is not None,
+            "is_racing": is_racing,
             "is_last": self._is_last(),
-            "may_wait": place.is_fanned_out and not (self.race or self._deadline()),
+            "may_wait": place.is_fanned_out and not (is_racing or self._deadline()),
         }
         if isinstance(place.config, configs.Task):
             receives = place.config.takes_previous

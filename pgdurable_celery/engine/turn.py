@@ -67,6 +67,8 @@ class Turn:
 
     def executions(self, keys: Sequence[Key]) -> list[Execution | None]:
         written = self.changes.executions
+        if not written:
+            return list(self.state.executions(keys))
         stored = iter(self.state.executions([key for key in keys if key not in written]))
         return [written[key] if key in written else next(stored) for key in keys]
 
@@ -93,17 +95,13 @@ class Turn:
 
     def keys_of_line(self, key: Key) -> list[Key]:
         """A node and the ancestors that it runs under. An undo runs under none outside itself."""
-        place, item = self.plan[key[0]], key[1]
-        keys, above = [key], place.parent
-        while above and above is not place.undo_of:
-            keys.append((above.number, item[: above.maps]))
-            above = above.parent
-        return keys
+        node, item = key
+        return [(number, item[:maps]) for number, maps in self.plan[node].line]
 
     def line(self, key: Key, generation: Generation) -> list[Execution]:
         """Their executions, or none if that generation of the node is over."""
         found = self.executions(self.keys_of_line(key))
-        line = [each for each in found if each and encloses(each, generation)]
+        line = [each for each in found if each and generation[: len(each.generation)] == each.generation]
         return line if len(line) == len(found) else []
 
     def is_live(self, line: list[Execution]) -> bool:
@@ -219,7 +217,7 @@ class Turn:
             self.complete(execution, child.value, broke=child.progress.broke)
 
     def wait(self, execution: Execution, **command: Any) -> None:
-        if not (self.is_halted or self.is_replaying):
+        if not self.is_halted:
             self.vet(command.get("child"))
             is_undo = self.plan[execution.node].undo_of is not None
             self._commands.append((len(self._abandoned), Command(execution, is_undo=is_undo, **command)))

@@ -32,7 +32,7 @@ class Place:
     """
 
     __slots__ = (
-        "children", "condition", "config", "is_fanned_out", "kind", "last", "maps", "name", "name_scope",
+        "children", "condition", "config", "is_fanned_out", "kind", "last", "line", "maps", "name", "name_scope",
         "number", "options", "parent", "scopes", "slot", "undo_of",
     )  # fmt: skip
 
@@ -70,6 +70,10 @@ class Place:
         self.undo_of: Place | None = (
             parent if above == "COMPENSATE" and slot == "right" else parent and parent.undo_of
         )
+        #: The number and `maps` of itself and of each ancestor that it runs under. An undo runs under none outside itself.
+        self.line: tuple[tuple[int, int], ...] = ((number, self.maps),)
+        if parent and parent is not self.undo_of:
+            self.line += parent.line
 
     @property
     def id(self) -> str:

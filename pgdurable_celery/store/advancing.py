@@ -37,8 +37,6 @@ class Filing(NamedTuple):
     #: Empty if no slot serves its queue, so that any may send it there.
     queue: str = ""
     priority: int = 0
-    #: It is on the engine's own queue, with the default priority.
-    is_plain: bool = False
 
 
 def next_row(command: Command, filing: Filing) -> dict[str, object]:
@@ -121,7 +119,7 @@ class Advance:
         command, at = followed
         assert command.call
         filing = self.file(command.call)
-        if not (filing.is_plain and filing.queue in self.slot.queues):
+        if filing.priority or filing.queue not in self.slot.queues:
             self.run.unfollow()
             return None
         if not session.call("_begin", start.id, next_row(command, filing), at, self.slot, after=COMMIT):
@@ -134,10 +132,10 @@ class Advance:
         self, session: Session, locked: Locked, remedy: Remedy, fault: NodeError | None
     ) -> Taken | None:
         changes, consumed = self.run.advance(remedy, fault)
-        rows, is_plain = self._rows(locked, changes)
+        rows, queue = self._rows(locked, changes)
         if not locked.remedy and rows:
             released.fit_rows(rows, self.run.plan)
-        has_woken = self.run.save(changes, consumed, rows, is_plain)
+        has_woken = self.run.save(changes, consumed, rows, queue)
         if changes.absorbed:
             session.call("_count_loop_failures", changes.absorbed)
         ready = [row.queue for row in rows if row.kind == "work" and not row.due_at]
@@ -147,10 +145,10 @@ class Advance:
         self.run.committed(changes)
         return taken
 
-    def _rows(self, locked: Locked, changes: Changes) -> tuple[list[DueRow], bool | None]:
-        """What the advance waits on and, for a run's first, whether that is ordinary work."""
+    def _rows(self, locked: Locked, changes: Changes) -> tuple[list[DueRow], str | None]:
+        """What the advance waits on and, for a run's first, the queue on which later starts of its graph can wait."""
         start = next((due for due in locked.due if due.line in {"unsorted", "new"}), None)
-        rows, plain = [], []
+        rows, queues = [], set()
         for order, command in enumerate(changes.commands):
             # A new run's work keeps the place that its start had.
             rows.append(
@@ -163,8 +161,8 @@ class Advance:
                 row.id, row.queue, row.priority = filing.task_id, filing.queue, filing.priority
                 if filing.queue:
                     row.line = "undo" if command.is_undo else "new" if start else "under way"
-                plain.append(filing.is_plain)
-        return rows, bool(plain and all(plain)) if start and rows else None
+                queues.add("" if filing.priority else filing.queue)
+        return rows, (queues.pop() if len(queues) == 1 else "") if start and rows else None
 
     def _commit(self, session: Session, *, notifies: bool = False) -> Taken | None:
         after = (*COMMIT, NOTIFY) if notifies else COMMIT

@@ -191,9 +191,9 @@ class StoredRun:
         )
 
     def save(
-        self, changes: Changes, consumed: Sequence[UUID], rows: Sequence[DueRow], is_plain: bool | None = None
+        self, changes: Changes, consumed: Sequence[UUID], rows: Sequence[DueRow], queue: str | None = None
     ) -> bool:
-        """Returns whether some other run has become due."""
+        """Returns whether some other run has become due. See `df._save`."""
         children = {row.id: row.payload for row in rows if row.kind == "child"}
         # Of a loop's ranges, each holds those before it.
         pruned = {(each.first, each.item, each.since): each for each in changes.pruned}
@@ -203,7 +203,7 @@ class StoredRun:
         )
         ids = "{" + ",".join(map(str, consumed)) + "}"
         try:
-            return bool(self._caller.call("_save", self.id, ids, *(part or None for part in parts), is_plain))
+            return bool(self._caller.call("_save", self.id, ids, *(part or None for part in parts), queue))
         except psycopg.Error as error:
             if error.sqlstate == _OVERTAKEN:
                 raise Overtaken from None

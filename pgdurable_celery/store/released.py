@@ -106,6 +106,7 @@ STAND_INS: dict[str, str | Callable[..., tuple[Any, ...]]] = {
               AND (queue IS NOT NULL AND due_at <= now() OR pooled_at IS NOT NULL) FOR UPDATE SKIP LOCKED)))
         SELECT df._lock_run($1, $2), $3::text, $4::text, $5::text""",
     "_save": "SELECT to_json(df._save($1, $2, $3, NULL, $4, $5, $6, $7, $8, $9, $10, $11)), $12::text",
+    "_unfolded_runs": "SELECT $1::json",
     "_read_run": "SELECT 'null', $1::text, $2::text",
     "_is_undecided": "SELECT 'false', $1::text, $2::text, $3::text",
     "_stall": "SELECT 'null', $1::text, $2::text, $3::text",

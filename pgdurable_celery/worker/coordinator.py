@@ -20,7 +20,7 @@ from pgdurable_celery.store.work import Slot, Taken, Verdict, Work
 from pgdurable_celery.worker import in_slot, messages, routes
 from pgdurable_celery.worker.attempts import Attempt
 from pgdurable_celery.worker.routes import Way
-from pgdurable_celery.worker.runtime import NEW_RUNS_TURN, TRANSIENT, Runtime
+from pgdurable_celery.worker.runtime import NEW_RUNS_TURN, TRANSIENT, Profile, Runtime
 from pgdurable_celery.worker.watchdog import INTERVAL
 
 logger = logging.getLogger(__name__)
@@ -47,10 +47,10 @@ class Coordinator:
         self._slice_ends = time.monotonic() + (runtime.settings.run_ahead or INTERVAL)
         self._run = StoredRun("")
         self._has_run_a_node = self._is_cut_short = False
-        #: The node that the last success asked to pass on to, if any, and in whose name.
-        self._asked: tuple[Work | None, Slot] | None = None
-        #: Since when steps of that run, made here, have not been folded in.
-        self._unfolded_since: float | None = None
+        #: The runs with steps made here that have not been folded in, and since when.
+        self._unfolded: dict[str, float] = {}
+        #: In whose name the last success asked to go on, and the node that it asked to pass on to.
+        self._asked: tuple[Slot, Work | None, routes.Route | None] | None = None
 
     def coordinate(self, run_id: str | None = None) -> None:
         """Begins with that run's advance, if one is given."""
@@ -62,8 +62,7 @@ class Coordinator:
                     taken, slot = (
                         self._do(taken, taken.work, slot) if taken.work else self._advance(taken.run or "")
                     )
-            if self._unfolded_since:
-                advance(runtime, self._run)
+            self._fold(time.monotonic())
             if self._is_cut_short:
                 runtime.nodes_since_new %= NEW_RUNS_TURN  # Their turn ends with the slice.
                 runtime.database.notify()
@@ -83,50 +82,62 @@ class Coordinator:
         return self._runtime.claiming(functools.partial(store.take, self._runtime.database), takes=True)
 
     def _turn_to(self, run_id: str) -> StoredRun:
-        if run_id != self._run.id:
-            self._run, self._unfolded_since = StoredRun(run_id), None
+        self._run = self._run if run_id == self._run.id else StoredRun(run_id)
         return self._run
 
     def _advance(self, run_id: str) -> Next:
-        self._unfolded_since = None
+        self._unfolded.pop(run_id, None)
         return advance(self._runtime, self._turn_to(run_id), takes=self._may_go_on())
 
     def _keep_up(self) -> None:
         """The watchdog calls this, so that a slow node holds back neither statuses nor events."""
         self._runtime.flush_events()
-        if (since := self._unfolded_since) and since < time.monotonic() - INTERVAL:
-            self._unfolded_since = None
-            advance(self._runtime, self._run.id)
+        self._fold(time.monotonic() - INTERVAL)
+
+    def _fold(self, before: float) -> None:
+        runs = [
+            run
+            for run, since in list(self._unfolded.items())
+            if since <= before and self._unfolded.pop(run, 0)
+        ]
+        for run in self._runtime.database.call("_unfolded_runs", runs) if runs else ():
+            advance(self._runtime, run)
 
     def _do(self, taken: Taken, work: Work, slot: Slot) -> Next:
         runtime, run = self._runtime, self._turn_to(work.call.run)
         if taken.has_passed:
-            self._unfolded_since = self._unfolded_since or time.monotonic()
-        if taken.line == "new" or not taken.has_passed:
-            runtime.nodes_since_new = (
-                0 if taken.line == "new" else min(runtime.nodes_since_new + 1, NEW_RUNS_TURN)
-            )
+            self._unfolded.setdefault(run.id, time.monotonic())
+        if taken.line == "new":
+            runtime.nodes_since_new = 0
+        elif not taken.has_passed:
+            runtime.nodes_since_new = min(runtime.nodes_since_new + 1, NEW_RUNS_TURN)
         attempt = Attempt(runtime, work, slot)
         attempt.is_followed = True
         with runtime.watchdog.claiming(slot.token):
-            profile, route = runtime.profile(), self._route(attempt)
+            route = self._asked[2] if self._asked and self._asked[1] is work else self._route(attempt)
+            profile, self._asked = runtime.profile(), None
             if route and (way := routes.way_of(route, profile, runtime.settings.run_ahead)) is not Way.HERE:
                 messages.send(attempt, route)
                 # A chord stands for this slot, or the backlog would only move to the broker.
                 return self._take() if way is Way.LINKS and self._may_go_on() else (None, slot)
-        if route:
-            if self._has_run_a_node and runtime.child_limits:
-                runtime.child_limits.count_another()
-            self._has_run_a_node, self._asked = True, None
-            # Work that has been given back may have failed on the next node's data.
-            attempt.go_on = None if work.sends else functools.partial(self._go_on, attempt.work)
-            in_slot.run(attempt, route, profile)
-            if (answer := attempt.taken) and self._asked and (answer.has_passed or answer.work):
-                self._unfolded_since = self._unfolded_since or time.monotonic()
-                following, slot = self._asked
-                run.is_current &= answer.has_passed
-                return replace(answer, work=answer.work or following), slot
-        return self._advance(run.id)
+        return (route and self._run_here(attempt, route, profile)) or self._advance(run.id)
+
+    def _run_here(self, attempt: Attempt, route: routes.Route, profile: Profile) -> Next | None:
+        """Returns what the slot was given along with the node's success, if anything."""
+        if self._has_run_a_node and self._runtime.child_limits:
+            self._runtime.child_limits.count_another()
+        self._has_run_a_node = True
+        # Work that has been given back may have failed on the next node's data.
+        attempt.go_on = None if attempt.work.sends else functools.partial(self._go_on, attempt.work)
+        in_slot.run(attempt, route, profile)
+        if not (
+            (answer := attempt.taken) and self._asked and (answer.has_passed or answer.work or answer.run)
+        ):
+            return None
+        self._unfolded.setdefault(self._run.id, time.monotonic())
+        self._run.is_current &= answer.has_passed
+        slot, following, _ = self._asked
+        return replace(answer, work=following) if answer.has_passed else answer, slot
 
     def _route(self, attempt: Attempt) -> routes.Route | None:
         """None if the attempt has ended before it could begin."""
@@ -148,8 +159,8 @@ class Coordinator:
             return None
 
     def _go_on(self, work: Work, session: Session, verdict: Verdict) -> tuple[Verdict, Slot | None]:
-        """Ask, along with a success, for the next node of its branch, or else for other work of its run."""
-        call, run, following = work.call, self._run, None
+        """Ask, along with a success, for the next node of its branch, or else for what is first in order."""
+        call, run, following, route = work.call, self._run, None, None
         if call.role or not self._may_go_on():
             return verdict, None
         slot = self._runtime.new_slot(takes=True)
@@ -158,7 +169,8 @@ class Coordinator:
             if not call.is_last and run.take_up(session) and (followed := run.follow(session, outcome)):
                 command, at = followed
                 assert command.call
-                filing = routes.file(self._runtime, command.call)
+                route = routes.route_of(self._runtime, command.call)
+                filing = routes.file(self._runtime, command.call, route)
                 if filing.queue in slot.queues:
                     verdict = replace(verdict, passed_at=at, changes=next_row(command, filing))
                     following = Work(work.id, filing.task_id, command.call, command.execution.generation)
@@ -168,5 +180,5 @@ class Coordinator:
             logger.debug("Run %s is left to an advance", run.id, exc_info=True)
         if not (following or call.may_wait):
             return verdict, None
-        self._asked = following, slot
+        self._asked = slot, following, route
         return verdict, slot

@@ -103,10 +103,10 @@ def way_of(route: Route, profile: Profile, run_ahead: float) -> Way:
     return Way.HERE if is_standard and not (needs_clock or is_untimed) else Way.CHORD
 
 
-def file(runtime: Runtime, call: AnyCall) -> Filing:
+def file(runtime: Runtime, call: AnyCall, route: Route | None = None) -> Filing:
     task_id = new_work_id(call)
     try:
-        route = route_of(runtime, call)
+        route = route or route_of(runtime, call)
         priority = runtime.rank_of(route.routed.get("priority"))
     except TRANSIENT:
         raise
@@ -114,8 +114,7 @@ def file(runtime: Runtime, call: AnyCall) -> Filing:
         return Filing(task_id)
     if route.task is None and runtime.queue not in runtime.profile().queues:
         return Filing(task_id, runtime.queue)  # The workers of the engine's queue may route it differently.
-    queue = route.queue if route.is_served else ""
-    return Filing(task_id, queue, priority, is_plain=queue == runtime.queue and not priority)
+    return Filing(task_id, route.queue if route.is_served else "", priority)
 
 
 def _routed(runtime: Runtime, name: str, args: Any, kwargs: Any, options: dict[str, Any]) -> dict[str, Any]:

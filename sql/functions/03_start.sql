@@ -8,11 +8,11 @@ RETURN current_setting('df.in_workflow', true) IS NOT DISTINCT FROM 'true';
 -- step's never does: its worker notifies afterwards.
 CREATE OR REPLACE FUNCTION df._wake(
     p_id text, p_kind text DEFAULT 'wake', p_payload json DEFAULT NULL, p_due uuid DEFAULT gen_random_uuid(),
-    p_line df._line DEFAULT 'advance'
+    p_line df._line DEFAULT 'advance', p_queue text DEFAULT ''
 ) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    INSERT INTO df._due (id, instance_id, namespace, kind, state, line, payload)
-    SELECT p_due, id, namespace, p_kind, 'ready', p_line, p_payload FROM df._runs WHERE id = p_id;
+    INSERT INTO df._due (id, instance_id, namespace, kind, state, line, queue, payload)
+    SELECT p_due, id, namespace, p_kind, 'ready', p_line, p_queue, p_payload FROM df._runs WHERE id = p_id;
     IF df._in_workflow() THEN
         PERFORM set_config('df.woke', 'true', true);
     ELSE
@@ -93,7 +93,9 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enab
 DECLARE
     v_graph record;
 BEGIN
-    SELECT nodes, is_plain INTO STRICT v_graph FROM df._graphs WHERE id = NEW.graph_id;
+    SELECT nodes, queue, EXISTS (
+        SELECT FROM df._workers WHERE namespace = NEW.namespace AND expires_at > now() AND profile -> 'queues' ? g.queue
+    ) AS is_sorted INTO STRICT v_graph FROM df._graphs g WHERE id = NEW.graph_id;
     -- At the commit they would be planned without this function's settings.
     SET CONSTRAINTS df.instances_root_node_same_instance_fkey, df.nodes_instance_identity_fkey,
         df.nodes_left_node_same_instance_fkey, df.nodes_right_node_same_instance_fkey IMMEDIATE;
@@ -106,7 +108,8 @@ BEGIN
     FROM jsonb_to_recordset(v_graph.nodes) n(id text, node_type text, query text, result_name text, left_node text, right_node text);
     SET CONSTRAINTS df.instances_root_node_same_instance_fkey, df.nodes_instance_identity_fkey,
         df.nodes_left_node_same_instance_fkey, df.nodes_right_node_same_instance_fkey DEFERRED;
-    PERFORM df._wake(NEW.id, p_line => CASE WHEN v_graph.is_plain THEN 'new' ELSE 'unsorted' END::df._line);
+    PERFORM df._wake(NEW.id, p_line => CASE WHEN v_graph.is_sorted THEN 'new' ELSE 'unsorted' END::df._line,
+                     p_queue => CASE WHEN v_graph.is_sorted THEN v_graph.queue ELSE '' END);
     RETURN NULL;
 END $$;
 

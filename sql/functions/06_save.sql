@@ -208,10 +208,11 @@ END $$;
 -- Save one advance of a locked run; arguments with nothing to say are NULL. Returns whether some other run
 -- has become due, which the relays should hear of.
 --
--- p_children are runs to start, by the id of the due row that waits for each. p_is_plain is for the first advance.
+-- p_children are runs to start, by the id of the due row that waits for each. p_queue is for the first advance:
+-- see df._graphs.
 CREATE OR REPLACE FUNCTION df._save(
     p_id text, p_consumed uuid[], p_abandoned json, p_children json, p_progress json, p_cleared json, p_pruned json,
-    p_executions json, p_bindings json, p_due json, p_end json, p_is_plain boolean DEFAULT NULL
+    p_executions json, p_bindings json, p_due json, p_end json, p_queue text DEFAULT NULL
 ) RETURNS boolean LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan AS $$
@@ -226,9 +227,9 @@ BEGIN
     IF v_run.version = 1 AND p_end IS NULL THEN
         UPDATE df.instances SET status = 'running', updated_at = v_now WHERE id = p_id AND status = 'pending';
     END IF;
-    IF p_is_plain IS NOT NULL THEN
-        UPDATE df._graphs SET is_plain = p_is_plain WHERE id = (
-            SELECT id FROM df._graphs WHERE id = v_run.graph_id AND (is_plain IS NULL OR is_plain > p_is_plain)
+    IF p_queue IS NOT NULL THEN
+        UPDATE df._graphs SET queue = CASE WHEN queue IS NULL THEN p_queue ELSE '' END WHERE id = (
+            SELECT id FROM df._graphs WHERE id = v_run.graph_id AND (queue IN ('', p_queue)) IS NOT TRUE
             FOR NO KEY UPDATE SKIP LOCKED
         );
     END IF;

@@ -45,7 +45,7 @@ BEGIN
     END IF;
     UPDATE df._due
     SET state = 'waiting', due_at = clock_timestamp() + interval '0.5 s', written_by = pg_current_xact_id(),
-        lost_at = NULL, token = NULL, is_opaque = false, level = coalesce((SELECT level FROM df._runs WHERE id = instance_id), level)
+        lost_at = NULL, token = NULL, worker = NULL, is_opaque = false, level = coalesce((SELECT level FROM df._runs WHERE id = instance_id), level)
     WHERE id = p_due.id;
     RETURN NULL;
 END $$;
@@ -169,7 +169,7 @@ DECLARE
     v_work json;
 BEGIN
     IF p_attempt IS NULL THEN
-        SELECT id INTO v_id FROM df._due WHERE token IS NOT NULL AND worker = v_slot.worker AND task_id = p_task;
+        SELECT id INTO v_id FROM df._due WHERE worker = v_slot.worker AND task_id = p_task;
     END IF;
     UPDATE df._due d
     SET state = 'claimed', token = v_slot.token, worker = v_slot.worker, pid = v_slot.pid, due_at = NULL, lost_at = NULL

@@ -59,7 +59,7 @@ BEGIN
         lost_at = CASE WHEN v_is_sent AND NOT v_is_opaque THEN v_until + interval '1 s' * 2 ^ least(sends, 8) END,
         -- No slot serves the queue of opaque work, so any may send it again.
         queue = CASE WHEN p_next.is_opaque AND NOT v_is_sent THEN '' ELSE p_next.queue END, is_opaque = v_is_opaque,
-        token = CASE WHEN v.kind = 'send' AND v_is_opaque THEN token END,
+        token = CASE WHEN v.kind = 'send' AND v_is_opaque THEN token END, worker = CASE WHEN v.kind = 'send' AND v_is_opaque THEN worker END,
         claimed_at = CASE WHEN v.kind = 'hand_over' AND state = 'claimed' THEN claimed_at END,
         sends = CASE v.kind WHEN 'retry' THEN 0 WHEN 'release' THEN sends + 1 ELSE sends END,
         deaths = deaths + (v.max_deaths IS NOT NULL)::integer, unknown_since = CASE WHEN v.kind <> 'retry' THEN p_next.unknown_since END,
@@ -71,7 +71,8 @@ END $$;
 -- Record the verdict on a claim. Returns NULL if it is refused, and else what the slot has to do next.
 --
 -- p_changes are columns of the work's row: those of its next attempt or, with passed_at, those of the next node.
--- p_slot is given by a slot that would go on. It gets that node, or else other work of the same run.
+-- p_slot is given by a slot that would go on. It gets that node or, if the run has other work, what is first in
+-- order. So the slot that ends the last of that work is the one that advances the run.
 CREATE OR REPLACE FUNCTION df._settle(p_id uuid, p_token uuid, p_verdict json, p_value json, p_changes json, p_slot json)
 RETURNS json LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
@@ -123,7 +124,7 @@ BEGIN
             UPDATE df._due
             SET kind = 'outcome', state = CASE WHEN v.is_followed THEN 'waiting' ELSE 'ready' END, ready_at = v_now,
                 due_at = CASE WHEN v.is_followed THEN v_now + interval '0.5 s' END, written_by = pg_current_xact_id(),
-                queue = '', line = 'advance', priority = 0, sends = 0, is_opaque = false, token = NULL, payload = NULL,
+                queue = '', line = 'advance', priority = 0, sends = 0, is_opaque = false, token = NULL, worker = NULL, payload = NULL,
                 last_node = v_next.last_node, last_at = v_now, size = v_next.size
             WHERE id = p_id;
         END IF;
@@ -137,8 +138,13 @@ BEGIN
             v_due, v_now, p_value, v.error, v.is_atomic IS NOT TRUE AND (v.error IS NULL OR v_due.payload ->> 'type' <> 'SqlCall'),
             CASE WHEN v_has_passed THEN v.passed_at END);
     END IF;
-    RETURN coalesce(CASE WHEN v_has_passed THEN '{"has_passed": true}'
-                         WHEN p_slot IS NOT NULL AND v.passed_at IS NULL THEN df._take(p_slot, v_due.instance_id) END, '{}');
+    IF v_has_passed THEN
+        RETURN '{"has_passed": true}';
+    ELSIF p_slot IS NULL OR v.passed_at IS NOT NULL THEN
+        RETURN '{}';
+    END IF;
+    PERFORM FROM df._due WHERE instance_id = v_due.instance_id AND state = 'claimed' ORDER BY pid LIMIT 1;
+    RETURN coalesce(df._take(p_slot, CASE WHEN NOT FOUND THEN v_due.instance_id END), '{}');
 END $$;
 
 -- Record an outcome, and no more. This is all that another role's connection may call.
@@ -157,7 +163,7 @@ $$;
 CREATE OR REPLACE FUNCTION df._release(p_token uuid, p_max_deaths integer) RETURNS boolean
 LANGUAGE sql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
     SELECT count(df._settle(id, token, json_build_object('kind', 'release', 'delay', 0.1, 'max_deaths', p_max_deaths), NULL, NULL, NULL)) > 0
-    FROM df._due WHERE token = p_token;
+    FROM df._due WHERE worker IS NOT NULL AND token = p_token;
 $$;
 
 -- A worker has thrown a message away because it does not know the task. During a rolling deploy

@@ -17,7 +17,7 @@ DECLARE
 BEGIN
     IF p_seen IS NOT NULL AND NOT EXISTS (
         SELECT FROM (SELECT xid, xid FROM pg_snapshot_xip(p_seen) xid UNION ALL SELECT pg_snapshot_xmax(p_seen), '9223372036854775807') s(first, last),
-            LATERAL (SELECT FROM df._due WHERE token IS NULL AND written_by BETWEEN s.first AND s.last ORDER BY written_by LIMIT 1) written
+            LATERAL (SELECT FROM df._due WHERE state <> 'claimed' AND written_by BETWEEN s.first AND s.last ORDER BY written_by LIMIT 1) written
     ) THEN
         RETURN NULL;
     END IF;
@@ -116,7 +116,7 @@ BEGIN
                 SELECT lag(known, 1, 0) OVER (ORDER BY known) AS above, known AS below
                 FROM (SELECT value::integer FROM json_array_elements_text(p_pids) UNION SELECT 2147483647) k(known)
             ) gap, LATERAL (
-                SELECT pid FROM df._due WHERE token IS NOT NULL AND worker = p_id AND pid > above AND pid < below OFFSET 0
+                SELECT pid FROM df._due WHERE worker = p_id AND pid > above AND pid < below OFFSET 0
             ) claim
         )
     ) END;
@@ -145,7 +145,7 @@ RETURNS integer LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
         WHERE p_workers ? id::text AND df._suspects(p_namespace, p_broker)::jsonb ? id::text RETURNING id
     )
     SELECT count(df._release(token, p_max_deaths))
-    FROM (SELECT token FROM df._due WHERE token IS NOT NULL AND worker IN (TABLE gone) FOR UPDATE SKIP LOCKED) lost;
+    FROM (SELECT token FROM df._due WHERE worker IN (TABLE gone) FOR UPDATE SKIP LOCKED) lost;
 $$;
 
 CREATE OR REPLACE FUNCTION df._worker_profile(p_id uuid) RETURNS jsonb LANGUAGE sql STABLE
@@ -163,7 +163,7 @@ RETURNS integer LANGUAGE sql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
     WITH lost AS (
         SELECT claim.* FROM json_array_elements_text(p_dead) dead, LATERAL (
-            SELECT token FROM df._due WHERE token IS NOT NULL AND worker = p_worker AND pid = dead::integer FOR UPDATE SKIP LOCKED
+            SELECT token FROM df._due WHERE worker = p_worker AND pid = dead::integer FOR UPDATE SKIP LOCKED
         ) claim
         UNION
         -- Only the gaps between the live workers are scanned.
@@ -172,7 +172,7 @@ SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmap
             FROM (SELECT id FROM df._workers WHERE expires_at >= now() UNION SELECT 'ffffffff-ffff-ffff-ffff-ffffffffffff') w(live)
         ) gap, LATERAL (
             SELECT token FROM df._due d
-            WHERE p_expired AND token IS NOT NULL AND worker > above AND worker < below
+            WHERE p_expired AND worker > above AND worker < below
               -- A worker's first claim can come before its first heartbeat.
               AND now() > coalesce((SELECT expires_at FROM df._workers WHERE id = d.worker), claimed_at + make_interval(secs => p_lease), '-infinity')
             FOR UPDATE SKIP LOCKED

@@ -55,8 +55,6 @@ def test_a_join_merges_only_what_each_branch_bound():
     assert arguments(run) == ["b"]
 
 
-
-
 def test_a_race_loser_recorded_in_the_same_batch_reads_completed_and_goes_no_further():
     run = Simulator(race(step("a"), step("b") >> step("c")) >> step("d"))
     first, second = sorted(run.waiting, key=lambda each: each.call.name)

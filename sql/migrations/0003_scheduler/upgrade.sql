@@ -43,7 +43,7 @@ CREATE TABLE df._graphs (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     digest bytea NOT NULL,
     has_undo boolean NOT NULL,
-    is_plain boolean,
+    queue text,
     graph jsonb NOT NULL,
     nodes jsonb NOT NULL
 );
@@ -104,9 +104,9 @@ CREATE TABLE df._due (
 ) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000);
 CREATE INDEX due_in_order ON df._due (namespace, queue, line, priority, ready_at) WHERE state = 'ready';
 CREATE INDEX due_by_time ON df._due (namespace, due_at) WHERE due_at IS NOT NULL;
-CREATE INDEX due_by_writer ON df._due (written_by) WHERE token IS NULL;
+CREATE INDEX due_by_writer ON df._due (written_by) WHERE state <> 'claimed';
 CREATE INDEX due_sent ON df._due (namespace, queue, lost_at) WHERE lost_at IS NOT NULL;
-CREATE INDEX due_by_holder ON df._due (worker, pid) WHERE token IS NOT NULL;
+CREATE INDEX due_by_holder ON df._due (worker, pid) WHERE worker IS NOT NULL;
 CREATE INDEX due_claimed ON df._due (instance_id, pid) WHERE state = 'claimed';
 CREATE INDEX due_events ON df._due (instance_id, ready_at) WHERE kind NOT IN ('work', 'signal', 'child');
 CREATE INDEX due_by_node ON df._due (instance_id, anchor, item);
@@ -155,7 +155,7 @@ SELECT id, instance_id, 'default', kind, state,
        CASE WHEN state = 'sent' THEN coalesce(opaque_queue, queue, '') ELSE '' END,
        CASE WHEN kind <> 'work' THEN 'advance' WHEN is_undo THEN 'undo' ELSE 'under way' END::df._line,
        node, item, race, deadline, is_undo, signal, child_id, CASE WHEN state = 'sent' AND NOT is_opaque THEN lost_at END,
-       is_opaque, unknown_since, attempt, retries, deaths, worker, pid, token, claimed_at,
+       is_opaque, unknown_since, attempt, retries, deaths, CASE WHEN state = 'claimed' THEN worker END, pid, token, claimed_at,
        CASE WHEN kind = 'work' THEN id END, node, generation, stamp,
        -- As text, since jsonb would reorder the keys of a task's arguments.
        CASE WHEN kind = 'work' AND race IS NOT NULL THEN ('{"is_racing":true,' || substr(payload::text, 2))::json ELSE payload END
