@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/.ready
 
-.PHONY: demo dev test browser pooler chaos bench growth soak compat installs check format lock
+.PHONY: demo dev test browser pooler proof chaos bench growth soak compat installs check format lock
 
 demo: $(READY)  ## Run the demo on private servers
 	$(BIN)/pgdurable demo
@@ -22,6 +22,9 @@ browser: $(READY)  ## Test the Flower pages (needs Chromium on the PATH)
 
 pooler: $(READY)  ## Test what only a pooler shows (needs pgbouncer on the PATH)
 	$(BIN)/pytest tests/pooler $(ARGS)
+
+proof: $(READY)  ## Every interleaving of small graphs, and random ones of larger graphs
+	TEST_SIZE=full $(BIN)/pytest -n 2 --timeout=3600 -rP --show-capture=stderr tests/proof $(ARGS)
 
 chaos: $(READY)  ## 1,000 workflows under random faults; ARGS="--seed 7"
 	$(BIN)/python -m tests.chaos $(ARGS)

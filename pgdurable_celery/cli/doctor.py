@@ -19,7 +19,7 @@ from pgdurable_celery.worker.runtime import supports_chords
 
 #: Seconds by which a timer may be late before that is a problem.
 OVERDUE = 10
-#: Seconds for which a run may be due for an advance before it counts as stuck.
+#: Seconds for which a run may be due for an advance before it counts as stuck, and after which a snapshot is old.
 STUCK = 60
 
 
@@ -40,6 +40,7 @@ class _Checks:
         "queues",
         "timers",
         "progress",
+        "snapshots",
         "roles",
         "backups",
     )
@@ -125,6 +126,13 @@ class _Checks:
             listed = (f"{run.run_id} ({run.cause or f'due for {run.seconds:.0f} s'})" for run in stuck)
             raise DurableError(f"these runs are not advancing: {', '.join(listed)}")
         return "no run is stuck"
+
+    def snapshots(self) -> str:
+        if old := self.durable._gateway.ask(operations.old_snapshots(STUCK)):
+            raise _Warning(
+                f"{'; '.join(old)}: until that ends PostgreSQL keeps every dead row, and taking work slows down"
+            )
+        return "no transaction holds an old one"
 
     def roles(self) -> str:
         if problems := self._advice(advice.on_restores):

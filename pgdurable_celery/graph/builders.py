@@ -11,6 +11,7 @@ from typing import Any, Literal
 import celery
 from celery.canvas import Signature
 
+from pgdurable_celery import internals
 from pgdurable_celery.errors import GraphError
 from pgdurable_celery.graph import configs
 from pgdurable_celery.graph.nodes import DurationLike, Node, NodeLike, as_node, duration, signature_node
@@ -50,7 +51,7 @@ def task(target: celery.Task[Any, Any] | Signature[Any] | str, /, *args: object,
     name = target if isinstance(target, str) else target.name
     if getattr(target, "typing", False):  # As Celery checks when a task is sent.
         try:
-            getattr(target, "__header__", lambda *_, **__: None)(*args, **kwargs)
+            internals.signature_of(target)(*args, **kwargs)
         except TypeError as error:
             raise GraphError(f"{error}; to also pass the result of the step before, use .s()") from None
     for given in (*args, *kwargs.values()):

@@ -160,6 +160,19 @@ def stuck_runs(seconds: float, limit: int) -> Query[list[Stuck]]:
     return Query(sql, {"seconds": seconds, "limit": limit}, list[Stuck])
 
 
+def old_snapshots(seconds: float) -> Query[list[str]]:
+    """The transactions that hold back vacuum. Another role's have no visible start, so their age is in transactions."""
+    sql = """SELECT to_json(ARRAY(
+        SELECT concat('the transaction of pid ', pid, ' (role ', usename, ', application ',
+                      quote_literal(application_name), ') is ',
+                      coalesce(round(extract(epoch FROM now() - xact_start)) || ' s', age(horizon) || ' transactions'), ' old')
+        FROM pg_catalog.pg_stat_activity, coalesce(backend_xmin, backend_xid) horizon
+        WHERE datname = current_database() AND usename IS NOT NULL AND horizon IS NOT NULL AND pid <> pg_backend_pid()
+          AND (xact_start < now() - make_interval(secs => {seconds}::float8) OR age(horizon) > 3000)
+        ORDER BY age(horizon) DESC LIMIT 3))"""
+    return Query(sql, {"seconds": seconds}, list[str])
+
+
 def purge(age: float, limit: int) -> Query[int]:
     return Query(
         "SELECT df._purge({age}::float8, {limit}::integer, p_namespace => {namespace})",

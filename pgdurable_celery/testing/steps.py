@@ -15,7 +15,7 @@ from pgdurable_celery.errors import ConfigurationError
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.values import Shape, Value
 from pgdurable_celery.testing.transaction import Transaction
-from pgdurable_celery.worker import errbacks, internals, messages
+from pgdurable_celery.worker import errbacks, in_slot, messages
 from pgdurable_celery.worker.attempts import CURRENT_STEP, Attempt
 
 
@@ -42,17 +42,19 @@ def perform(attempt: Attempt, transaction: Transaction, stub: Mock | None) -> No
 
 
 def _task(attempt: Attempt, call: TaskCall, stub: Mock | None) -> object:
-    args, kwargs = kombu_json.loads(kombu_json.dumps(call.arguments.to_python()))
+    args, kwargs = call.arguments.to_python()
     args = (call.failure.task_id, *args) if call.failure else args
     if stub:
+        args, kwargs = kombu_json.loads(kombu_json.dumps((args, kwargs)))
         return stub(*args, **kwargs)
     task: Any = attempt.runtime.app.tasks[call.name]
 
-    if task.typing and messages.has_whole_arguments(call):
-        try:
-            internals.signature_of(task)(*args, **kwargs)
-        except TypeError as error:
-            raise messages.cannot_send(error) from None
+    try:
+        args, kwargs = in_slot.as_received(
+            task, call, args, kwargs, call.options.get("serializer") or task.serializer
+        )
+    except Exception as error:  # noqa: BLE001 - whatever would keep its message from being sent
+        raise messages.cannot_send(error) from None
 
     def retried_itself(**_: object) -> None:
         attempt.work = replace(attempt.work, call=replace(call, retries_itself=True))

@@ -17,6 +17,7 @@ import psycopg
 from celery.exceptions import SoftTimeLimitExceeded
 from msgspec.structs import replace
 
+from pgdurable_celery import internals
 from pgdurable_celery.activities.failures import Abandoned
 from pgdurable_celery.engine.calls import TaskCall
 from pgdurable_celery.errors import BadValue, DatabaseUnavailable, NodeError
@@ -26,7 +27,7 @@ from pgdurable_celery.store.connections import COMMIT, NOTIFY, Session, Statemen
 from pgdurable_celery.store.coordination import StoredRun
 from pgdurable_celery.store.offers import Offer
 from pgdurable_celery.store.work import Slot, Taken, Verdict, Work
-from pgdurable_celery.worker import internals, verdicts
+from pgdurable_celery.worker import verdicts
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
 
 logger = logging.getLogger(__name__)

@@ -17,10 +17,11 @@ from celery.app.task import Context
 from celery.concurrency import prefork, solo, thread
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
 
+from pgdurable_celery import internals
 from pgdurable_celery.settings import Settings
 from pgdurable_celery.store.connections import Database
 from pgdurable_celery.store.coordination import StoredRun
-from pgdurable_celery.worker import census, guard, internals, logs, reports, routes, service, tasks
+from pgdurable_celery.worker import census, guard, logs, reports, routes, service, tasks
 from pgdurable_celery.worker.leases import Keeper
 from pgdurable_celery.worker.relay import Relay
 from pgdurable_celery.worker.retention import Retention

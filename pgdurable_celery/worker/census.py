@@ -11,10 +11,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pgdurable_celery import internals
 from pgdurable_celery.store import operations
 from pgdurable_celery.store.gateway import Gateway
 from pgdurable_celery.store.operations import Worker
-from pgdurable_celery.worker import internals
 from pgdurable_celery.worker.runtime import Profile, Runtime
 from pgdurable_celery.worker.service import Service
 

@@ -9,8 +9,8 @@ from typing import Any
 from celery.app.task import Context
 from celery.utils.functional import arity_greater
 
+from pgdurable_celery import internals
 from pgdurable_celery.errors import NodeError
-from pgdurable_celery.worker import internals
 
 
 def arguments(

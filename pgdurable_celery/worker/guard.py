@@ -16,11 +16,11 @@ from typing import Any
 from celery.exceptions import Ignore, Retry
 from msgspec.structs import replace
 
-from pgdurable_celery import tracing
+from pgdurable_celery import internals, tracing
 from pgdurable_celery.activities.failures import Abandoned
 from pgdurable_celery.engine.calls import TaskCall
 from pgdurable_celery.store.work import Verdict
-from pgdurable_celery.worker import errbacks, internals, messages
+from pgdurable_celery.worker import errbacks, messages
 from pgdurable_celery.worker.attempts import CURRENT_STEP, Attempt
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
 from pgdurable_celery.worker.tickets import HEADER, Obsolete, Ticket, recognise

@@ -7,8 +7,10 @@ from typing import Any
 from celery import signals
 from kombu import serialization
 
+from pgdurable_celery import internals
+from pgdurable_celery.engine.calls import AnyCall
 from pgdurable_celery.store.work import Work
-from pgdurable_celery.worker import guard, internals, messages
+from pgdurable_celery.worker import guard, messages
 from pgdurable_celery.worker.attempts import Attempt
 from pgdurable_celery.worker.routes import Route
 from pgdurable_celery.worker.runtime import Profile
@@ -35,6 +37,17 @@ def run(attempt: Attempt, route: Route, profile: Profile) -> None:
         attempt.close()  # It may not have reached the guard.
 
 
+def as_received(task: Any, call: AnyCall, args: Any, kwargs: Any, serializer: str) -> tuple[Any, Any]:
+    """Raises what `apply_async` would."""
+    if task.typing and messages.has_whole_arguments(call):
+        internals.signature_of(task)(*args, **kwargs)
+    if serializer != "pickle":
+        args, kwargs = internals.dump_models(task, args, kwargs)
+    content_type, encoding, data = serialization.dumps((args, kwargs), serializer)
+    args, kwargs = serialization.loads(data, content_type, encoding, accept=[content_type])
+    return args, kwargs
+
+
 def _request(work: Work, route: Route, *, is_announced: bool) -> dict[str, Any]:
     """What the message would have become on its way through the broker."""
     task, task_id, args, kwargs = route.task, str(work.task_id), route.args, route.kwargs
@@ -42,10 +55,8 @@ def _request(work: Work, route: Route, *, is_announced: bool) -> dict[str, Any]:
         task.app.current_worker_task.request,
         route.routed.get("serializer") or task.serializer,
     )
-    if route.is_users and task.typing and messages.has_whole_arguments(work.call):
-        internals.signature_of(task)(*args, **kwargs)
-    if serializer != "pickle":
-        args, kwargs = internals.dump_models(task, args, kwargs)
+    if route.is_users:
+        args, kwargs = as_received(task, work.call, args, kwargs, serializer)
     shadow = route.options.get("shadow") or task.shadow_name(args, kwargs, route.options)
     given = {"retries": work.retries, "root_id": parent.root_id, "parent_id": parent.id, "shadow": shadow}
     limits = {name: route.routed.get(name) for name in ("time_limit", "soft_time_limit") if route.is_users}
@@ -75,9 +86,6 @@ def _request(work: Work, route: Route, *, is_announced: bool) -> dict[str, Any]:
         }
         signals.before_task_publish.send(**sent, declare=[], properties=properties, retry_policy={})
         signals.after_task_publish.send(**sent)
-    if route.is_users:
-        content_type, encoding, data = serialization.dumps((args, kwargs), serializer)
-        args, kwargs = serialization.loads(data, content_type, encoding, accept=[content_type])
     delivery = {"exchange": "", "routing_key": route.queue, "priority": route.routed.get("priority")}
     return headers | {
         "args": args,

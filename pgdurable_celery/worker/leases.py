@@ -14,9 +14,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from pgdurable_celery import engine
+from pgdurable_celery import engine, internals
 from pgdurable_celery.store.connections import COMMIT
-from pgdurable_celery.worker import internals
 from pgdurable_celery.worker.runtime import TRANSIENT, Profile, Runtime
 from pgdurable_celery.worker.service import Service
 from pgdurable_celery.worker.tickets import is_work_id

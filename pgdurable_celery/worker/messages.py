@@ -16,10 +16,10 @@ from celery.canvas import Signature
 from celery.utils.saferepr import saferepr
 from kombu.exceptions import OperationalError
 
+from pgdurable_celery import internals
 from pgdurable_celery.activities.failures import Abandoned
 from pgdurable_celery.engine.calls import AnyCall, TaskCall
 from pgdurable_celery.store.work import Verdict, Work
-from pgdurable_celery.worker import internals
 from pgdurable_celery.worker import runtime as names
 from pgdurable_celery.worker.attempts import Attempt
 from pgdurable_celery.worker.routes import Route

@@ -16,9 +16,10 @@ import psycopg
 from msgspec import Struct
 from msgspec.structs import replace
 
+from pgdurable_celery import internals
 from pgdurable_celery.store.advancing import POLL
 from pgdurable_celery.store.connections import Session
-from pgdurable_celery.worker import internals, messages
+from pgdurable_celery.worker import messages
 from pgdurable_celery.worker.runtime import COORDINATOR, MARKER, Profile, Runtime
 from pgdurable_celery.worker.service import Service
 from pgdurable_celery.worker.tickets import is_work_id
@@ -27,6 +28,8 @@ from pgdurable_celery.worker.tickets import is_work_id
 _GLANCE = 0.01
 #: With no free slot a marker would only queue, so then they are this rare.
 _BUSY_MARKERS = 30
+#: The priority that `df._look` gives an advance or an undo step.
+_AT_ONCE = -32768
 
 
 class _Look(Struct):
@@ -47,6 +50,9 @@ class Relay(Service):
         self._producer: Any = None
         self._poll, self._next_look, self._next_due = POLL, 0.0, 0.0
         self._has_news = False
+        #: The best priority of what was ready at the last look, and until when a more urgent message keeps loops back.
+        self._priority: int | None = None
+        self._outranked_until = 0.0
         #: The queues and the snapshot of the last look, if that found nothing.
         self._seen: tuple[frozenset[str], str | None] = (frozenset(), None)
         #: Loops that the consumer's thread has still to deliver, and the pipe that tells it so.
@@ -63,7 +69,7 @@ class Relay(Service):
                 self._listener.execute("LISTEN pgdurable")
             else:
                 self._poll = 5 * _GLANCE
-        if self._next_look <= time.monotonic() or (self._has_news and len(self._ours()) < profile.slots):
+        if self._next_look <= time.monotonic() or (self._has_news and self._room(profile)):
             self._look(profile)
         wait = min(self._next_look - time.monotonic(), _GLANCE if self._has_news else POLL)
         for _ in self._listener.notifies(timeout=max(wait, 0), stop_after=1):
@@ -94,20 +100,27 @@ class Relay(Service):
             )
             self._seen = profile.queues, None if look.ready or look.has_sent else look.seen
             unserved = look.ready - ours.count(None)
-            room = 0 if self._is_outranked(look.priority) else max(profile.slots - len(ours), 0)
+            self._priority = look.priority
+            room = self._room(profile)
             self._has_news = unserved > room
             self._start_loops(min(unserved, room))
             if look.has_sent:
                 self._send_markers(profile)
         self._next_look = min(now + self._poll, self._next_due)
 
-    def _is_outranked(self, priority: int | None) -> bool:
-        """Whether a more urgent message waits for a slot."""
-        waiting = (request for request in internals.reserved_requests() if not request.worker_pid)
-        priorities = (
-            request.delivery_info.get("priority") for request in waiting if request.task_name != COORDINATOR
-        )
-        return priority is not None and any(self.runtime.rank_of(each) < priority for each in priorities)
+    def _room(self, profile: Profile) -> int:
+        """How many more loops the worker may have. None while more urgent messages fill its slots."""
+        reserved = internals.reserved_requests()
+        if self._priority is not None and len(reserved) >= profile.slots:
+            others = (each for each in reserved if each.task_name != COORDINATOR)
+            if any(
+                self.runtime.rank_of(each.delivery_info.get("priority")) < self._priority for each in others
+            ):
+                self._outranked_until = (
+                    time.monotonic() + 5 * _GLANCE
+                )  # The next may take a moment to arrive.
+        is_outranked = time.monotonic() < self._outranked_until and self._priority != _AT_ONCE
+        return 0 if is_outranked else max(profile.slots - len(self._ours()), 0)
 
     def _start_loops(self, count: int) -> None:
         if count > 0:

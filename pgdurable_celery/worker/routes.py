@@ -9,11 +9,11 @@ from typing import Any
 import celery
 from msgspec import Struct
 
+from pgdurable_celery import internals
 from pgdurable_celery.engine.calls import AnyCall, TaskCall
 from pgdurable_celery.errors import BadValue
 from pgdurable_celery.graph.values import depth_of
 from pgdurable_celery.store.advancing import Filing
-from pgdurable_celery.worker import internals
 from pgdurable_celery.worker.runtime import TRANSIENT, Profile, Runtime
 from pgdurable_celery.worker.tickets import new_work_id, task_of
 

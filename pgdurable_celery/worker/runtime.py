@@ -19,11 +19,11 @@ from msgspec import Struct
 
 from pgdurable_celery import engine
 from pgdurable_celery.errors import DatabaseUnavailable
+from pgdurable_celery.internals import ChildLimits
 from pgdurable_celery.settings import Settings
 from pgdurable_celery.store.connections import Database
 from pgdurable_celery.store.work import Slot
 from pgdurable_celery.worker.events import Announcer
-from pgdurable_celery.worker.internals import ChildLimits
 from pgdurable_celery.worker.time_limits import Board
 from pgdurable_celery.worker.watchdog import Watchdog
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from uuid import UUID
 
-from pgdurable_celery.worker import internals
+from pgdurable_celery import internals
 
 MAX_CHILDREN = 4096
 _LAYOUT = struct.Struct("i16sddd")

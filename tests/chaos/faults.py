@@ -13,11 +13,11 @@ from tests.support.site import Site
 
 SABOTAGE = {
     "tokens": {
-        "_claim": (" AND token IS NULL", ""),
-        "_record": ("PERFORM df._refuse_outcome()", "RETURN true"),
+        "_claim": (" AND state <> 'claimed'", ""),
+        "_refuse": ("IF p_raises THEN", "RETURN '{}'; IF p_raises THEN"),
     },
     "recovery": {
-        "_reap": ("token IS NOT NULL", "false"),
+        "_reap": ("FROM lost", "FROM lost WHERE false"),
         "_suspects": ("backend_pid IS NOT NULL", "false"),
         "_marker_arrived": ("queue = p_queue", "false"),
     },

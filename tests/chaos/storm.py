@@ -21,7 +21,7 @@ from tests.support.site import Fleet
 IN_FLIGHT = 25
 LIVE = "SELECT count(*) FROM df.instances WHERE status IN ('pending', 'running')"
 # Work with a message out or an attempt running.
-AT_RISK = "SELECT array_agg(id) FROM df._due WHERE token IS NOT NULL OR queue IS NOT NULL"
+AT_RISK = "SELECT array_agg(id) FROM df._due WHERE state IN ('claimed', 'sent')"
 # For the suite's own connections. The workers' have the product's defaults.
 _IMPATIENT = "?tcp_user_timeout=1000&keepalives_idle=1&keepalives_interval=1&connect_timeout=2"
 
@@ -123,6 +123,8 @@ class Storm:
     def _at_random(self, faults, threads, rng):
         names, least, going = [], len(self.expected) + self.runs, []
         while names or len(self.expected) < least:
+            if len(going) >= 3:  # Faults of one part wait for each other, and must not pile up.
+                going.pop(0).result()
             names = names or rng.sample(Faults.NAMES, len(Faults.NAMES))
             self.injected[name := names.pop()] += 1
             going.append(threads.submit(getattr(faults, name), random.Random(rng.random())))

@@ -44,7 +44,7 @@ def random_workflow(rng, web_url):
             [[], [http(web_url)], [upload], [wait_for_schedule("* * * * * *")]], [14, 3, 1, 1]
         )[0]
         effect = sql("INSERT INTO effects SELECT $_key FROM pg_sleep(0.02)")
-        extra += [map_(range(12), WIDE_BODY)] * (rng.random() < 0.05)  # Wide enough for lanes.
+        extra += [map_(range(12), WIDE_BODY)] * (rng.random() < 0.05)  # Wider than the fleet.
         return seq(task("chaos.key").named("_key"), effect, *extra, task("chaos.work", ref("_key"), *seen))
 
     tree, ends = random_graphs.random_case(rng, rng.randint(1, 3))

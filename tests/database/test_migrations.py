@@ -130,10 +130,9 @@ def test_a_run_that_needs_a_higher_engine_level_is_left_alone(own_fleet):
     newer = fleet.durable.start("SELECT 1")
     fleet.rows("UPDATE df._runs SET level = level + 1")
     fleet.worker(concurrency=1)
-    until(lambda: fleet.log().count("succeeded") >= 2)  # Its coordinator has come, and come again.
     assert (fleet.result("SELECT 1 AS n"), newer.status()) == ([{"n": 1}], "pending")
-    fleet.rows("UPDATE df._runs SET level = 1")
-    assert newer.wait(PATIENCE) == "completed"
+    fleet.worker(setup="import pgdurable_celery.engine as engine; engine.LEVEL += 1", concurrency=1)
+    assert (newer.wait(PATIENCE), newer.attempts()[0].worker) == ("completed", "w1@test")
 
 
 @pytest.mark.parametrize(

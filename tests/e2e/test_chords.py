@@ -1,4 +1,4 @@
-"""How work reaches a slot: through a chord, or by run-ahead."""
+"""How work reaches a slot: through a chord, or in the slot's own loop."""
 
 import pytest
 
@@ -12,33 +12,32 @@ def test_real_chords_carry_the_work(fleet, celery_setup):
     run = fleet.durable.start(join(task(inspect), task(inspect), task(echo) >> task(inspect)))
     first, second, later = run.result(PATIENCE)
     assert {each["chord"] for each in (first, second, later)} == {"pgdurable.coordinator"}
-    assert first["group"] == second["group"] != later["group"]
+    assert len({each["group"] for each in (first, second, later)}) == 3
     celery_setup.worker.assert_log_exists(f"Task inspect[{first['id']}] received")
 
 
 @pytest.mark.parametrize("run_ahead", [0.25])
-def test_run_ahead_gives_a_task_an_ordinary_request_and_publishes_the_others(fleet):
+def test_run_ahead_gives_a_task_an_ordinary_request(fleet):
     seen = fleet.result(join(*[task(inspect).set(queue="other", priority=3)] * 3))
-    assert [each["is_ahead"] for each in seen] == [True, False, False]
+    assert [each["is_ahead"] for each in seen] == [True] * 3
     assert {(each["queue"], each["priority"], each["is_eager"], each["worker"]) for each in seen} == {
         ("other", 3, False, "w0@test")
     }
 
 
 @pytest.mark.parametrize("run_ahead", [0.25])
-@pytest.mark.parametrize("options", [{"time_limit": 60}, {"soft_time_limit": 60}, {"expires": 60}])
-def test_a_task_with_a_limit_is_not_run_ahead(fleet, options):
-    assert not fleet.result(task(inspect).set(**options))["is_ahead"]
+def test_a_task_that_can_expire_is_sent(fleet):
+    assert not fleet.result(task(inspect).set(expires=60))["is_ahead"]
 
 
-def test_run_ahead_keeps_to_its_queues_and_to_a_workers_time_limit(own_fleet):
+def test_run_ahead_keeps_to_its_queues_and_a_workers_time_limit_spares_statements(own_fleet):
     fleet = own_fleet()
     fleet.worker("--time-limit=1", concurrency=1)
     fleet.worker("--queues=other", concurrency=1)
     here, there, slow = fleet.result(
         join(task(inspect), task(inspect).set(queue="other"), "SELECT 1 AS n FROM pg_sleep(1.5)")
     )
-    assert (here["is_ahead"], there["worker"], slow) == (False, "w1@test", [{"n": 1}])
+    assert (here["is_ahead"], there["worker"], slow) == (True, "w1@test", [{"n": 1}])
 
 
 def test_thousands_of_chords_leave_no_subscriptions_or_objects_behind(own_fleet):

@@ -121,7 +121,7 @@ def test_doctor(cli, own_fleet):
     run = fleet.durable.start(task(tasks.echo).set(queue="nobody") & sleep(600))
     until(lambda: len(run.waits()) == 2)
     worker.kill()
-    fleet.rows("UPDATE df._due SET due_at = now() - interval '1 min' WHERE kind = 'timer'")
+    fleet.rows("UPDATE df._due SET due_at = now(), ready_at = now() - interval '1 min' WHERE kind = 'timer'")
     found = problems()
     assert found["queues"].startswith("no worker consumes nobody (1 waiting)")
     assert "overdue by 6" in found["timers"]

@@ -141,7 +141,7 @@ def test_a_revoked_task_fails_its_node(own_fleet, tag):
     run = fleet.durable.start(task(tasks.mark, tag).set(queue="other", countdown=3600))
     ((work,),) = until(lambda: fleet.rows("SELECT id::text FROM df._due WHERE kind = 'work'"))
     assert fleet.app.control.revoke(work, reply=True, limit=1, timeout=PATIENCE)
-    fleet.rows("UPDATE df._due SET due_at = now()")
+    fleet.hurry()
     assert (error_of(run).type, fleet.marks(tag)) == ("TaskRevokedError", [])
 
 

@@ -130,7 +130,7 @@ def test_metrics(own_fleet, tag):
         PATIENCE
     )
     worker.kill()
-    fleet.rows("UPDATE df._due SET due_at = now() - interval '1 min' WHERE kind = 'timer'")
+    fleet.rows("UPDATE df._due SET due_at = now(), ready_at = now() - interval '1 min' WHERE kind = 'timer'")
     found = metrics()
     assert found["pgdurable_timer_lag_seconds",] >= 60
     assert (

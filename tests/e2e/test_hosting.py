@@ -90,7 +90,7 @@ def test_the_remedy_for_a_restore_under_another_owner_is_given_and_works(
         remedy = re.search(r"SELECT df.reassign_runs.*;", cli(url, "doctor").output)[0]
         assert fleet.value(remedy.replace("the new role", fleet.parameters["user"])) == 1
         admin.rows(f"DROP ROLE {old}")
-        fleet.rows("UPDATE df._due SET due_at = now() WHERE kind = 'work'")
+        fleet.hurry("kind = 'work'")
         fleet.worker(concurrency=1)
         fleet.durable.get(run.id).signal("go")
         assert fleet.durable.get(run.id).result(PATIENCE) == [{"n": 1}]

@@ -94,7 +94,7 @@ def test_a_frozen_worker_that_lost_its_lease_is_fenced(own_fleet, tag):
     run.result(PATIENCE)
     frozen.send(signal.SIGCONT)
     until(lambda: "the outcome was dropped" in frozen.output())
-    assert [each.worker for each in run.attempts()] == ["w1@test", "w1@test"]
+    assert [each.worker for each in run.attempts() if not each.error] == ["w1@test", "w1@test"]
     assert len(fleet.marks(f"after {tag}")) == 1
 
 

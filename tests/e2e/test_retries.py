@@ -125,17 +125,15 @@ def test_errors_that_are_not_retried(fleet):
 def test_a_long_backoff_is_a_row_and_not_a_message(fleet, tag):
     run = fleet.durable.start(task(flaky, tag, 1).retry(delay=3600, max_delay=30))
     until(run.attempts)
-    waiting = "FROM df._due WHERE instance_id = %s"
-    assert fleet.rows(
-        f"SELECT queue, token, due_at > now() + '20 s', due_at < now() + '30 s' {waiting}", run.id
-    ) == [(None, None, True, True)]
+    (wait,) = run.waits()
+    assert (wait.waits_for, (wait.until - run.attempts()[0].ended_at).total_seconds()) == ("retry", 30)
     assert not fleet.app.control.inspect(limit=1, timeout=PATIENCE).scheduled()["w0@test"]
-    fleet.rows("UPDATE df._due SET due_at = now() WHERE instance_id = %s", run.id)
+    fleet.hurry("instance_id = %s", run.id)
     assert run.result(PATIENCE) == 2
 
 
-@pytest.mark.parametrize(("refusals", "runs"), [(2, 1), (3, 2)])
-def test_a_status_write_is_tried_three_times_a_second_apart_and_then_redone(own_fleet, tag, refusals, runs):
+@pytest.mark.parametrize("refusals", [3, 5])
+def test_a_status_write_is_tried_three_times_a_second_apart_and_then_kept(own_fleet, tag, refusals):
     fleet = own_fleet()
     fleet.rows(f"""
         CREATE SEQUENCE tries;
@@ -149,10 +147,6 @@ def test_a_status_write_is_tried_three_times_a_second_apart_and_then_redone(own_
     fleet.worker(concurrency=1)
     run = fleet.durable.start(task(gated, tag, "done"))
     assert run.result(PATIENCE) == "done"
-    assert (len(fleet.marks(tag)), [each.attempt for each in run.attempts()]) == (runs, [1])
-    assert (
-        run.attempts()[0].ended_at.timestamp()
-        - fleet.value("SELECT min(at) FROM marks WHERE tag = %s", tag).timestamp()
-        >= 2
-    )
+    assert (len(fleet.marks(tag)), [each.attempt for each in run.attempts()]) == (1, [1])
+    assert ("is kept until it can" in fleet.log()) == (refusals > 3)
     assert "try 2 of 3" in fleet.log()

@@ -144,7 +144,8 @@ def test_an_outcome_cannot_be_forged(fleet, new_role, tag):
         "UPDATE df.nodes SET status = 'completed'",
         "DELETE FROM df.instances",
         "UPDATE df._runs SET attempts = 1",
-        f"SELECT df._seize('{work}', 1, '{work}', NULL, 1)",
+        f"SELECT df._seize('{work}', 1, '{{}}')",
+        f"SELECT df._settle('{work}', '{work}', '{{}}', NULL, NULL, NULL)",
         f"SELECT df._end_run('{run.id}', '{{}}')",
     ):
         with pytest.raises(InsufficientPrivilege):

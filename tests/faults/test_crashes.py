@@ -39,7 +39,7 @@ call, awaited = Session.call, os.environ["PGDURABLE_FREEZE_AT"]
 
 def call_and_freeze(self, function, *args, **options):
     answer = call(self, function, *args, **options)
-    if function == awaited and write_mark("frozen") == 1:
+    if function == awaited and not getattr(answer, "run", None) and write_mark("frozen") == 1:
         os.killpg(0, signal.SIGSTOP)
     elif function == "_claim":
         time.sleep(0.1)  # So slow that it is checked again.
@@ -84,10 +84,8 @@ def test_a_frozen_workers_open_transaction_times_out(own_fleet, tag):
     [
         ("_claim", 0),
         ("_unwanted", 0),
-        ("_save", 60),
-        ("_record_and_save", 60),
-        ("_record_and_take", 60),
-        ("_take_pooled", 1e-6),
+        ("_take", 60),
+        ("_settle", 60),
     ],
 )
 def test_a_worker_frozen_as_it_claims_a_task_does_not_start_it_later(own_fleet, tag, function, run_ahead):
@@ -106,19 +104,19 @@ def test_a_worker_frozen_as_it_claims_a_task_does_not_start_it_later(own_fleet, 
 def test_a_crash_between_any_commit_and_its_publish_loses_nothing(own_fleet):
     fleet = own_fleet(lease=1, run_ahead=0, max_deaths=20)
     worker = fleet.worker(setup=CRASH_AT_NTH_PUBLISH, concurrency=6)
-    # Each publishes its start, a chord of two, its body, a node, that one's retry and body, and a timer.
+    # Each publishes three nodes and a retry, and the chord bodies of those that succeed.
     runs = [
         fleet.durable.start(
             seq(join(insert(nth), insert(nth)), task(tasks.flaky, f"flaky {nth}", 1), sleep(0.1)), nth
         )
-        for nth in range(1, 9)
+        for nth in range(1, 8)
     ]
     until(
         lambda: fleet.count("completed") == len(runs) or (not worker.is_running and fleet.restart(worker)),
         120,
     )
-    assert sorted(fleet.marks("crashed")) == list("12345678")
-    assert {len(fleet.marks(nth)) for nth in "12345678"} == {2}
+    assert sorted(fleet.marks("crashed")) == list("1234567")
+    assert {len(fleet.marks(nth)) for nth in "1234567"} == {2}
 
 
 def test_a_start_needs_no_broker(own_redis, own_fleet, tag):
@@ -126,8 +124,7 @@ def test_a_start_needs_no_broker(own_redis, own_fleet, tag):
     fleet.worker(concurrency=1)
     own_redis.process.kill()
     run = fleet.durable.start(insert(tag))
-    until(lambda: "The pgdurable relay is waiting" in fleet.log())
-    assert run.status() == "pending"
+    until(lambda: "Cannot connect to redis" in fleet.log())
     own_redis.process.start()
     assert (run.wait(PATIENCE), len(fleet.marks(tag))) == ("completed", 1)
 
@@ -203,7 +200,7 @@ def test_runs_wait_while_postgresql_is_out_of_connections(own_postgres, own_flee
     assert ({run.wait(PATIENCE) for run in runs}, len(fleet.marks(tag))) == ({"completed"}, 4)
 
 
-def test_a_pool_outlives_its_lanes(own_fleet, tag):
+def test_the_branches_that_wait_outlive_their_worker(own_fleet, tag):
     fleet = own_fleet(lease=1)
     worker = fleet.worker(concurrency=1)
     run = fleet.durable.start(join(*[task(tasks.gated, tag, number) for number in range(6)]))
@@ -215,10 +212,30 @@ def test_a_pool_outlives_its_lanes(own_fleet, tag):
 
 
 def test_a_claim_that_commits_after_its_answer_was_given_up_on_is_released(site):
-    run = site.durable.start("SELECT 1")
-    token, watchdog = uuid.uuid4(), Watchdog(site.durable._database, site.durable.settings)
+    site.durable.start("SELECT 1")
+    token, watchdog = uuid.uuid4(), Watchdog(site.durable._database)
     with site.connect() as slow:
-        slow.execute("UPDATE df._due SET token = %s WHERE instance_id = %s", [token, run.id])
+        claim = "state = 'claimed', kind = 'work', task_id = id, token = %(token)s, worker = %(token)s"
+        slow.execute(f"UPDATE df._due SET {claim}", {"token": token})
         watchdog.disown(token)
         until(lambda: watchdog._disowned[token].next_look)
     until(lambda: site.value("SELECT token IS NULL FROM df._due"))
+
+
+def test_an_opaque_task_whose_sender_dies_before_publishing_is_sent_at_once(own_fleet):
+    dying = """
+import os, celery
+from tests.support.tasks import write_mark
+
+@celery.signals.before_task_publish.connect(sender="foreign.double")
+def die(**_):
+    if write_mark("sending") == 1:
+        os.kill(os.getpid(), 9)
+"""
+    fleet = own_fleet()
+    fleet.worker(setup=dying, concurrency=1)
+    fleet.worker("--queues=foreign", app="tests.support.foreign_app", concurrency=1)
+    assert (fleet.result(task("foreign.double", 4), attempts=1)["doubled"], len(fleet.marks("sending"))) == (
+        8,
+        2,
+    )

@@ -5,7 +5,7 @@ import pytest
 from pgdurable_celery import child, join, loop, map_, race, ref, seq, sleep, sql, task, wait_for_signal
 from tests.support import tasks
 from tests.support.history import add_ended_runs
-from tests.support.site import sized
+from tests.support.site import cli, sized
 from tests.support.waiting import PATIENCE, until
 
 READS = """SELECT sum(seq_tup_read) + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE schemaname = 'df')
@@ -71,15 +71,26 @@ def test_a_step_reads_few_rows_under_plans_made_for_small_tables(own_fleet, stat
     assert {name: each for name, each in reads.items() if not 0 < each < 100} == {}
 
 
-def test_a_lane_does_not_search_through_what_has_been_taken(own_fleet):
-    fleet, size = own_fleet(), 3000
-    fleet.rows("ALTER TABLE df._due SET (autovacuum_enabled = off)")
+def test_an_idle_worker_reads_no_more_under_an_old_snapshot(own_fleet):
+    fleet = own_fleet(lease=1)
     fleet.worker(concurrency=1)
-    pages = (
-        "SELECT idx_blks_hit + idx_blks_read FROM pg_statio_user_indexes WHERE indexrelname = 'due_pooled'"
-    )
-    with fleet.connect(autocommit=True) as connection:
-        assert size < reads_of(fleet, connection, join(*[STEP] * size), pages) < 8 * size
+    pages = """SELECT heap_blks_hit + heap_blks_read + idx_blks_hit + idx_blks_read, n_tup_upd
+               FROM pg_statio_user_tables d, pg_stat_user_tables w WHERE (d.relname, w.relname) = ('_due', '_workers')"""
+
+    def pages_for_a_heartbeat():
+        (first, beats), (last, more_beats) = (after_beats(count) for count in (60, 15))
+        return (last - first) / (more_beats - beats)
+
+    def after_beats(count):
+        least = fleet.rows(pages)[0][1] + count
+        return until(lambda: next((each for each in fleet.rows(pages) if each[1] >= least), None), every=0.2)
+
+    with fleet.connect() as report:
+        report.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        fleet.durable.start_many(seq(*[STEP] * 5, sleep(0.01), STEP & STEP), range(600))
+        until(lambda: fleet.count("completed") == 600, 100, every=0.2)
+        assert pages_for_a_heartbeat() < 60
+        assert f"the transaction of pid {report.info.backend_pid} " in cli(fleet.url, "doctor").output
 
 
 def test_deleting_a_run_reads_few_rows_for_each_node(site):

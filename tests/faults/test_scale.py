@@ -23,28 +23,24 @@ def start_many(fleet, graph, inputs):
 
 def calls(url, command):
     with redis.Redis.from_url(url) as client:
-        return client.info("commandstats")[f"cmdstat_{command}"]["calls"]
+        return client.info("commandstats").get(f"cmdstat_{command}", {}).get("calls", 0)
 
 
 @pytest.mark.parametrize("waiting_for", ["a busy worker", "a consumer"])
-def test_a_backlog_is_not_sent_again(own_redis, own_fleet, tag, waiting_for):
+def test_a_backlog_needs_no_messages(own_redis, own_fleet, tag, waiting_for):
     fleet = own_fleet(redis_url=own_redis.url)
     fleet.worker(*["--queues=other"] * (waiting_for == "a consumer"), concurrency=2)
     blockers = fleet.durable.start_many(task(tasks.gated, tag), range(2))
     if waiting_for == "a busy worker":
         until(lambda: len(fleet.marks(tag)) == 2)
     start_many(fleet, "SELECT 1", range(MANY))
-    # A busy worker's relay holds a backlog in the database, and lets out only a batch a second.
-    queued = MANY if waiting_for == "a consumer" else 500
-    overdue = "SELECT count(*) FROM df._due WHERE token IS NULL AND lost_at < now() - interval '2 s'"
-    until(lambda: fleet.value(overdue) >= queued, LONG, every=0.5)
+    began = fleet.value("SELECT now()")
+    until(lambda: fleet.value("SELECT min(beat_at) > %s + interval '4 s' FROM df._workers", began))
     fleet.open_gate(tag)
     if waiting_for == "a consumer":
         fleet.worker(concurrency=2)
     until(lambda: fleet.count("completed") == MANY + len(blockers), LONG, every=0.5)
-    sent = calls(own_redis.url, "lpush")
-    sys.stderr.write(f"{sent} messages for {MANY} runs that waited for {waiting_for}\n")
-    assert sent < MANY * 1.1
+    assert calls(own_redis.url, "lpush") < 10  # Workers answer each other's control commands.
 
 
 def test_sleepers_cost_nothing_and_none_wakes_early(own_redis, own_fleet, tag):

@@ -32,9 +32,7 @@ def progress(fleet):
 
 def hurry(fleet, run):
     """Skip the waits between tries, until the run ends."""
-    skip = """UPDATE df._due SET due_at = least(due_at, now()), lost_at = now()
-              WHERE id IN (SELECT id FROM df._due WHERE due_at IS NOT NULL FOR UPDATE SKIP LOCKED)"""
-    until(lambda: fleet.rows(skip) or run.status() == "failed", 100, every=0.3)
+    until(lambda: fleet.hurry() or run.status() == "failed", 100, every=0.3)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +85,7 @@ def test_a_run_that_kills_whatever_advances_it_fails_too(own_fleet, tag):
 def test_doctor_names_a_run_that_has_long_been_due(site):
     run = site.durable.start("SELECT 1")
     assert progress(site)["ok"]
-    site.rows("UPDATE df._due SET due_at = due_at - interval '5 min'")
+    site.rows("UPDATE df._due SET ready_at = ready_at - interval '5 min'")
     assert f"{run.id} (due for 3" in progress(site)["detail"]
 
 

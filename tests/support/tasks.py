@@ -9,7 +9,7 @@ from datetime import datetime
 import psycopg
 import pydantic
 from celery import Celery, Task, signals
-from celery.exceptions import Ignore
+from celery.exceptions import Ignore, Reject
 from celery.result import ResultBase
 from celery.utils.log import get_task_logger
 
@@ -165,6 +165,11 @@ def replacing(self, signature):
 @app.task(name="ignoring")
 def ignoring():
     raise Ignore
+
+
+@app.task(name="rejecting")
+def rejecting():
+    raise Reject("no", requeue=False)
 
 
 @app.task(name="soft_limited", soft_time_limit=0.3)

@@ -103,7 +103,7 @@ def test_runs_of_every_kind_go_on_through_an_upgrade(release, empty_site, own_fl
     # The old worker has kept its lease all this time, and still records the task that it had begun.
     until(lambda: fleet.value("SELECT now() > %s + interval '6 s'", migrated_at))
     fleet.open_gate("gate")
-    fleet.rows("UPDATE df._due SET due_at = now() WHERE due_at > now() + interval '1 min' AND node > 1")
+    fleet.hurry("due_at > now() + interval '1 min' AND node > 1")
     for run in [*runs.values(), *fleet.durable.list(parent=runs["child"])]:
         run.signal("go")
     runs["resume"].resume()

@@ -37,7 +37,7 @@ def options_of(task: Any) -> dict[str, Any]:
 
 def signature_of(task: Any) -> Any:
     """A function that does nothing, and takes the arguments that the task does."""
-    return task.__header__
+    return getattr(task, "__header__", noop)
 
 
 def dump_models(task: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:

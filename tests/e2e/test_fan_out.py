@@ -1,11 +1,11 @@
-"""A fan-out that is wider than the fleet is pooled, and one message for each slot works through it."""
+"""Slots take the branches of a join or a map from the database, with no message for each."""
 
 import re
 
 import pytest
 
 from pgdurable_celery import join, map_, race, ref, seq, sleep, task
-from tests.support.site import insert
+from tests.support.site import insert, statuses
 from tests.support.tasks import echo, flaky, gated, inspect, mark
 from tests.support.waiting import PATIENCE, until
 
@@ -21,7 +21,7 @@ def test_a_join_wider_than_the_fleet_uses_every_slot_and_few_messages(fleet, tag
 
 
 @pytest.mark.parametrize("run_ahead", [0.25])
-def test_a_pooled_node_that_fails_is_retried_and_a_cancel_empties_the_pool(fleet, tag):
+def test_an_item_that_fails_is_retried_and_a_cancel_stops_those_that_wait(fleet, tag):
     results = fleet.result(map_([f"{tag} {number}" for number in range(12)], task(flaky, ref("item"), 1)))
     assert results == [2] * 12
     run = fleet.durable.start(map_(range(50), task(gated, f"gate {tag}")))
@@ -32,23 +32,13 @@ def test_a_pooled_node_that_fails_is_retried_and_a_cancel_empties_the_pool(fleet
     assert len(fleet.marks(f"gate {tag}")) == 4
 
 
-def test_a_lane_whose_statement_cancels_the_run_takes_no_further_node(own_fleet, tag):
+def test_a_slot_whose_statement_cancels_the_run_takes_no_further_node(own_fleet, tag):
     fleet = own_fleet()
     fleet.worker(concurrency=1)
     run = fleet.durable.start(join("SELECT df.cancel('{sys_instance_id}')", *[task(flaky, tag, 0)] * 4))
     assert run.wait(PATIENCE) == "cancelled"
     until(lambda: not fleet.rows("SELECT FROM df._due"))
     assert fleet.marks(tag) == []
-
-
-def test_the_back_of_a_long_pool_is_given_time_to_get_its_turn(own_fleet, tag):
-    fleet = own_fleet()
-    fleet.worker(concurrency=1)
-    fleet.durable.start(join(*[task(gated, tag, number) for number in range(1000)]))
-    until(lambda: fleet.marks(tag))
-    first, *_, last = fleet.rows("SELECT lost_at FROM df._due WHERE pooled_at IS NOT NULL ORDER BY node")
-    fleet.open_gate(tag)
-    assert (last[0] - first[0]).total_seconds() > 4
 
 
 @pytest.mark.parametrize(
@@ -62,7 +52,7 @@ def test_a_body_of_several_nodes_needs_no_messages_either(own_fleet, body):
     assert [each["is_ahead"] for each in fleet.result(map_(range(30), body))] == [True] * 30
 
 
-def test_a_resume_redoes_only_what_pooled_branches_had_left(fleet, tag):
+def test_a_resume_redoes_only_what_its_items_had_left(fleet, tag):
     fleet.rows(f"CREATE TABLE divisor_{tag} AS SELECT 0 AS n")
     divide = f"SELECT 1 / (n + ($item <> 17)::int) FROM divisor_{tag}"
     body = seq(insert(tag, "first $item"), divide, insert(tag, "last $item"))
@@ -75,7 +65,7 @@ def test_a_resume_redoes_only_what_pooled_branches_had_left(fleet, tag):
     )
 
 
-def test_a_lane_passes_over_the_losers_of_races(own_fleet, tag):
+def test_a_slot_passes_over_the_losers_of_races(own_fleet, tag):
     fleet = own_fleet()
     fleet.worker(concurrency=1)
     assert fleet.result(join(*[race(task(echo, number), task(mark, tag)) for number in range(10)])) == list(
@@ -85,14 +75,14 @@ def test_a_lane_passes_over_the_losers_of_races(own_fleet, tag):
     assert not re.search(r"Task echo\[.*received", fleet.log())
 
 
-def test_a_slow_node_in_a_lane_does_not_hold_up_the_branch_before_it(own_fleet, tag):
+def test_a_slow_node_does_not_hold_up_the_branch_before_it(own_fleet, tag):
     fleet = own_fleet(run_ahead=60)
     fleet.worker(concurrency=2)
     fleet.durable.start(task(gated, "slot"))
     until(lambda: fleet.marks("slot"))
-    run = fleet.durable.start(join(seq(task(echo), task(mark, tag)), task(echo), task(gated, "slow")))
-    # No slot is free for a marker, so this third coordinator is the lane's doing.
-    until(lambda: len(re.findall(r"coordinator\[.*received", fleet.log())) == 3)
+    first = join(task(echo)).named("first")
+    run = fleet.durable.start(join(first >> task(mark, tag), join(task(gated, "slow"))))
+    until(lambda: fleet.marks("slow") and statuses(run)["first"] == "completed")  # With no slot free.
     fleet.open_gate("slot")
     until(lambda: fleet.marks(tag))
     fleet.open_gate("slow")
@@ -113,35 +103,14 @@ def test_statements_in_one_branch_of_a_race_do_not_roll_back_each_other(fleet, t
     assert fleet.value(f"SELECT last_value FROM tries_{tag}") == 300
 
 
-def test_a_fan_out_after_pooled_races_gets_every_slot(own_fleet, tag):
+def test_a_fan_out_after_races_gets_every_slot(own_fleet, tag):
     fleet = own_fleet(run_ahead=60)
     fleet.worker(concurrency=3)
     fleet.durable.start_many(task(gated, "slots"), range(2))
     until(lambda: len(fleet.marks("slots")) == 2)
-    # One lane wins every race, and leaves only losers in the pool.
     run = fleet.durable.start(map_(range(6), race(task(echo), task(echo)) >> task(gated, tag)))
     until(lambda: fleet.marks(tag))
-    until(lambda: len(re.findall(r"lane\[.*received", fleet.log())) == 4)  # Two for each fan-out.
     fleet.open_gate("slots")
     until(lambda: len(set(fleet.marks(tag))) == 3)
     fleet.open_gate(tag)
-    assert run.wait(PATIENCE) == "completed"
-
-
-@pytest.mark.parametrize(
-    "against_time",
-    [lambda body: body.timeout(600), lambda body: race(body, sleep(600))],
-    ids=["timeout", "race"],
-)
-def test_a_branch_that_runs_against_time_goes_on_though_slow_nodes_fill_the_slots(
-    own_fleet, tag, against_time
-):
-    fleet = own_fleet(run_ahead=60)
-    fleet.worker(concurrency=1)
-    fleet.worker("--queues=other", concurrency=1)
-    hurried = against_time(task(echo) >> task(mark, tag).set(queue="other"))
-    slow = map_([0], map_([0], map_([0], task(gated, "slow"))))  # Deeper, so that it is ready second.
-    run = fleet.durable.start(join(hurried, slow))
-    until(lambda: fleet.marks(tag))
-    fleet.open_gate("slow")
     assert run.wait(PATIENCE) == "completed"

@@ -1,0 +1,1 @@
+"""Interleavings of the real coordinator and SQL functions, chosen commit by commit."""
