@@ -96,9 +96,9 @@ def random_case(rng):
         effect = "INSERT INTO effects (key) VALUES (concat_ws(' ', '{sys_instance_id}', gen_random_uuid()))"
         return seq(effect, task("work", *seen))
 
-    tree, ends = random_graphs.random_case(rng, rng.randint(1, 3), timeouts=False)
+    tree, ends = random_graphs.random_case(rng, rng.randint(2, 4), timeouts=False)
     graph = random_graphs.to_graph(tree, make_work, lambda _: "SELECT 1", pause=600)
-    return Case(graph, ends, rng.choice([None, signal, cancel]))
+    return Case(graph, ends, rng.choice([None, None, signal, cancel]))
 
 
 def _plain(result):

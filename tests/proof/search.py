@@ -10,7 +10,7 @@ class Broken(AssertionError):
 
 
 def _workflow(stage, case):
-    return stage.client.workflow(f"case {len(stage.client.workflows)}", case.graph, attempts=1)
+    return stage.client.workflow(f"case {len(stage.client.workflows)}", case.graph)
 
 
 def _check(stage, case, path):

@@ -129,12 +129,12 @@ class Stage:
         for database in (self.database, self.client._database, *(slot.connections for slot in self.slots)):
             database.close()
 
-    def start(self, envelope, act=None, troubles=0):
+    def start(self, workflow, act=None, troubles=0):
         """`act` is the one thing that the client does with the run, at any moment."""
         for slot in self.slots:
             slot.crash()
         self.database.execute("DELETE FROM effects; DELETE FROM df._due")
-        self.run, self.act, self.troubles = envelope.start(), act, troubles
+        self.run, self.act, self.troubles = workflow.start(attempts=1), act, troubles
         self.calls, self.reruns_allowed, self.effects_at_cancel = [], 0, None
 
     def moves(self):
