@@ -86,6 +86,10 @@ class _Standby(psycopg.OperationalError):
     """It refuses to begin a transaction that may write."""
 
 
+class _Upgraded(psycopg.errors.SerializationFailure):
+    """It may be made again."""
+
+
 @dataclass
 class Schema:
     """The version last seen. One that is out of date is asked for again with each call that it matters to."""
@@ -139,12 +143,21 @@ class Session:
         **named: object,
     ) -> Any:
         """Each named argument `x` is the function's `p_x`."""
-        sql = None
-        if (named or function in released.STAND_INS) and self.has_released_schema():
-            released.refuse_new_features(named)
-            (sql, args), named = released.stand_in(function, args), {}
-        sql = sql or call_of(function, len(args), tuple(named))
-        return self.query(sql, *args, *named.values(), into=into, before=before, after=after)
+        if not ((named or function in released.STAND_INS) and self.has_released_schema()):
+            sql = call_of(function, len(args), tuple(named))
+            return self.query(sql, *args, *named.values(), into=into, before=before, after=after)
+        released.refuse_new_features(named)
+        stand_in, args = released.stand_in(function, args)
+        try:
+            return self.query(
+                stand_in or call_of(function, len(args), ()), *args, into=into, before=before, after=after
+            )
+        except psycopg.Error as error:
+            if isinstance(error, psycopg.ProgrammingError | psycopg.InternalError | psycopg.IntegrityError):
+                self.execute("ROLLBACK")
+                if not self.has_released_schema():
+                    raise _Upgraded("the schema was upgraded during the call") from error
+            raise
 
     def has_released_schema(self) -> bool:
         if self._schema.version <= released.LAST_VERSION:

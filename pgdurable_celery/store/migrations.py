@@ -62,7 +62,8 @@ def script(before: int, after: int) -> str:
         if after == LATEST:
             # Version 2 draws with symbols that some encodings lack, in functions that are now replaced.
             parts = [part.encode("ascii", "replace").decode() for part in parts] + _read("functions/*.sql")
-    return "\n".join([*parts, *(f"INSERT INTO df._migrations VALUES ({version});\n" for version in versions)])
+    parts += [f"INSERT INTO df._migrations VALUES ({version});\n" for version in versions]
+    return "\n".join(parts + (_read("migrations/unlock.sql") if before and versions else []))
 
 
 def operators_script(schema: str | None) -> str:

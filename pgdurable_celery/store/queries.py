@@ -73,7 +73,7 @@ def start(
     trace: str | None,
 ) -> Query[list[tuple[str, bool]]]:
     return Query(
-        "SELECT df._start_many({graph}::jsonb, {starts}::json, {reuse_key}::boolean, {attempts}::integer, "
+        "SELECT df._start_many_in({graph}::jsonb, {starts}::json, {reuse_key}::boolean, {attempts}::integer, "
         "{workflow}, {trace}, p_namespace => {namespace})",
         {
             "graph": envelope,

@@ -93,7 +93,7 @@ STAND_INS: dict[str, str | Callable[..., tuple[Any, ...]]] = {
     "_take": f"""SELECT coalesce(({_TAKE_WORK.format("")}), (
         SELECT json_build_object('run', run) FROM json_array_elements(df._relay(slot.queues[1], 1) -> 'runs') run
     )) FROM {_SLOT.format("$1")}""",
-    "_claim": f"""SELECT {_WORK}) FROM {_SLOT.format("$4")}, df._claim($1, $2, $3, slot.token, slot.worker, slot.pid) claim,
+    "_claim_sent": f"""SELECT {_WORK}) FROM {_SLOT.format("$4")}, df._claim($1, $2, $3, slot.token, slot.worker, slot.pid) claim,
         (SELECT $1 AS id, $2 AS attempt, $3 AS retries) d WHERE json_typeof(claim) = 'object'""",
     "_seize": f"""SELECT {_WORK}) FROM {_SLOT.format("$3")}, df._seize($1, $2, slot.token, slot.worker, slot.pid) seized,
         LATERAL (SELECT $1 AS id, * FROM json_to_record(seized) s(attempt integer, retries integer)) d,
@@ -106,6 +106,8 @@ STAND_INS: dict[str, str | Callable[..., tuple[Any, ...]]] = {
               AND (queue IS NOT NULL AND due_at <= now() OR pooled_at IS NOT NULL) FOR UPDATE SKIP LOCKED)))
         SELECT df._lock_run($1, $2), $3::text, $4::text, $5::text""",
     "_save": "SELECT to_json(df._save($1, $2, $3, NULL, $4, $5, $6, $7, $8, $9, $10, $11)), $12::text",
+    "_start_in": "SELECT to_json(df._start($1, $2, $3, $4, $5, $6, $7, $8, $9))",
+    "_renew_released": "SELECT '[]', $1::text, $2::text",
     "_unfolded_runs": "SELECT $1::json",
     "_read_run": "SELECT 'null', $1::text, $2::text",
     "_is_undecided": "SELECT 'false', $1::text, $2::text, $3::text",
@@ -166,7 +168,7 @@ def _has_for_each(envelope: str) -> bool:
 def fit_query(sql: str) -> str:
     """A client's query, for a schema in which every run has the default namespace and every value is whole."""
     sql = re.sub(r"df\._whole\w*\([\w.]+, ([\w.]+)\)", r"\1", sql)
-    sql = re.sub(r"(, )?p_namespace => \{namespace\}", "", sql)
+    sql = re.sub(r"(, )?p_namespace => \{namespace\}", "", sql.replace("_start_many_in", "_start_many"))
     return re.sub(r"\w+\.namespace\b", f"'{DEFAULT_NAMESPACE}'::text", sql)
 
 

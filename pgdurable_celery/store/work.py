@@ -87,7 +87,7 @@ def take(caller: Caller, slot: Slot, **how: Statements) -> Taken | None:
 
 def claim(caller: Caller, slot: Slot, task_id: UUID, attempt: int, retries: int) -> Work | None:
     """None if the message is late, or a duplicate."""
-    work: Work | None = caller.call("_claim", task_id, attempt, retries, slot, into=_MAYBE_WORK)
+    work: Work | None = caller.call("_claim_sent", task_id, attempt, retries, slot, into=_MAYBE_WORK)
     return work
 
 

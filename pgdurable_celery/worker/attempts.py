@@ -66,7 +66,7 @@ class Attempt:
         self.go_on: Callable[[Session, Verdict], tuple[Verdict, Slot | None]] | None = None
         self.taken: Taken | None = None
         self.verdict: Verdict | None = None
-        self._has_begun = False
+        self._has_begun = self._asked_to_pass = False
 
     @classmethod
     def by_message(cls, runtime: Runtime, task_id: UUID, attempt: int, retries: int) -> Attempt | None:
@@ -142,7 +142,7 @@ class Attempt:
 
     def commit(self, session: Session, value: Value, cleanup: Statements) -> None:
         """Record success inside the statement's own transaction, and commit both or neither."""
-        verdict, goes_on = Verdict("succeed", value, is_atomic=True, is_followed=self.is_followed), self.go_on
+        verdict = Verdict("succeed", value, is_atomic=True, is_followed=self.is_followed)
         try:
             if self.call.is_racing:
                 self._decide_race(session)
@@ -151,9 +151,9 @@ class Attempt:
         except psycopg.Error as error:
             is_lost = session.connection.broken
             # The trouble may be with the next node's data. Work that has been given back does not go on.
-            may_pass = goes_on or is_lost or (is_outage(error) and isinstance(error, TRANSIENT))
+            is_passing = self._asked_to_pass or is_lost or (is_outage(error) and isinstance(error, TRANSIENT))
             # For a read-only transaction, `sql.run` finds out whose doing that is.
-            if not may_pass or isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
+            if not is_passing or isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
                 raise
             cause = f"the statement was rolled back, since its outcome could not be recorded: {error}"
             raise Abandoned(cause, died=is_lost) from error
@@ -210,6 +210,7 @@ class Attempt:
     ) -> bool:
         go_on, self.go_on = self.go_on, None
         verdict, slot = go_on(session, verdict) if go_on and verdict.value else (verdict, None)
+        self._asked_to_pass = verdict.passed_at is not None
         is_for_relays = not verdict.is_followed and verdict.kind not in {"send", "hand_over"}
         how: dict[str, Any] = {"before": before, "after": (*COMMIT, *cleanup, *[NOTIFY] * is_for_relays)}
         with self.runtime.watchdog.claiming(slot.token if slot else None):

@@ -85,6 +85,8 @@ class Census(Service):
         self._gateway = Gateway(lambda: runtime.database, namespace=runtime.settings.namespace)
         self._has_looked_around = False
         self._quiet_until = 0.0
+        #: Workers of the first release whose leases are running out, or None once there are no such workers.
+        self._released: list[str] | None = []
 
     def step(self) -> float:
         broker = broker_of(self.runtime.app)
@@ -94,6 +96,11 @@ class Census(Service):
             self._end_leases(suspects, ours)
         elif not self._has_looked_around:
             self._look_around(broker)
+        if self._released is not None:
+            heard = (
+                [name for name, _ in roll_call(self.runtime.app, self._released)] if self._released else []
+            )
+            self._released = self.runtime.database.call("_renew_released", heard, self.runtime.settings.lease)
         return _INTERVAL
 
     def reset(self) -> None:

@@ -88,7 +88,7 @@ class Scheduler(Service):
                 if not (at.is_running and schedule.overlap == "skip"):
                     given = Value.from_python({"tick": tick})
                     run_id = session.call(
-                        "_start", envelope, None, None, given, None, False, None, name, None, **ours
+                        "_start_in", envelope, None, None, given, None, False, None, name, None, **ours
                     )["id"]
                     at.is_running = True
                 session.call("_pass_tick", name, tick.timestamp(), run_id, **ours)

@@ -122,7 +122,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 -- The one way in, for Python, SQL, child runs and schedules. Only the engine may pass another role.
-CREATE OR REPLACE FUNCTION df._start(
+CREATE OR REPLACE FUNCTION df._start_in(
     p_graph jsonb, p_label text, p_database text, p_input json, p_key text, p_reuse_key boolean,
     p_attempts integer, p_workflow text, p_trace text, p_role regrole DEFAULT df._current_role(),
     p_namespace text DEFAULT df._namespace(), OUT id text, OUT created boolean
@@ -150,7 +150,7 @@ BEGIN
 END $$;
 
 -- p_starts is an array of objects with input, label and key.
-CREATE OR REPLACE FUNCTION df._start_many(
+CREATE OR REPLACE FUNCTION df._start_many_in(
     p_graph jsonb, p_starts json, p_reuse_key boolean, p_attempts integer, p_workflow text, p_trace text,
     p_namespace text DEFAULT 'default'
 ) RETURNS json LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -159,7 +159,7 @@ BEGIN
         SELECT coalesce(json_agg(json_build_array(run.id, run.created) ORDER BY s.n), '[]')
         FROM ROWS FROM (json_to_recordset(p_starts) AS (input json, label text, key text))
                  WITH ORDINALITY s(input, label, key, n),
-             df._start(p_graph, s.label, NULL, s.input, s.key, p_reuse_key, p_attempts, p_workflow, p_trace,
+             df._start_in(p_graph, s.label, NULL, s.input, s.key, p_reuse_key, p_attempts, p_workflow, p_trace,
                        p_namespace => p_namespace) run
     );
 END $$;
@@ -225,7 +225,7 @@ CREATE OR REPLACE FUNCTION df.start_with(
     reuse_key boolean DEFAULT false
 ) RETURNS text LANGUAGE sql BEGIN ATOMIC
     SELECT df._check_value(json_build_object('data', input), 'the input');
-    SELECT id FROM df._start(df._root(fut), label, database, json_build_object('data', input), key, reuse_key, attempts, workflow, NULL);
+    SELECT id FROM df._start_in(df._root(fut), label, database, json_build_object('data', input), key, reuse_key, attempts, workflow, NULL);
 END;
 
 CREATE OR REPLACE FUNCTION df.find(key text) RETURNS text LANGUAGE sql STABLE STRICT

@@ -143,7 +143,7 @@ BEGIN
         PERFORM df._resume(r.id, r.handle, NULL) FROM df._runs r JOIN df.instances i ON i.id = r.id
         WHERE r.key = p_child ->> 'key' AND r.parent_id = p_parent AND i.status = 'failed';
     END IF;
-    SELECT * INTO v_child FROM df._start(
+    SELECT * INTO v_child FROM df._start_in(
         (p_child ->> 'graph')::jsonb, v_parent.label, v_parent.database, p_child -> 'input', p_child ->> 'key',
         false, v_parent.attempts, p_child ->> 'workflow', v_parent.trace, v_parent.submitted_by, v_parent.namespace
     );

@@ -119,7 +119,8 @@ BEGIN
 END $$;
 
 -- Claim the work that a message is for. NULL if the message is late, or a duplicate.
-CREATE OR REPLACE FUNCTION df._claim(p_id uuid, p_attempt integer, p_retries integer, p_slot json) RETURNS json LANGUAGE plpgsql
+CREATE OR REPLACE FUNCTION df._claim_sent(p_id uuid, p_attempt integer, p_retries integer, p_slot json) RETURNS json
+LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
 SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE

@@ -86,7 +86,7 @@ DECLARE
     v_has_passed boolean := false;
     v_is_done boolean;
 BEGIN
-    IF v.is_racing THEN
+    IF v.is_racing AND v.kind IN ('succeed', 'fail') THEN
         -- A statement must not commit in a race that it has lost. Its worker has the run advanced first.
         IF df._is_undecided(p_id, p_token, true) AND v.is_atomic THEN
             RETURN df._refuse(true);
@@ -147,13 +147,18 @@ BEGIN
     RETURN coalesce(df._take(p_slot, CASE WHEN NOT FOUND THEN v_due.instance_id END), '{}');
 END $$;
 
+-- A worker of level 0 takes for its statement's own the error of a record that was waiting as the upgrade committed.
+CREATE OR REPLACE FUNCTION df._met_upgrade(p_error json) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN (p_error ->> 'sqlstate' ~ '^(42|XX)' AND p_error ->> 'traceback' ~ 'PL/pgSQL function df\._record\w*\(') IS TRUE;
+
 -- Record an outcome, and no more. This is all that another role's connection may call.
 -- A p_queue says that an advance will follow. It and p_show are what workers of level 0 pass.
 CREATE OR REPLACE FUNCTION df._record(
     p_id uuid, p_token uuid, p_outcome json, p_error json, p_atomic boolean, p_queue text, p_show boolean
 ) RETURNS boolean LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT coalesce(df._settle(p_id, p_token, json_build_object(
-        'kind', CASE WHEN p_error IS NULL THEN 'succeed' ELSE 'fail' END, 'error', p_error, 'is_atomic', p_atomic,
+        'kind', CASE WHEN p_error IS NULL THEN 'succeed' WHEN df._met_upgrade(p_error) THEN 'release' ELSE 'fail' END,
+        'error', CASE WHEN NOT df._met_upgrade(p_error) THEN p_error END, 'is_atomic', p_atomic,
         'is_racing', true, 'is_followed', p_queue IS NOT NULL
     ), p_outcome -> 'value', NULL, NULL), df._refuse(true)) IS NOT NULL;
 $$;

@@ -71,7 +71,7 @@ BEGIN
         SELECT r.id, r.label, r.status, r.output, r.created_at, r.completed_at,
                row_number() OVER (ORDER BY r.created_at DESC, r.id) AS n
         FROM df.runs r
-        WHERE coalesce(r.namespace, 'default') = df._namespace()
+        WHERE (r.namespace = df._namespace() OR r.namespace IS NULL AND df._namespace() = 'default')
           AND (status_filter IS NULL OR r.status = status_filter) AND (label_filter IS NULL OR r.label = label_filter)
           AND (after_cursor IS NULL OR r.created_at <= v_after_time AND (r.created_at < v_after_time OR r.id > v_after_id))
         ORDER BY r.created_at DESC, r.id LIMIT limit_count + 1

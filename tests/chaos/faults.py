@@ -13,7 +13,7 @@ from tests.support.site import Site
 
 SABOTAGE = {
     "tokens": {
-        "_claim": (" AND state <> 'claimed'", ""),
+        "_claim_sent": (" AND state <> 'claimed'", ""),
         "_refuse": ("IF p_raises THEN", "RETURN '{}'; IF p_raises THEN"),
     },
     "recovery": {

@@ -19,7 +19,7 @@ USES = {
 }
 REFUSE = """
 CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE data_exception USING MESSAGE = 'no'; END $$;
-CREATE TRIGGER refuse BEFORE INSERT ON df._due FOR EACH ROW WHEN (NEW.payload::text ~ '{}') EXECUTE FUNCTION refuse();
+CREATE TRIGGER refuse BEFORE INSERT OR UPDATE ON df._due FOR EACH ROW WHEN (NEW.payload::text ~ '{}') EXECUTE FUNCTION refuse();
 """
 
 

@@ -24,8 +24,9 @@ from tests.support.tasks import database, write_mark
 def crash(body, headers, **_):
     if run := headers.get("pgdurable", body[1]).get("run"):
         with database() as connection:
-            (nth,) = connection.execute("SELECT input FROM df.runs WHERE id = %s", [run]).fetchone()
-        if write_mark(f"published {run}") == nth:
+            (nth, _) = connection.execute("SELECT input, pg_advisory_lock(1) FROM df.runs WHERE id = %s", [run]).fetchone()
+            count = write_mark(f"published {run}")
+        if count == nth:
             write_mark("crashed", nth)
             os.kill(os.getpid(), signal.SIGKILL)
 """
@@ -41,7 +42,7 @@ def call_and_freeze(self, function, *args, **options):
     answer = call(self, function, *args, **options)
     if function == awaited and not getattr(answer, "run", None) and write_mark("frozen") == 1:
         os.killpg(0, signal.SIGSTOP)
-    elif function == "_claim":
+    elif function == "_claim_sent":
         time.sleep(0.1)  # So slow that it is checked again.
     return answer
 
@@ -82,7 +83,7 @@ def test_a_frozen_workers_open_transaction_times_out(own_fleet, tag):
 @pytest.mark.parametrize(
     ("function", "run_ahead"),
     [
-        ("_claim", 0),
+        ("_claim_sent", 0),
         ("_unwanted", 0),
         ("_take", 60),
         ("_settle", 60),

@@ -22,27 +22,25 @@ from tests.support.site import error_of, insert, sized, statuses, wait_until_run
 from tests.support.waiting import PATIENCE, until
 
 
-def test_a_cancel_stops_a_prefetched_step_and_one_whose_workers_are_down(own_fleet, tag):
+def test_a_cancel_stops_a_step_whose_message_is_on_its_way_and_one_whose_workers_are_down(own_fleet, tag):
+    held_up = """
+import celery
+from tests.support.tasks import gated
+
+@celery.signals.task_prerun.connect
+def hold(task, **_):
+    task.name == "mark" and gated.run("arrival")
+"""
     fleet = own_fleet(run_ahead=0)
     early = fleet.durable.start(insert(tag))
     early.cancel()
-    fleet.worker(concurrency=1)
-    fleet.worker("--queues=other", concurrency=1)
-    blocker = fleet.durable.start(task(tasks.gated, "slot").set(queue="other"))
-    until(lambda: fleet.marks("slot"))
-    prefetched = fleet.durable.start(task(tasks.mark, tag).set(queue="other"))
-    until(lambda: "Task mark[" in fleet.log())
-    fleet.workers[0].kill()  # No coordinator will see the cancel.
-    prefetched.cancel()
-    fleet.open_gate("slot")
-    until(lambda: fleet.log().count("Task mark[") == 2)  # Received, and then ignored.
-    fleet.workers[0].start()
-    assert [run.wait(PATIENCE) for run in (early, prefetched, blocker)] == [
-        "cancelled",
-        "cancelled",
-        "completed",
-    ]
-    assert fleet.marks(tag) == []
+    fleet.worker(setup=held_up, concurrency=1)  # With its one slot held, no advance will see the cancel.
+    sent = fleet.durable.start(task(tasks.mark, tag))
+    until(lambda: fleet.marks("arrival"))
+    sent.cancel()
+    fleet.open_gate("arrival")
+    until(lambda: "] ignored" in fleet.log())
+    assert ([run.wait(PATIENCE) for run in (early, sent)], fleet.marks(tag)) == (["cancelled"] * 2, [])
 
 
 def test_a_signal_racing_its_wait_or_its_timeout_has_one_outcome(fleet, tag):

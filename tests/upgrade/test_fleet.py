@@ -1,5 +1,6 @@
 """Upgrading under load, with the release's workers beside today's."""
 
+import functools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pgdurable_celery import for_each, join, race, seq, task
+from pgdurable_celery.store import migrations
 from tests.support import tasks
 from tests.support.site import MARKS, error_of, insert
 from tests.support.waiting import PATIENCE, until
@@ -91,11 +93,15 @@ def test_runs_of_every_kind_go_on_through_an_upgrade(release, empty_site, own_fl
         starting = pool.submit(keep_starting, fleet, load, is_over)
         try:
             until(lambda: len(load) > 20)
-            assert fleet.durable.migrate().before == version
+            # As with many runs in flight, it takes so long that heartbeats fail.
+            with fleet.connect() as slowly:
+                execute = functools.partial(migrations.first_value, slowly)
+                assert migrations.apply(execute).before == version
+                execute(f"SELECT pg_sleep({1.5 * (version - 1)})")
             migrated_at, so_far = fleet.value("SELECT clock_timestamp()"), len(load)
             until(lambda: "upgrade pgdurable-celery" in old.output())
             late = fleet.durable.start(for_each(range(8), "SELECT 1"))
-            until(lambda: len(load) > so_far + 10, 90)
+            until(lambda: len(load) > so_far + 10 or starting.done(), 30)
         finally:
             is_over.set()
         starting.result()
@@ -110,7 +116,8 @@ def test_runs_of_every_kind_go_on_through_an_upgrade(release, empty_site, own_fl
     runs["cancel"].cancel()
 
     assert [error_of(runs.pop(name)).type for name in ("undo", "cancel")] == ["Failed", "Cancelled"]
-    assert {run.wait(PATIENCE) for run in [*runs.values(), *load]} == {"completed"}
+    for run in [*runs.values(), *load]:
+        run.result(PATIENCE)
     assert late.result(PATIENCE) == {"total": 8, "completed": 8, "failed": 0}
     assert {name: fleet.marks(name) for name in EXPECTED} == EXPECTED
     assert {len(fleet.marks(f"load {number}")) for number in range(len(load))} == {6}

@@ -19,19 +19,14 @@ ALTER TABLE df._markers
 ALTER TABLE df._schedules
     ADD COLUMN namespace text NOT NULL DEFAULT 'default', DROP CONSTRAINT _schedules_pkey, ADD PRIMARY KEY (namespace, workflow);
 
--- These depend on what is dropped below. They are emptied instead, because users' objects may depend on them.
+-- This depends on what is dropped below. It is emptied instead, because users' objects may depend on it.
 CREATE OR REPLACE FUNCTION df._waits(p_id text, p_handle uuid)
 RETURNS TABLE (node_id text, item integer[], waits_for text, detail text, until timestamptz, since timestamptz, task_id uuid, input text)
 LANGUAGE sql AS 'SELECT NULL, NULL::integer[], NULL, NULL, now(), now(), NULL::uuid, NULL';
-CREATE OR REPLACE FUNCTION df.start_with(
-    fut text, input jsonb DEFAULT NULL, key text DEFAULT NULL, label text DEFAULT NULL,
-    attempts integer DEFAULT NULL, database text DEFAULT NULL, workflow text DEFAULT NULL,
-    reuse_key boolean DEFAULT false
-) RETURNS text LANGUAGE sql RETURN NULL;
 
 -- Those that have gone, or whose signatures change.
 DROP FUNCTION
-    df._start, df._start_many, df._wake, df._epoch, df._lock_run, df._save, df._write_advance, df._write_executions,
+    df._wake, df._epoch, df._lock_run, df._save, df._write_advance, df._write_executions,
     df._is_wanted, df._pin_run, df._claim, df._seize, df._log_attempt, df._refuse_outcome, df._fail_work, df._lost_at,
     df._record_and_save, df._take_pooled, df._record_and_take, df._leave_to_relay, df._relay, df._take_markers,
     df._marker_arrived, df._fleet_slots, df._is_served, df._lock_schedule, df._pass_tick, df._purge, df._health;
