@@ -79,7 +79,7 @@ def follow(run: Situation, state: State, event: Outcome | Woken) -> Changes | No
         return None
     match changes.commands:
         case [command] if command.call and not (command.call.is_abridged or command.due_at):
-            return None if any(each.error for each in changes.executions.values()) else changes
+            return changes
     return None
 
 
@@ -248,6 +248,8 @@ class _Advance:
         try:
             hook(behaviour)
         except (ValueError, ArithmeticError, RecursionError) as error:
+            if self.is_local:  # A replay fills in no call, and so would not meet this.
+                raise _NotLocal from None
             if behaviour.place.children:
                 behaviour.abandon()
             text = ascii_text if self.turn.run.is_careful else storable_text

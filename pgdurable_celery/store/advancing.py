@@ -97,10 +97,12 @@ class Advance:
                 is_thorough = True
             except psycopg.errors.LockNotAvailable:
                 logger.debug("Run %s is locked; its due rows will bring a slot back", run.id)
+                self._give_back()
                 return None
             except Exception as error:
                 if is_outage(error):
                     raise
+                self._give_back()
                 fault = fault or _fault_of(error)
                 if _is_passing(error) or remedy == Remedy.END:
                     logger.warning("Run %s could not be advanced, and backs off: %s", run.id, error)
@@ -108,6 +110,11 @@ class Advance:
                     return None
                 logger.exception("Run %s cannot be advanced as it is", run.id)
                 remedy = Remedy(remedy + 1)
+
+    def _give_back(self) -> None:
+        """The error may have come after the commit that granted a claim."""
+        if self.takes:
+            self.database.call("_release", self.slot.token, None)
 
     def _begin(self, session: Session, locked: Locked) -> Taken | None:
         start, *others = locked.due

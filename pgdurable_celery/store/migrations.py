@@ -25,6 +25,7 @@ MISSING = "this database has no pgdurable schema: run `pgdurable migrate`, or ca
 _LOCK = 0x7067_6475_7261_626C  # "pgdurabl"
 _AHEAD_LOCK = _LOCK + 1
 _PATIENCE = 600
+_UNLOCK = "migrations/unlock.sql"
 
 #: Runs a script, or a query whose first value it returns.
 Execute = Callable[[str], Any]
@@ -63,7 +64,7 @@ def script(before: int, after: int) -> str:
             # Version 2 draws with symbols that some encodings lack, in functions that are now replaced.
             parts = [part.encode("ascii", "replace").decode() for part in parts] + _read("functions/*.sql")
     parts += [f"INSERT INTO df._migrations VALUES ({version});\n" for version in versions]
-    return "\n".join(parts + (_read("migrations/unlock.sql") if before and versions else []))
+    return "\n".join(parts + (_read(_UNLOCK) if before and versions else []))
 
 
 def operators_script(schema: str | None) -> str:
@@ -110,7 +111,10 @@ def apply(execute: Execute, to: int | None = None, operator_schema: str | None =
     grant_needed = execute(operators_script(operator_schema))
     for name, setting in theirs.items():
         execute(f"SELECT set_config('{name}', {sql.quote(setting)}, true)")
-    return Migrated(before, after, grant_needed, (*advice.on_backups(execute), *advice.on_restores(execute)))
+    found = (*advice.on_backups(execute), *advice.on_restores(execute))
+    if 0 < before < after:  # Again, as near to the commit as can be.
+        execute("".join(_read(_UNLOCK)))
+    return Migrated(before, after, grant_needed, found)
 
 
 def migrate(database: Database, to: int | None = None, operator_schema: str | None = None) -> Migrated:

@@ -103,7 +103,7 @@ class Attempt:
         try:
             if not isinstance(self.call, TaskCall):  # A task's arguments have come in its message.
                 self.fill_in(StoredRun(self.call.run))
-            is_unwanted = self._has_lost_race() or self._has_gone_stale()
+            is_unwanted = self.has_lost_race() or self._has_gone_stale()
         except TRANSIENT as error:
             raise Abandoned(error) from error
         if is_unwanted:
@@ -123,7 +123,7 @@ class Attempt:
     def _is_unwanted(self) -> bool:
         return bool(self.database.call("_unwanted", {str(self.work.id): self.claim.token}))
 
-    def _has_lost_race(self) -> bool:
+    def has_lost_race(self) -> bool:
         claim = (self.work.id, self.claim.token)
         if not (self.call.is_racing and self.database.call("_is_undecided", *claim, False)):
             return False
@@ -219,6 +219,7 @@ class Attempt:
 
     def _keep(self, verdict: Verdict, cause: Exception) -> Verdict:
         name, kept = f"Run {self.call.run} node {self.call.node}", replace(verdict, is_followed=False)
+        self.go_on = None
         if verdict.kind != "release":
             logger.warning("%s: the outcome could not be recorded, and is kept until it can: %s", name, cause)
 

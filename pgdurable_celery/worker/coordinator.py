@@ -129,7 +129,12 @@ class Coordinator:
         self._has_run_a_node = True
         # Work that has been given back may have failed on the next node's data.
         attempt.go_on = None if attempt.work.sends else functools.partial(self._go_on, attempt.work)
-        in_slot.run(attempt, route, profile)
+        try:
+            in_slot.run(attempt, route, profile)
+        except BaseException:  # A hook may raise after the next claim has been granted.
+            if self._asked:
+                self._runtime.watchdog.disown(self._asked[0].token)
+            raise
         if not (
             (answer := attempt.taken) and self._asked and (answer.has_passed or answer.work or answer.run)
         ):

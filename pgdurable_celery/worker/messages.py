@@ -51,6 +51,9 @@ def cannot_send(error: Exception) -> Final:
 def send(attempt: Attempt, route: Route) -> None:
     """The row is marked first, so that the message finds it unclaimed however soon it arrives."""
     runtime, work, deadline = attempt.runtime, attempt.work, attempt.settings.opaque_deadline
+    if not route.is_served and attempt.has_lost_race():  # No guard will ask.
+        attempt.end(Abandoned("its race is over"))
+        return
     changes = {"queue": route.queue, "is_opaque": not route.is_served}
     if not attempt.record(Verdict("send", delay=0 if route.is_served else deadline, changes=changes)):
         return

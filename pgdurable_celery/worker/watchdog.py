@@ -114,12 +114,15 @@ class Watchdog:
     def _run(self) -> None:
         while True:
             time.sleep(INTERVAL)
-            self._database.close(only_idle_guests=True)
-            for chore in (self._interrupt_unwanted, self._offer, self._give_back, *self._callbacks):
-                try:
-                    chore()
-                except (DurableError, psycopg.Error) as error:
-                    logger.debug("The watchdog will try again: %s", error)
+            self._do_chores()
+
+    def _do_chores(self) -> None:
+        self._database.close(only_idle_guests=True)
+        for chore in (self._interrupt_unwanted, self._offer, self._give_back, *self._callbacks):
+            try:
+                chore()
+            except (DurableError, psycopg.Error) as error:
+                logger.debug("The watchdog will try again: %s", error)
 
     def _offer(self) -> None:
         if self._next_offers <= time.monotonic():

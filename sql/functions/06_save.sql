@@ -69,22 +69,25 @@ END;
 CREATE OR REPLACE FUNCTION df._abandon(p_id text, p_subtrees json) RETURNS void LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
+    v_ids uuid[] := ARRAY(
+        SELECT DISTINCT d.id FROM df._members(p_subtrees) m, LATERAL (
+            SELECT id FROM df._due
+            WHERE instance_id = p_id AND anchor = m.node AND item BETWEEN m.first_item AND m.last_item OFFSET 0
+        ) d
+    );
     v_overtaken boolean;
     v_children text[];
 BEGIN
     WITH voided AS (
-        DELETE FROM df._due v WHERE id = ANY (ARRAY(
-            SELECT d.id FROM df._members(p_subtrees) m, LATERAL (
-                SELECT id FROM df._due
-                WHERE instance_id = p_id AND anchor = m.node AND item BETWEEN m.first_item AND m.last_item OFFSET 0
-            ) d
-        ))
+        DELETE FROM df._due v WHERE id = ANY (v_ids)
         -- A statement is rolled back, but a task or a request that has begun takes effect all the same.
         RETURNING kind, last_node, child_id, CASE WHEN state = 'claimed' AND payload ->> 'type' <> 'SqlCall' THEN df._log(
             v, clock_timestamp(), NULL, '{"type": "Abandoned", "message": "the run went on, or ended, without its outcome"}',
             true, NULL) END
     )
-    SELECT bool_or(kind = 'outcome' OR last_node IS NOT NULL), array_agg(child_id) FILTER (WHERE child_id IS NOT NULL)
+    -- A row is missing if its claim has ended meanwhile, which gives it its task's id.
+    SELECT bool_or(kind = 'outcome' OR last_node IS NOT NULL) OR count(*) < cardinality(v_ids),
+           array_agg(child_id) FILTER (WHERE child_id IS NOT NULL)
     INTO v_overtaken, v_children FROM voided;
     IF v_overtaken THEN
         RAISE SQLSTATE 'DF004' USING MESSAGE = 'an outcome has overtaken this advance, which will be redone';

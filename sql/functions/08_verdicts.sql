@@ -93,9 +93,12 @@ BEGIN
         END IF;
     END IF;
     SELECT * INTO v_due FROM df._due WHERE id = p_id FOR UPDATE;
-    v_now := clock_timestamp();
+    v_now := greatest(clock_timestamp(), v_due.last_at + interval '1 microsecond');  -- Steps are replayed in this order.
     IF (v_due.token = p_token) IS NOT TRUE OR v.kind IN ('succeed', 'fail') AND v_due.deadline <= v_now THEN
         RETURN df._refuse(v.is_atomic);
+    END IF;
+    IF v_due.race IS NOT NULL AND v.is_atomic AND v.is_racing IS NOT TRUE THEN  -- Its call is from before schema version 3.
+        PERFORM df._refuse(df._is_undecided(p_id, p_token, true));
     END IF;
     v_next := json_populate_record(v_due, coalesce(p_changes, '{}'));
 

@@ -81,7 +81,7 @@ def test_a_slow_node_does_not_hold_up_the_branch_before_it(own_fleet, tag):
     fleet.durable.start(task(gated, "slot"))
     until(lambda: fleet.marks("slot"))
     first = join(task(echo)).named("first")
-    run = fleet.durable.start(join(first >> task(mark, tag), join(task(gated, "slow"))))
+    run = fleet.durable.start(join(first >> task(mark, tag), join(join(join(task(gated, "slow"))))))
     until(lambda: fleet.marks("slow") and statuses(run)["first"] == "completed")  # With no slot free.
     fleet.open_gate("slot")
     until(lambda: fleet.marks(tag))

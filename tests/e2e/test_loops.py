@@ -91,3 +91,11 @@ def test_an_optional_reference_is_null_until_its_step_has_run(fleet):
     assert fleet.result(loop(count, ref("count.n") < 3, min_interval=0)) == [{"n": 3}]
     _, error = fleet.failure(loop(sql("SELECT $count.n").named("count"), max_failures=1), attempts=1)
     assert error.message.endswith("no earlier step has bound that $name")
+
+
+def test_an_iteration_whose_call_cannot_be_filled_in_is_absorbed_in_the_middle_of_a_slice(fleet):
+    body = if_(ref("loop.index") == 0, task("echo", {}).named("x")) >> task("echo", ref("x.id"))
+    run = fleet.durable.start(
+        task("echo", {"id": 1}).named("x") >> loop(body, ref("loop.index") < 1, min_interval=0)
+    )
+    assert (run.result(PATIENCE), run.loop_metrics()[0].total_failures) == (1, 1)

@@ -1,6 +1,7 @@
 """Under a backlog, slots take work in one order, and only what is really lost is sent again."""
 
 import os
+import signal
 
 import pytest
 
@@ -126,3 +127,18 @@ app.tasks["mark"].apply_async = lambda *args, **options: write_mark("sent") > 1 
     fleet.worker(setup=losing, concurrency=1)
     fleet.result(task(mark, "ran").set(priority=priority))
     assert (fleet.value(LOST), len(fleet.marks("sent")), len(fleet.marks("ran"))) == (1, 2, 1)
+
+
+def test_a_start_follows_its_task_to_a_new_queue(own_fleet, tag):
+    fleet = own_fleet()
+    old = fleet.worker(
+        "--queues=old", setup="app.conf.task_routes = {'mark': {'queue': 'old'}}", concurrency=1
+    )
+    fleet.result(task(mark, tag))
+    old.send(signal.SIGSTOP)
+    fleet.rows("UPDATE df._workers SET expires_at = now() + '1 min'")
+    run = fleet.durable.start(task(mark, tag))
+    old.kill()
+    fleet.rows("UPDATE df._workers SET expires_at = now()")
+    fleet.worker(concurrency=1)
+    assert run.wait(PATIENCE) == "completed"

@@ -212,3 +212,27 @@ def test_a_run_that_would_wait_for_itself_fails(fleet, tag):
     for run in pair:
         run.signal("go")
     assert all("waits for it" in error_of(run).message for run in pair)
+
+
+def test_a_loser_that_is_retried_while_its_race_is_being_lost_does_not_come_back(own_fleet, tag):
+    fleet = own_fleet()
+    fleet.worker(concurrency=2)
+    fleet.rows("""
+        CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            PERFORM pg_advisory_xact_lock(9);
+            WHILE NOT EXISTS (SELECT FROM pg_locks WHERE locktype = 'transactionid' AND NOT granted
+                              AND pg_backend_pid() = ANY (pg_blocking_pids(pid))) LOOP PERFORM pg_sleep(0.01); END LOOP;
+            RETURN NEW;
+        END $$;
+        CREATE TRIGGER hold BEFORE INSERT ON df._attempts FOR EACH ROW WHEN (NEW.error IS NOT NULL) EXECUTE FUNCTION hold();
+    """)  # The retry commits only once the advance waits for its row.
+    failing = sql("SELECT 1 / (random() * 0)::int FROM pg_advisory_xact_lock_shared(8)")
+    with fleet.connect() as gate:
+        gate.execute("SELECT pg_advisory_xact_lock(8)")
+        run = fleet.durable.start(
+            race(insert(tag) >> failing.retry(delay=600).named("loser"), wait_for_signal("go"))
+        )
+        wait_until_running(run, "loser")
+    until(lambda: fleet.rows("SELECT FROM pg_locks WHERE locktype = 'advisory' AND objid = 9"))
+    run.signal("go")
+    assert (run.wait(PATIENCE), run.waits()) == ("completed", [])

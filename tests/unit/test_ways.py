@@ -27,7 +27,7 @@ ROUTE = Route(
     {},
     "celery",
     is_served=True,
-    task=app.task(shared=False, name="t")(nothing),
+    task=app.task(lazy=False, shared=False, name="t")(nothing),
     is_users=True,
 )
 PROFILE = Profile(queues=frozenset({"celery"}), times_slots=True)
@@ -50,9 +50,14 @@ PROFILE = Profile(queues=frozenset({"celery"}), times_slots=True)
         ({}, {"time_limits": (50, 60)}, 0.25, Way.HERE),
         ({}, {"time_limits": (50, 60), "times_slots": False}, 0.25, Way.CHORD),
         ({"is_users": False}, {"time_limits": (50, 60), "times_slots": False}, 0.25, Way.HERE),
-        ({"task": app.task(shared=False, name="locking", base=Locking)(nothing)}, {}, 0.25, Way.CHORD),
         (
-            {"task": app.task(shared=False, name="custom", Request="mine:Request")(nothing)},
+            {"task": app.task(lazy=False, shared=False, name="locking", base=Locking)(nothing)},
+            {},
+            0.25,
+            Way.CHORD,
+        ),
+        (
+            {"task": app.task(lazy=False, shared=False, name="custom", Request="mine:Request")(nothing)},
             {},
             0.25,
             Way.CHORD,

@@ -10,7 +10,7 @@ import pytest
 from pgdurable_celery import for_each, join, race, seq, task
 from pgdurable_celery.store import migrations
 from tests.support import tasks
-from tests.support.site import MARKS, error_of, insert
+from tests.support.site import MARKS, ROOT, error_of, insert
 from tests.support.waiting import PATIENCE, until
 
 # Each leaves the marks that `EXPECTED` lists, under its own name.
@@ -93,11 +93,13 @@ def test_runs_of_every_kind_go_on_through_an_upgrade(release, empty_site, own_fl
         starting = pool.submit(keep_starting, fleet, load, is_over)
         try:
             until(lambda: len(load) > 20)
-            # As with many runs in flight, it takes so long that heartbeats fail.
+            # From version 2 it takes so long that heartbeats fail, as with many runs in flight.
             with fleet.connect() as slowly:
                 execute = functools.partial(migrations.first_value, slowly)
+                execute(
+                    (ROOT / "sql/migrations/lock.sql").read_text() + f"SELECT pg_sleep({1.5 * (version - 1)})"
+                )
                 assert migrations.apply(execute).before == version
-                execute(f"SELECT pg_sleep({1.5 * (version - 1)})")
             migrated_at, so_far = fleet.value("SELECT clock_timestamp()"), len(load)
             until(lambda: "upgrade pgdurable-celery" in old.output())
             late = fleet.durable.start(for_each(range(8), "SELECT 1"))
