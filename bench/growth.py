@@ -6,6 +6,7 @@ import statistics
 import time
 
 import psutil
+import psycopg
 from celery import Celery
 
 from bench.contenders import celery_worker, node_of
@@ -99,6 +100,17 @@ def history(new_site):
         compare("ended runs", 100_000, cost)
 
 
+def old_snapshot(site, durable):
+    cost = functools.partial(cost_of_runs, site, durable, TEN)
+    with psycopg.connect(site.url) as report:
+        before = cost(300, 10)
+        report.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        first, _, later = (cost(runs, 10) for runs in (400, 1600, 300))
+    print(
+        f"A step: {before:.2f} ms; under an old snapshot, {first:.2f} ms in the first 4,000 and {later:.2f} ms after 20,000."
+    )
+
+
 def start_deep(site, durable):
     """As SQL nests a sequence: 243 stages, with a join of 39 at each."""
     graph = stage = json.loads(to_envelope(join(*["SELECT 1"] * 39)))
@@ -147,6 +159,7 @@ def main():
                 f"A child: {plain:.0f} MB in plain Celery; {held[0]:.0f} MB after 10,000 steps, {held[1]:.0f} MB after 100,000."
             )
             fairness(site, durable)
+            old_snapshot(site, durable)
         with celery_worker(site, "--concurrency=40", database_url=site.url):
             slow = join(*["INSERT INTO steps SELECT 0 FROM pg_sleep(2)"] * 40)
             site.time(lambda: durable.start(slow), 40)  # Each process connects.

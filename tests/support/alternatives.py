@@ -10,7 +10,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from pgdurable_celery.local import binaries, servers
 from pgdurable_celery.local.processes import Process, free_port, is_listening
 
-VHOSTS = [f"v{number}" for number in range(40)]
+VHOSTS = [f"v{number}" for number in range(100)]
 
 
 class Route(NamedTuple):
