@@ -106,6 +106,8 @@ def run(call: SqlCall, host: Host) -> Value:
 def _in_transaction(call: SqlCall, host: Host, session: Session) -> Value:
     before = ("BEGIN ISOLATION LEVEL READ COMMITTED", *_set(session, "LOCAL", host.settings))
     after = (*_HAND_BACK, *session.limits(2 * host.settings.lease))  # The session is first idle after these.
+    if session.pgconn.parameter_status(b"server_encoding") != b"UTF8":
+        after += ("SET client_encoding = 'UTF8'",)  # Behind a pooler, RESET ALL undoes the connection's own.
     with host.watching(session):
         fetched, handed_back = statements.fetch(
             session, call.sql, host.settings.max_result_bytes, before, after

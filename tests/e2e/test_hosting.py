@@ -71,7 +71,7 @@ def test_the_remedy_for_a_restore_under_another_owner_is_given_and_works(
         wait_for_signal("go").named("wait") & sql("SELECT current_user AS me").set(countdown=3600)
     ) >> sql("SELECT 1 AS n")
     run = Site(make_conninfo(source.url, user=old)).durable.start(graph)
-    worker = own_fleet(source.url).worker(concurrency=1)
+    worker = own_fleet(source.url, database_url=source.url).worker(concurrency=1)
     wait_until_running(run, "wait")
     worker.stop()
     assert run_program(source, "pg_dump", "--format=custom", f"--file={archive}", source.url).returncode == 0

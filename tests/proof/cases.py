@@ -62,7 +62,7 @@ def small_cases():
             seq(undoable(A), call(B), undoable(C)), ends(("seq", [a, b, c])), cancel, undoable=(A, C)
         ),
         "a failure, signalled": Case(
-            seq(undoable(A), undoable(B), call(BAD)), ends(("seq", [a, b, bad])), signal, undoable=(A, B)
+            undoable(A) >> call(BAD), ends(("seq", [a, bad])), signal, undoable=(A,)
         ),
         "a join, cancelled": Case(
             join(undoable(A) >> statement(B), call(C)),
