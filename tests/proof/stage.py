@@ -27,7 +27,8 @@ _ROWS = """SELECT state, kind, ready_at > now() + '1 min', worker,
 _FACTS = """SELECT (
     ARRAY(SELECT (node, item, error ->> 'type', passed_at IS NULL) FROM df._attempts WHERE instance_id = id ORDER BY ended_at),
     ARRAY(SELECT (node, item, generation, status) FROM df._executions WHERE instance_id = id ORDER BY 1),
-    ARRAY(SELECT key FROM effects ORDER BY effects.id), (SELECT count(*) FROM df._signals), cancel_reason, ended_at IS NULL
+    ARRAY(SELECT key FROM effects ORDER BY effects.id), (SELECT count(*) FROM df._signals WHERE instance_id = %(run)s),
+    cancel_reason, ended_at IS NULL
 )::text FROM df._runs WHERE id = %(run)s"""
 
 
