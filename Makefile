@@ -36,14 +36,15 @@ bench: $(READY)  ## Speed beside canvas and DBOS; ARGS="--only sql"
 growth: $(READY)  ## Cost at ten times the size, memory and fairness
 	$(BIN)/python -m bench.growth
 
-soak: $(READY)  ## The fault tests at full size
-	TEST_SIZE=full $(BIN)/pytest --timeout=1800 -rP --show-capture=stderr tests/faults $(ARGS)
+soak: $(READY)  ## The fault tests and the random canvases at full size
+	TEST_SIZE=full $(BIN)/pytest --timeout=1800 -rP --show-capture=stderr tests/faults tests/parity $(ARGS)
 
 # Two tests wait for server connections to close, which a pooler keeps open.
 compat: $(READY)  ## Other servers (needs pgbouncer on the PATH)
 	TEST_POSTGRES_VERSION=15 $(MAKE) test
 	TEST_POSTGRES_VERSION=18 $(MAKE) test
-	TEST_BROKER=rabbitmq $(BIN)/pytest -n 2 --dist loadscope tests/e2e
+	for broker in rabbitmq quorum sentinel; do TEST_BROKER=$$broker $(BIN)/pytest -n 2 --dist loadscope tests/e2e || exit; done
+	for backend in db django-db none; do TEST_BACKEND=$$backend $(BIN)/pytest -n 2 --dist loadscope tests/e2e -m "not redis_backend" || exit; done
 	TEST_POOLER=pgbouncer $(BIN)/pytest -n 2 --dist loadscope tests/e2e -k "not few_connections and not be_dropped"
 
 installs: $(READY)  ## Install outside the checkout, from a wheel and from git, and run the demo

@@ -79,7 +79,9 @@ class AsyncDurable:
         connection: object = None,
         **options: Any,
     ) -> list[AsyncRun]:
-        started = await self._gateway.ask_async(start_query(graph, inputs, **options), connection)
+        started = await self._gateway.ask_async(
+            start_query(self._gateway.app, graph, inputs, **options), connection
+        )
         return [AsyncRun(self._gateway, run_id, created=created) for run_id, created in started]
 
     async def get(

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from celery import Celery
 
-from pgdurable_celery import tracing
+from pgdurable_celery import context, tracing
 from pgdurable_celery.errors import BadValue, ConfigurationError, GraphError, RunNotFound
 from pgdurable_celery.graph import configs
 from pgdurable_celery.graph.envelope import to_envelope
 from pgdurable_celery.graph.nodes import DurationLike, NodeLike, as_node
-from pgdurable_celery.graph.values import Value
+from pgdurable_celery.graph.values import Input, Value
 from pgdurable_celery.runs import Run
 from pgdurable_celery.settings import load_settings
 from pgdurable_celery.store import migrations, queries
@@ -66,7 +66,7 @@ class Durable:
         self.app = app or self._make_app()
         self.workflows: dict[str, Workflow] = {}
         self._scheduled: dict[str, tuple[Schedule, str]] = {}
-        self._gateway = Gateway(lambda: self._database, connection, self.settings.namespace)
+        self._gateway = Gateway(lambda: self._database, connection, self.settings.namespace, self.app)
         if getattr(self.app, "pgdurable", None):
             raise ConfigurationError(
                 "this Celery app already has a Durable: make one, and import it where it is needed"
@@ -165,7 +165,14 @@ class Durable:
     ) -> builtins.list[Run]:
         """Start one run for each input, in one round trip and one transaction."""
         query = start_query(
-            graph, inputs, label=label, keys=keys, attempts=attempts, timeout=timeout, reuse_key=reuse_key
+            self.app,
+            graph,
+            inputs,
+            label=label,
+            keys=keys,
+            attempts=attempts,
+            timeout=timeout,
+            reuse_key=reuse_key,
         )
         return [
             Run(self._gateway, run_id, created=created)
@@ -227,6 +234,7 @@ def _name(workflow: Workflow | str | None) -> str | None:
 
 
 def start_query(
+    app: Celery,
     graph: Workflow | NodeLike,
     inputs: Iterable[object],
     *,
@@ -258,10 +266,12 @@ def start_query(
     )
     if len(texts) != len(values):
         raise BadValue(f"there are {len(values)} inputs but {len(texts)} keys")
-    starts = [
-        queries.Start(value, _text(label, "the label"), key) for value, key in zip(values, texts, strict=True)
-    ]
-    with tracing.span(f"start {name or 'run'}", runs=len(starts)) as trace:
+    with tracing.span(f"start {name or 'run'}", runs=len(values)) as trace:
+        starters, label = context.capture(app), _text(label, "the label")
+        starts = [
+            queries.Start(Input.of(value, starters), label, key)
+            for value, key in zip(values, texts, strict=True)
+        ]
         return queries.start(envelope, starts, name or None, attempts, reuse_key, trace)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import msgspec
 
 
@@ -21,6 +23,14 @@ class NodeError(msgspec.Struct, frozen=True, omit_defaults=True):
     bases: tuple[str, ...] = ()
     #: Not to be retried, nor absorbed by a loop.
     is_fatal: bool = False
+    #: The name of the step that failed, or else of its task.
+    step: str | None = None
+    #: Its message, without what a join, a map or a parent run has put in front.
+    original_message: str | None = None
+    #: For a canvas's errbacks: the exception's class, arguments and attributes.
+    exception: dict[str, Any] | None = None
+    #: In a canvas, Celery would not give it to the errbacks of any further chord.
+    is_spent: bool = False
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"

@@ -5,18 +5,21 @@ tests/e2e/test_internals.py has a test for each, which shows what a new version 
 
 from __future__ import annotations
 
+import contextlib
 import types
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import billiard
 from billiard import common, compat
-from celery import current_app
+from billiard.einfo import ExceptionInfo as ExceptionInfo  # noqa: PLC0414
+from celery import _state, current_app
 from celery.app import trace
-from celery.utils.functional import noop, regen
+from celery.backends.base import Backend
+from celery.utils.functional import noop
 from celery.worker import state
-from celery.worker.request import Request
+from celery.worker.request import Request as Request  # noqa: PLC0414
 
 # Tasks
 
@@ -60,17 +63,39 @@ def the_current_app() -> Any:
     return current_app._get_current_object()  # type: ignore[attr-defined]
 
 
+@contextlib.contextmanager
+def as_current_app(app: Any) -> Iterator[None]:
+    """For this thread. `Celery.set_current` cannot be undone."""
+    local: Any = vars(_state)["_tls"]
+    before, local.current_app = local.current_app, app
+    try:
+        yield
+    finally:
+        local.current_app = before
+
+
 # The broker and the result backend
 
 
-def open_chord(app: Any, task_id: str, body: Any) -> dict[str, Any]:
-    """Set up a chord with one header, and return that header's options.
+_Backend: Any = Backend
+
+
+class WatchedBackend(_Backend):  # type: ignore[misc]
+    """One that is told of the errbacks that it would call."""
+
+    def errbacks_called(self, request: Any, error: Exception) -> None:
+        raise NotImplementedError
+
+    def _call_task_errbacks(self, request: Any, error: Exception, _: object) -> None:
+        self.errbacks_called(request, error)
+
+
+def open_chord(app: Any, body: Any) -> dict[str, Any]:
+    """Set up a chord with one header on Redis, and return that header's options.
 
     `chord()` is not used because it keeps a subscription and a result for as long as the process lives.
     """
     group_id = str(uuid.uuid4())
-    # A backend that cannot count polls instead, and must not do so for ever for an abandoned node.
-    app.backend.apply_chord((group_id, regen(map(app.AsyncResult, [task_id]))), body, max_retries=600)
     app.backend.set_chord_size(group_id, 1)
     return {"chord": body, "group_id": group_id, "group_index": 0}
 
@@ -112,20 +137,26 @@ def pool_pids(pool: Any) -> list[int]:
     return [child.pid for child in list(getattr(getattr(pool, "_pool", None), "_pool", ())) if child.pid]
 
 
-def announce_time_limit(
-    consumer: Any, name: str, task_id: str, args: Any, kwargs: Any, seconds: float
-) -> None:
-    """The log line, the hooks, the signal and the event for a task that was killed at its time limit."""
-    headers: dict[str, Any] = {"id": task_id, "task": name, "ignore_result": True}
-    Request(
+def request_of(consumer: Any, task: dict[str, Any], pid: int, started_at: float) -> Any:
+    """What the main process would hold for a running task, if it had handed that to the pool itself."""
+    request: Any = Request(
         _message(),
-        headers=headers,
-        body=(args, kwargs, {}),
+        headers=task,
+        body=(task["args"], task["kwargs"], {}),
         decoded=True,
         app=consumer.app,
         hostname=consumer.hostname,
         eventer=consumer.event_dispatcher,
-    ).on_timeout(False, seconds)
+    )
+    request.delivery_info.update(task["delivery_info"])
+    request.worker_pid, request.time_start, request.acknowledged = pid, started_at, True
+    return request
+
+
+def known_requests() -> dict[str, Any]:
+    """By task id, those that `revoke` and `query_task` can find."""
+    requests: dict[str, Any] = state.requests
+    return requests
 
 
 # A pool child

@@ -117,7 +117,10 @@ class BaseRun:
 
     def _result_of(self, end: RunEnd) -> Any:
         if end.status == "completed":
-            return end.result and end.result.to_python()
+            app = self._gateway.app
+            return end.result and end.result.to_python(
+                exact=bool(app) and app.conf.result_serializer == "pickle"
+            )
         raise RunFailed(self.id, end.status, end.error or NodeError("Cancelled", end.cancel_reason or ""))
 
     def _signal(self, name: str, data: object) -> Query[bool | None]:

@@ -60,13 +60,16 @@ def empty_site(postgres):
 
 
 @pytest.fixture(scope="session")
-def route(postgres):
-    """How workers reach the servers: TEST_BROKER=rabbitmq and TEST_POOLER=pgbouncer change it."""
+def route(postgres, redis):
+    """How workers reach the servers. CONTRIBUTING.md lists the variables that change it."""
+    broker, has_pooler = os.environ.get("TEST_BROKER"), os.environ.get("TEST_POOLER") == "pgbouncer"
     with contextlib.ExitStack() as held:
         yield alternatives.Route(
-            os.environ.get("TEST_BROKER") == "rabbitmq" and held.enter_context(alternatives.rabbitmq()),
-            os.environ.get("TEST_POOLER") == "pgbouncer"
-            and held.enter_context(alternatives.pgbouncer(postgres.url)),
+            broker in {"rabbitmq", "quorum"} and held.enter_context(alternatives.rabbitmq()),
+            has_pooler and held.enter_context(alternatives.pgbouncer(postgres.url)),
+            is_quorum=broker == "quorum",
+            sentinel=broker == "sentinel" and held.enter_context(alternatives.sentinel(redis.url)),
+            backend=os.environ.get("TEST_BACKEND"),
         )
 
 

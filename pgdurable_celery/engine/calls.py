@@ -12,7 +12,7 @@ from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec, configs, http_text, sql_text
 from pgdurable_celery.graph.plan import Place
 from pgdurable_celery.graph.refs import Scope
-from pgdurable_celery.graph.values import Value
+from pgdurable_celery.graph.values import PLAIN, Value
 
 _SHOWN = 500
 
@@ -25,6 +25,8 @@ class Call(Struct, frozen=True, omit_defaults=True, kw_only=True, tag=True):
     item: tuple[int, ...] = ()
     options: dict[str, Any] = {}  # Celery's
     trace: str | None = None
+    #: The headers that a task would have had if the run's starter had sent it.
+    context: Value | None = None
     role: str | None = None  # None is the workers' own
     is_racing: bool = False
     #: Nothing follows it in its branch.
@@ -63,8 +65,13 @@ class HttpCall(Call, frozen=True, kw_only=True):
 class TaskCall(Call, frozen=True, kw_only=True):
     name: str
     arguments: Value  # [args, kwargs]
-    #: For a `link_error` callback, which gets this in front of its arguments.
+    #: For a `link_error` callback, which gets this in front of its arguments unless it is immutable.
     failure: NodeError | None = None
+    takes_failure: bool = True
+    #: For such a callback, the name of the task that failed, and its [args, kwargs].
+    failed_call: tuple[str, Value] | None = None
+    canvas: configs.Membership | None = None
+    has_intervals: bool = False
     #: Learnt when it first does so.
     retries_itself: bool = False
 
@@ -81,7 +88,8 @@ def abridged(call: AnyCall, max_bytes: int | None) -> AnyCall:
         return replace(call, sql=call.sql[:_SHOWN], is_abridged=True)
     if isinstance(call, HttpCall):
         return replace(call, headers={}, body=None, parts=(), is_abridged=True)
-    return replace(call, arguments=Value(codec.dumps(call.arguments.data)[:_SHOWN]), is_abridged=True)
+    start = Value(codec.dumps(call.arguments.data)[:_SHOWN])
+    return replace(call, arguments=start, failed_call=None, is_abridged=True)
 
 
 def retry_for(place: Place, run_attempts: int) -> Retry:
@@ -140,5 +148,12 @@ def task_call(place: Place, scope: Scope, previous: Value | None, **common: Any)
             if previous:
                 args = Value.from_list([previous, *args.members()])
             arguments = Value.from_list([args, kwargs])
-            return TaskCall(name=config.task, arguments=arguments, **common)
+            has_intervals = arguments.shape is not PLAIN and '"interval' in codec.dumps(arguments.shape)
+            return TaskCall(
+                name=config.task,
+                arguments=arguments,
+                canvas=config.canvas,
+                has_intervals=has_intervals,
+                **common,
+            )
     raise BadValue("a task's arguments must be a list and an object")

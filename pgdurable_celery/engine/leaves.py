@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from datetime import datetime
 from decimal import Decimal
 
@@ -12,7 +13,7 @@ from pgdurable_celery.engine.behaviour import Behaviour, seconds_of
 from pgdurable_celery.engine.state import ChildRun
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec, configs, cron, http_text, placeholders, secrets
-from pgdurable_celery.graph.values import NULL, Shape, Value
+from pgdurable_celery.graph.values import NULL, Input, Shape, Value
 
 _BUILDERS = {"HTTP": "df.http()", "HTTP_MULTIPART": "df.http_multipart()", "TASK": "df.task()"}
 
@@ -65,6 +66,7 @@ class Work(Behaviour):
                 if name not in {"countdown", "eta"}
             },
             "trace": run.facts.trace,
+            "context": run.facts.context,
             "role": run.rights and run.rights.role,
             "is_racing": is_racing,
             "is_last": self._is_last(),
@@ -72,12 +74,20 @@ class Work(Behaviour):
         }
         if isinstance(place.config, configs.Task):
             receives = place.config.takes_previous
-            if receives and place.config.is_errback:
-                return calls.task_call(place, self.names, None, failure=self.names.caught(), **common)
+            if place.config.is_errback and (failure := self.names.caught()):
+                common |= {"failure": failure, "failed_call": self._call_that_failed(failure)}
+                return calls.task_call(place, self.names, None, takes_failure=receives, **common)
             return calls.task_call(place, self.names, self.names.previous() if receives else None, **common)
         if place.kind == "SQL":
             return calls.sql_call(place, self.names, run.facts.database, **common)
         return calls.http_call(place, self.names, secret_mark=secrets.mark(run.facts.handle), **common)
+
+    def _call_that_failed(self, failure: NodeError) -> tuple[str, Value] | None:
+        with contextlib.suppress(BadValue):  # It may have failed for want of its arguments.
+            failed = self.turn.execution(self.turn.plan[int(failure.node or "", 16)], failure.item)
+            if isinstance(call := Work(self.turn, failed).call(), calls.TaskCall):
+                return call.name, call.arguments
+        return None
 
     def _due_at(self) -> float | None:
         """A delay is waited out in the database, not in a message."""
@@ -113,7 +123,7 @@ class Child(Behaviour):
         child = ChildRun(
             graph=config.graph,
             workflow=config.workflow,
-            input=config.input.resolve(self.names),
+            input=Input.of(config.input.resolve(self.names), self.turn.run.facts.context),
             # With a key of its own making, a resumed parent finds its child again.
             key=f"child:{self.turn.idempotency_key(self.execution)}"
             if key is None

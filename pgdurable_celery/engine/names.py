@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 
 
 def error_value(error: NodeError) -> Value:
-    fields = ("type", "message", "node", "attempts", "sqlstate")
+    fields = ["type", "message", "node", "attempts", "sqlstate"]
+    if error.original_message not in {None, error.message}:
+        fields += ["original_message", "step"]
     return Value({name: getattr(error, name) for name in fields})
 
 

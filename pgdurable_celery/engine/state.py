@@ -119,6 +119,7 @@ class Facts(Struct, frozen=True):
     label: str | None = None
     database: str | None = None
     trace: str | None = None
+    context: Value | None = None
 
 
 class Rights(Struct, frozen=True):

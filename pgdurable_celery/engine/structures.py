@@ -30,7 +30,8 @@ def _check_gathered(size: int, cure: str) -> None:
 class Then(Behaviour):
     def child_ended(self, child: Execution) -> None:
         left, right = self.place.children
-        if child.node == left.number and _goes_on(child):
+        is_called_off = child.value and self.place.options.sequel in child.value.stops
+        if child.node == left.number and _goes_on(child) and not is_called_off:
             self.enter_child(right)
         else:
             super().child_ended(child)
@@ -89,13 +90,18 @@ class Join(Behaviour):
         found = self.turn.executions([(branch.number, self.execution.item) for branch in self.place.children])
         branches = [branch for branch in found if branch]
         if failed := next((branch for branch in branches if branch.error), None):
-            self._fail_for(failed)
+            assert failed.error
+            is_spent = any(branch.error and branch.error.is_spent for branch in branches)
+            self._fail_for(replace(failed, error=replace(failed.error, is_spent=is_spent)))
             return
         self.names.adopt(self.place.children)
         if broken := next((branch for branch in branches if branch.progress.broke), None):
             self.turn.end_as(self.execution, broken)
         else:
-            gathered = Value.from_list([branch.value or NULL for branch in branches])
+            values = (branch.value or NULL for branch in branches)
+            gathered = Value.from_list(
+                [each for value in values for each in (value.members() if value.is_spread else [value])]
+            )
             _check_gathered(codec.size(gathered), "have the branches store their data, and return its id")
             self.complete(gathered)
 
@@ -243,7 +249,10 @@ class Map(Behaviour):
         self.remember(items=items)
         if stops:
             self.abandon()
-            self.turn.end_as(self.execution, child, f"MAP item {child.item[-1]} failed: ")
+            is_one_task = self.place.options.sequel  # Celery's own map is.
+            self.turn.end_as(
+                self.execution, child, "" if is_one_task else f"MAP item {child.item[-1]} failed: "
+            )
         elif items.completed + items.failed == items.total:
             self.complete(self._result(items))
 
@@ -291,11 +300,14 @@ class Catch(Behaviour):
             child.node == body.number
             and child.error
             and (not config.on or retry.matches(child.error, config.on))
+            and not (config.chord and child.error.is_spent)
         ):
             self.remember(arm=1)
             self.enter_child(handler)
         elif child.node == handler.number and config.reraise:
-            super().child_ended(self.turn.execution(body, self.execution.item))
+            error = self.turn.execution(body, self.execution.item).error
+            assert error
+            self.fail(replace(error, is_spent=True) if config.chord == "silent" else error)
         else:
             super().child_ended(child)
 

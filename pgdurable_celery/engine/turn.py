@@ -200,7 +200,9 @@ class Turn:
 
     def fail(self, execution: Execution, error: NodeError, prefix: str = "") -> None:
         if error.node is None:
-            error = replace(error, node=self.plan[execution.node].id, item=execution.item)
+            place, message = self.plan[execution.node], error.original_message or error.message
+            step = error.step or place.title
+            error = replace(error, node=place.id, item=execution.item, step=step, original_message=message)
         error = replace(error, message=prefix + error.message)
         self._end(replace(execution, status="failed", error=error))
 

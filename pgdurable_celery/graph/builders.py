@@ -59,7 +59,7 @@ def task(target: celery.Task[Any, Any] | Signature[Any] | str, /, *args: object,
             warnings.warn(
                 f"{name} will get the text {given!r}; for its value, pass ref({given[1:]!r})", stacklevel=2
             )
-    return _node("TASK", task=name, arguments=Template.of([args, kwargs], f"an argument of {name}"))
+    return _node("TASK", task=name, arguments=Template.of_arguments(name, args, kwargs))
 
 
 def http(

@@ -1,18 +1,24 @@
-"""From a Celery canvas to the graph that gives the same result."""
+"""From a Celery canvas to the graph that makes the same calls and gives the same result."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
-from celery.canvas import Signature, maybe_signature
-from celery.utils.functional import chunks, maybe_list
+from celery.canvas import Signature
 
 from pgdurable_celery.errors import GraphError
 from pgdurable_celery.graph import configs
-from pgdurable_celery.graph.builders import constant, join, seq
+from pgdurable_celery.graph.builders import constant, join, map_, seq, sleep
+from pgdurable_celery.graph.configs import Membership
 from pgdurable_celery.graph.nodes import Node, signature_node
+from pgdurable_celery.graph.plan import CANVAS_NAME
 from pgdurable_celery.graph.refs import ref
+from pgdurable_celery.graph.rehearsal import RESULT, Message, Rehearsal, Tree
+from pgdurable_celery.graph.templates import Template
 
 
 def from_canvas(signature: Signature[Any]) -> Node:
@@ -22,100 +28,198 @@ def from_canvas(signature: Signature[Any]) -> Node:
     """
     if not isinstance(signature, Signature):
         raise GraphError(f"from_canvas() takes a signature, chain, group or chord, not {signature!r:.80}")
-    return _Converter().convert(signature, (), {})
+    try:
+        return _Converter(Rehearsal(signature)).convert(signature)
+    except GraphError:
+        raise
+    except (TypeError, AttributeError, LookupError, ValueError, RuntimeError) as error:
+        raise GraphError(f"Celery could not run this canvas: {type(error).__name__}: {error}") from error
+
+
+@dataclass
+class _Branch:
+    """Some messages, and all that follows from them."""
+
+    node: Node
+    #: Its last messages, and where the node's result has theirs.
+    ends: list[Message]
+    gives: Tree
 
 
 class _Converter:
-    def __init__(self) -> None:
-        self.links = 0
+    def __init__(self, rehearsal: Rehearsal) -> None:
+        self._rehearsal = rehearsal
+        self._names = (f"{CANVAS_NAME}{number}" for number in itertools.count(1))
+        self._groups: dict[str, int] = {}
 
-    def convert(self, given: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
-        """`args` and `kwargs` are partial arguments from an enclosing canvas."""
-        signature: Any = maybe_signature(given)
-        options = dict(signature.options)
-        links, errbacks = (maybe_list(options.pop(key, None)) or [] for key in ("link", "link_error"))
-        if signature.task.startswith("celery."):
-            delay = {name: options.pop(name) for name in ("countdown", "eta") if name in options}
-            node = self._compound(signature, (*args, *signature.args), kwargs, delay)
-            node = node.set(
-                **{k: v for k, v in options.items() if k in configs.Options.CELERY} | node.options.celery
-            )
-        else:
-            if not signature.immutable:
-                args, kwargs = (*args, *signature.args), signature.kwargs | kwargs
-            else:
-                args, kwargs = signature.args, signature.kwargs
-            node = signature_node(
-                Signature(signature.task, args, kwargs, options, immutable=signature.immutable), attempts=1
-            )
-        if errbacks:
-            handlers = join(
-                *(signature_node(_signature(each), is_errback=True, attempts=1) for each in errbacks)
-            )
-            node = node.catch(handlers, reraise=True)
-        return self._linked(node, links) if links else node
+    def convert(self, canvas: Signature[Any]) -> Node:
+        sent, wanted = self._rehearsal.start(canvas)
+        branch = _together(self._branches(sent))
+        if stuck := next((end.chord for end in branch.ends if end.chord), None):
+            raise GraphError(f"Celery would never run {stuck['task']}, the body of a chord in this canvas")
+        return self._giving(branch, wanted)
 
-    def _compound(
-        self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any], delay: dict[str, Any]
-    ) -> Node:
-        def first(member: Any) -> Node:
-            return self.convert(_signature(member).clone().set(**delay) if delay else member, args, kwargs)
+    def _branches(self, sent: list[Message], errback: Membership | None = None) -> list[_Branch]:
+        """For messages that are sent together. Those that make up a chord's header become one branch."""
+        branches = [self._chain(message, errback) for message in sent]
+        while sent and (header := _whole_header(branches, sent[0].opened)):
+            chord, members = self._chord(header), set(map(id, header))
+            branches = [chord if each is header[0] else each for each in branches]
+            branches = [each for each in branches if id(each) not in members]
+        return branches
 
-        parts = signature.kwargs
-        match signature.task.removeprefix("celery."):
-            case "chain":
-                steps = [_unrolled(_signature(step)) for step in parts["tasks"]]
-                return (
-                    seq(first(steps[0]), *(self.convert(step, (), {}) for step in steps[1:]))
-                    if steps
-                    else constant(None)
+    def _chain(self, first: Message, errback: Membership | None) -> _Branch:
+        steps, after = [first], []
+        while steps[-1].chain and len(after := self._rehearsal.next_in_chain(steps[-1])) == 1:
+            if after[0].opened:
+                break
+            steps.append(after.pop())
+        rest = _together(self._branches(after)) if steps[-1].chain else None
+        ends, gives = (rest.ends, rest.gives) if rest else (steps[-1:], steps[-1].id)
+        is_awaited = any(end.chord for end in ends)
+        nodes = [
+            self._step(step, errback if step is first else None, is_awaited=is_awaited) for step in steps
+        ]
+        if rest and is_awaited and isinstance(gives, list):
+            nodes = [_on_chord_error(_sequence("chain", *nodes), [], tells=False)]
+        return _Branch(_sequence("chain", *nodes, *[rest.node] if rest else []), ends, gives)
+
+    def _chord(self, header: list[_Branch]) -> _Branch:
+        joined = _joined(header)
+        body, wanted = (
+            joined.ends[-1].chord,
+            self._rehearsal.backend.headers.get(joined.ends[-1].group or "", []),
+        )
+        if not any(isinstance(each, list) for each in wanted):
+            # Celery leaves the order of equal indexes to chance, and then it is the written one.
+            is_ordered = len({end.index for end in joined.ends} - {None}) == len(joined.ends)
+            wanted = [end.id for end in sorted(joined.ends, key=lambda end: (is_ordered and end.index) or 0)]
+        node = self._giving(joined, wanted)
+        notices, tells = self._rehearsal.fail_header(body)
+        errbacks = [
+            self._errback(errback, Membership(body=notice.body, gets_chord_error=notice.is_chord_error))
+            for notice in notices
+            for errback in notice.errbacks
+        ]
+        rest = _together(self._branches(self._rehearsal.call(body)))
+        tells = (tells and not isinstance(rest.gives, list)) or not any(end.chord for end in rest.ends)
+        if errbacks or not tells:
+            node = _on_chord_error(node, errbacks, tells=tells)
+        return replace(rest, node=_sequence("chain", node, rest.node))
+
+    def _step(self, message: Message, errback: Membership | None, *, is_awaited: bool) -> Node:
+        group = self._groups.setdefault(message.group, len(self._groups)) if message.group else None
+        membership = replace(
+            errback or Membership(),
+            steps_after=len(message.chain),
+            links=len(message.links),
+            group=group,
+            index=message.index,
+            chord=message.chord and message.chord["task"],
+            is_awaited=is_awaited,
+        )
+        node = _task(message, canvas=membership, is_errback=errback is not None)
+        if message.errbacks:
+            node = node.catch(
+                join(*(self._errback(each, Membership()) for each in message.errbacks)), reraise=True
+            )
+        if not message.links:
+            return node
+        # Callbacks get the result and leave it as it is, even if they fail.
+        name, links = next(self._names), self._branches(self._rehearsal.links_of(message))
+        called = join(*(link.node for link in links)).catch(constant(None))
+        return _sequence("links", node.named(name), seq(called, constant(ref(name))))
+
+    def _errback(self, signature: Any, membership: Membership) -> Node:
+        if signature.get("subtask_type") == "chain":
+            raise GraphError("Celery cannot call a chain as an errback; use .catch() on the graph")
+        membership = replace(membership, gets_id=bool(signature.get("subtask_type")))
+        return _together(self._branches(self._rehearsal.call(signature), membership)).node
+
+    def _giving(self, branch: _Branch, wanted: Tree) -> Node:
+        """The branch's node, with its results arranged as Celery's would be."""
+        if wanted == branch.gives:
+            return branch.node
+        if wanted == [branch.gives]:
+            return join(branch.node)
+        name = next(self._names)
+        paths = dict(_paths(branch.gives, name))
+
+        def arranged(tree: Tree) -> object:
+            if isinstance(tree, list):
+                return list(map(arranged, tree))
+            if tree and tree not in paths:
+                raise GraphError(
+                    "Celery would never give a result for this canvas, since it never sends a last task"
                 )
-            case "group":
-                return join(*map(first, _members(parts["tasks"])))
-            case "chord":
-                kwargs = parts.get("kwargs", {}).get("kwargs", {}) | kwargs
-                return seq(join(*map(first, _members(parts["header"]))), self.convert(parts["body"], (), {}))
-            case "chunks":
-                return join(*(_each(parts["task"], part) for part in chunks(iter(parts["it"]), parts["n"])))
-            case "starmap":
-                return _each(parts["task"], parts["it"])
-            case "map":
-                return _each(parts["task"], ((each,) for each in parts["it"]))
-        raise GraphError(f"from_canvas() does not know the built-in task {signature.task}")
+            return tree and ref(paths[tree])
 
-    def _linked(self, node: Node, links: list[Any]) -> Node:
-        """Callbacks get the result and leave it as it is, even if they fail."""
-        self.links += 1
-        name = f"_linked_{self.links}"
-        callbacks = join(*(self.convert(each, (), {}).catch(constant(None)) for each in links))
-        return seq(node.named(name), callbacks, constant(ref(name)))
+        return seq(branch.node.named(name), constant(arranged(wanted)))
 
 
-def _signature(given: Any) -> Any:
-    return maybe_signature(given)
+def _whole_header(branches: list[_Branch], sizes: dict[str, int]) -> list[_Branch] | None:
+    headers: dict[str, list[_Branch]] = defaultdict(list)
+    for branch in branches:
+        if branch.ends and branch.ends[0].chord:
+            headers[branch.ends[0].group or ""].append(branch)
+    whole = (
+        header
+        for group, header in headers.items()
+        if sum(len(each.ends) for each in header) == sizes.get(group)
+    )
+    return next(whole, None)
 
 
-def _unrolled(step: Any) -> Any:
-    """In a chain, Celery takes a group of one for its member."""
-    members = list(step.tasks) if step.subtask_type == "group" else []
-    return members[0] if len(members) == 1 else step
+def _on_chord_error(node: Node, errbacks: list[Node], *, tells: bool) -> Node:
+    """Celery's chord hears of a failure in its header only from a chain that ends in one task."""
+    config = configs.Catch(reraise=True, chord="tells" if tells else "silent")
+    return Node(kind="CATCH", config=config, children=(node, join(*errbacks)))
 
 
-def _members(tasks: Any) -> list[Any]:
-    """Celery flattens a group that stands directly in a group or in a chord's header."""
-    if isinstance(tasks, Signature):
-        if tasks.subtask_type != "group":
-            return [tasks]
-        shared = {
-            name: option
-            for name, option in tasks.options.items()
-            if name in {*configs.Options.CELERY, "link_error"}
-        }
-        members = _members(tasks.kwargs["tasks"])
-        return [member.clone().set(**shared | member.options) for member in members] if shared else members
-    return [member for each in tasks for member in _members(_signature(each))]
+def _joined(branches: list[_Branch]) -> _Branch:
+    ends = [end for each in branches for end in each.ends]
+    return _Branch(join(*(each.node for each in branches)), ends, [each.gives for each in branches])
 
 
-def _each(target: Any, calls: Iterable[Iterable[Any]]) -> Node:
-    name = _signature(target).task
-    return join(*(signature_node(Signature(name, tuple(call), immutable=True), attempts=1) for call in calls))
+def _together(branches: list[_Branch]) -> _Branch:
+    return branches[0] if len(branches) == 1 else _joined(branches)
+
+
+def _sequence(sequel: Any, *nodes: Node) -> Node:
+    options = configs.Options(sequel=sequel)
+    *first, last = nodes
+    rest = last.children if last.kind == "THEN" and last.options == options and not last.name else (last,)
+    return seq(*first, *rest).model_copy(update={"options": options}) if first else last
+
+
+def _paths(tree: Tree, path: str) -> Iterator[tuple[Tree, str]]:
+    if not isinstance(tree, list):
+        yield tree, path
+        return
+    for index, each in enumerate(tree):
+        yield from _paths(each, f"{path}.{index}")
+
+
+def _task(message: Message, **config: object) -> Node:
+    if message.task in {"celery.map", "celery.starmap"}:
+        return _each(message)
+    takes_result = bool(message.args) and message.args[0] is RESULT
+    args = message.args[takes_result:]
+    if any(each is RESULT for each in args):
+        raise GraphError(f"Celery would pass {message.task} one result twice, or behind its own arguments")
+    signature = Signature(message.task, args, message.kwargs, message.options, immutable=not takes_result)
+    return signature_node(signature, attempts=1, **config)
+
+
+def _each(message: Message) -> Node:
+    """Celery's `map` and `starmap` make their calls one after another, and stop at the first that fails."""
+    options, target, given = dict(message.options), message.kwargs["task"], message.kwargs["it"]
+    countdown, name = options.pop("countdown", None), target if isinstance(target, str) else target["task"]
+    calls = [list(each) if message.task == "celery.starmap" else [each] for each in given]
+    arguments = Template.of([ref(CANVAS_NAME), {}], "the arguments")
+    body = signature_node(
+        Signature(name, options=options, immutable=True), attempts=1, arguments=arguments, canvas=Membership()
+    )
+    node = map_(calls, body, concurrency=1, as_=CANVAS_NAME)
+    node = node.model_copy(update={"options": configs.Options(sequel="chain")})
+    return seq(sleep(countdown), node) if countdown else node

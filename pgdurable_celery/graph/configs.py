@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -49,6 +50,8 @@ class Options(Model):
 
     retry: RetryPolicy | None = None
     celery: dict[str, Any] = {}
+    #: In a canvas, what the later steps of a sequence are. A task can call either off: see `Value.stops`.
+    sequel: Literal["chain", "links"] | None = None
 
     # Links are left out on purpose: they would run tasks that no grant was checked for.
     CELERY: ClassVar = frozenset(
@@ -127,6 +130,26 @@ class Http(Config):
         yield from re.findall(rf"(?:^|[/=])\$({NAME})\.\w", self.url)
 
 
+@dataclass(frozen=True)
+class Membership:
+    """A task's place in a canvas, which Celery would have told it in its message."""
+
+    steps_after: int = 0
+    links: int = 0
+    #: The number of its group within the canvas, and its own within that.
+    group: int | None = None
+    index: int | None = None
+    #: The name of the body, if it is in a chord's header.
+    chord: str | None = None
+    #: A chord's body waits for the end of its chain.
+    is_awaited: bool = False
+    #: For an errback: it is part of a larger canvas, so it gets only the failed task's id.
+    gets_id: bool = False
+    #: For an errback of a chord's body, when the header fails: that body's name, and whether it gets a ChordError.
+    body: str | None = None
+    gets_chord_error: bool = False
+
+
 class Task(Config):
     task: str = Field(min_length=1)
     arguments: Template = Template(value=[[], {}])
@@ -134,6 +157,7 @@ class Task(Config):
     takes_previous: bool = False
     #: Called as Celery calls a `link_error` callback.
     is_errback: bool = False
+    canvas: Membership | None = None
     #: Used when the node has no retry policy, in place of the run's number.
     attempts: int | None = Field(None, ge=1, le=100)
 
@@ -242,6 +266,8 @@ class Timeout(Config):
 class Catch(Config):
     on: tuple[str, ...] = ()
     reraise: bool = False
+    #: It calls the errbacks of a chord whose header has failed. If it is silent, no chord around it calls its own.
+    chord: Literal["tells", "silent"] | None = None
 
 
 class Compensate(Config):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import Any, NoReturn, TypeAlias
@@ -22,6 +23,12 @@ NodeLike: TypeAlias = "Node | str | Signature[Any]"
 DurationLike: TypeAlias = float | timedelta | Ref
 #: Exception classes or their names, and SQLSTATE codes or their two-character classes.
 Errors: TypeAlias = type[BaseException] | str | Iterable[type[BaseException] | str]
+
+#: Options that say how to send or find one message, where a node may need several or none.
+_ABOUT_ONE_MESSAGE = frozenset(
+    {"task_id", "root_id", "parent_id", "group_id", "group_index", "reply_to", "ignore_result", "add_to_parent",
+     "producer", "route_name", "retry", "retry_policy", "chain", "chord"}
+)  # fmt: skip
 
 
 class Node(BaseModel):
@@ -143,11 +150,21 @@ def as_node(given: object) -> Node:
 def signature_node(signature: Signature[Any], **config: object) -> Node:
     if signature.subtask_type or {"link", "link_error"} & signature.options.keys():
         raise GraphError("a chain, group, chord or linked signature becomes a node with from_canvas()")
-    arguments = Template.of([signature.args, signature.kwargs], f"an argument of {signature.task}")
+    arguments = Template.of_arguments(str(signature.task), signature.args, signature.kwargs)
     fields = {"task": signature.task, "arguments": arguments, "takes_previous": not signature.immutable}
-    # The rest, such as task_id and ignore_result, are about one message and its stored result.
-    options = {name: option for name, option in signature.options.items() if name in configs.Options.CELERY}
-    return Node(kind="TASK", config=configs.Task.checked(fields | config)).set(**options)
+    return Node(kind="TASK", config=configs.Task.checked(fields | config)).set(**_options_of(signature))
+
+
+def _options_of(signature: Signature[Any]) -> dict[str, Any]:
+    given = {name: option for name, option in signature.options.items() if option is not None}
+    options = {name: given.pop(name) for name in configs.Options.CELERY if name in given}
+    # These travel as headers, in place of those that Celery would write.
+    headers: dict[str, Any] = {name: given.pop(name) for name in ("argsrepr", "kwargsrepr") if name in given}
+    if stamped := sorted(given.pop("stamped_headers", ())):
+        headers |= {"stamped_headers": stamped, "stamps": {name: given.pop(name, None) for name in stamped}}
+    for name in sorted(given.keys() - _ABOUT_ONE_MESSAGE):
+        warnings.warn(f"a node cannot set {name!r}, so {signature.task} is sent without it", stacklevel=4)
+    return options | {"headers": options.get("headers", {}) | headers} if headers else options
 
 
 def duration(given: object) -> object:

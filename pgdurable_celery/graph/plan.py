@@ -12,6 +12,9 @@ from pgdurable_celery.graph import configs
 
 MAX_DEPTH = 256
 MAX_NODES = 10_000
+WRAPPERS = ("COMPENSATE", "TIMEOUT", "CATCH")
+#: What the names that `from_canvas` makes up begin with.
+CANVAS_NAME = "_canvas_"
 
 C = TypeVar("C", bound=configs.Config)
 
@@ -80,6 +83,15 @@ class Place:
         return node_id(self.number)
 
     @property
+    def title(self) -> str | None:
+        """Its name, which may be on a wrapper, or else its task's."""
+        place = self
+        while not place.name and place.parent and place.slot == "left" and place.parent.kind in WRAPPERS:
+            place = place.parent
+        is_given = place.name and not place.name.startswith(CANVAS_NAME)
+        return place.name if is_given else getattr(self.config, "task", None)
+
+    @property
     def path(self) -> str:
         return ".".join(reversed([place.slot for place in (self, *self.ancestors())]))
 
@@ -107,7 +119,11 @@ def _inherit(parent: Place | None, written: dict[str, Any] | None) -> configs.Op
             "retry": {key: given for key, given in written["retry"].items() if given is not None}
         }
     own = configs.Options.checked(written)
-    return configs.Options(retry=own.retry or inherited.retry, celery=inherited.celery | own.celery)
+    return configs.Options(
+        retry=own.retry or inherited.retry,
+        celery=inherited.celery | own.celery,
+        sequel=own.sequel or inherited.sequel,
+    )
 
 
 class Plan:

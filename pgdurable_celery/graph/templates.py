@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -31,13 +32,17 @@ class Template(BaseModel):
     is_text: bool = False
 
     @classmethod
-    def of(cls, given: object, what: str) -> Template:
+    def of(cls, given: object, what: str, *, exact: bool = False) -> Template:
         refs: list[tuple[Path, Expression]] = []
         try:
-            stored = Value.from_python(_lift_refs(given, (), refs), what)
+            stored = Value.from_python(_lift_refs(given, (), refs), what, exact=exact)
         except BadValue as error:
             raise GraphError(str(error)) from None
         return cls(value=stored.data, shape=msgspec.to_builtins(stored.shape), refs=tuple(refs))
+
+    @classmethod
+    def of_arguments(cls, task: str, args: Iterable[object], kwargs: Mapping[str, object]) -> Template:
+        return cls.of([list(args), kwargs], f"an argument of {task}", exact=True)
 
     def names(self) -> Iterator[str]:
         for _, expression in self.refs:
@@ -51,13 +56,20 @@ class Template(BaseModel):
         stored = Value(self.value, msgspec.convert(self.shape, Shape))
         if not self.refs:
             return stored
-        filled = stored.to_python()
+        filled = stored.to_python(exact=True)
         for (*parents, last), expression in self.refs:
             holder = filled
             for key in parents:
-                holder = holder[key]
-            holder[last] = expression.evaluate(scope).to_python()
-        return Value.from_python(filled)
+                holder = holder[_key_in(holder, key)]
+            holder[_key_in(holder, last)] = expression.evaluate(scope).to_python(exact=True)
+        return Value.from_python(filled, exact=True)
+
+
+def _key_in(holder: Any, key: int | str) -> Any:
+    """A path has an object's keys as they are stored, which is as text."""
+    if isinstance(key, int) or key in holder:
+        return key
+    return json.loads(key)
 
 
 def _lift_refs(given: object, path: Path, refs: list[tuple[Path, Expression]]) -> object:
@@ -68,9 +80,14 @@ def _lift_refs(given: object, path: Path, refs: list[tuple[Path, Expression]]) -
     if len(path) > 100:
         return given  # Refused as too deep when it is stored.
     if isinstance(given, list | tuple):
-        return [_lift_refs(each, (*path, index), refs) for index, each in enumerate(given)]
+        count = len(refs)
+        members = [_lift_refs(each, (*path, index), refs) for index, each in enumerate(given)]
+        return tuple(members) if isinstance(given, tuple) and len(refs) == count else members
     if isinstance(given, dict):
-        return {key: _lift_refs(each, (*path, str(key)), refs) for key, each in given.items()}
+        texts = (str.__str__(key) if isinstance(key, str) else json.dumps(key, default=str) for key in given)
+        return {
+            key: _lift_refs(given[key], (*path, text), refs) for key, text in zip(given, texts, strict=True)
+        }
     return given
 
 

@@ -19,6 +19,7 @@ from uuid import UUID
 import msgspec
 import psycopg
 from kombu.utils import json as kombu_json
+from msgspec.structs import replace
 from psycopg.adapt import Transformer
 from pydantic import BaseModel
 
@@ -36,7 +37,7 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
 class Shape(msgspec.Struct, frozen=True, omit_defaults=True):
-    """At most one field is set; with none, the data is plain JSON."""
+    """With no field set, the data is plain JSON."""
 
     type: str | None = None  # a scalar or array of this PostgreSQL type
     marker: str | None = None  # a type registered with kombu
@@ -45,6 +46,9 @@ class Shape(msgspec.Struct, frozen=True, omit_defaults=True):
     row: tuple[Column, ...] | None = None
     is_response: bool = False
     is_literal: bool = False  # the text given to df.break(), which keeps pg_durable's rules
+    # What JSON loses and a serializer such as pickle keeps. Only an exact reading restores these.
+    is_tuple: bool = False
+    keys: tuple[str, ...] = ()  # those that were not strings
 
 
 PLAIN = Shape()
@@ -59,12 +63,16 @@ class Rows(list[dict[str, Any]]):
 class Value(msgspec.Struct, frozen=True, omit_defaults=True):
     data: Any
     shape: Shape = PLAIN
+    #: The task of a canvas that made it has called off its "chain" or its "links".
+    stops: tuple[str, ...] = ()
+    #: That task has added others to its chord, and this is a list of all their results.
+    is_spread: bool = False
 
     @classmethod
-    def from_python(cls, given: object, what: str = "the value") -> Value:
+    def from_python(cls, given: object, what: str = "the value", *, exact: bool = False) -> Value:
         """Store whatever Celery's JSON carries, or raise `BadValue` saying where it went wrong."""
         try:
-            return cls(*_encode(given, 0))
+            return cls(*_encode(given, 0, exact))
         except _Unstorable as error:
             where = "".join(f"[{key!r}]" for key in reversed(error.path[-10:]))
             raise BadValue(f"{what}{where} cannot be stored: {error}") from None
@@ -78,8 +86,13 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True):
         data = {key: member.data for key, member in members.items()}
         return cls(data, _fields((key, member.shape) for key, member in members.items()))
 
-    def to_python(self) -> Any:
+    def to_python(self, *, exact: bool = False) -> Any:
         data, shape = self.data, self.shape
+        if exact and shape.is_tuple:
+            return tuple(member.to_python(exact=True) for member in self.members())
+        if exact and shape.keys:
+            fields, keys = Value(data, Shape(fields=shape.fields)).to_python(exact=True), set(shape.keys)
+            return {json.loads(key) if key in keys else key: each for key, each in fields.items()}
         if shape.rows is not None:
             rows = Rows(row.to_python() for row in self.members())
             rows.affected = data.get("rows_affected", data["row_count"])
@@ -94,11 +107,11 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True):
             with contextlib.suppress(ValueError, psycopg.Error):
                 return _RESTORE[shape.type](data)
         if isinstance(data, list) and (shape.fields or self.is_array):
-            return [member.to_python() for member in self.members()]
+            return [member.to_python(exact=exact) for member in self.members()]
         if shape.row is not None:
             return {name: Value(data[name], Shape(kind)).to_python() for name, kind in shape.row}
         if shape.fields:
-            return {key: self._field(key, each).to_python() for key, each in data.items()}
+            return {key: self._field(key, each).to_python(exact=exact) for key, each in data.items()}
         return _plain(data)
 
     @property
@@ -163,6 +176,16 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 NULL = Value(None)
+
+
+class Input(Value, frozen=True, omit_defaults=True):
+    """A run's input as it is stored. The starter's context rides with it, so every schema version keeps that."""
+
+    context: Value | None = None
+
+    @classmethod
+    def of(cls, value: Value, context: Value | None) -> Input:
+        return cls(value.data, value.shape, context=context)
 
 
 def read_json(text: str) -> Any:
@@ -236,7 +259,7 @@ class _Unstorable(Exception):
         self.path: list[object] = []
 
 
-def _encode(given: object, depth: int) -> tuple[Any, Shape]:
+def _encode(given: object, depth: int, exact: bool = False) -> tuple[Any, Shape]:
     if depth > _MAX_DEPTH:
         raise _Unstorable(f"it is nested over {_MAX_DEPTH} deep, or contains itself")
     match given:
@@ -255,19 +278,26 @@ def _encode(given: object, depth: int) -> tuple[Any, Shape]:
         case float():
             return float(given), PLAIN
         case list() | tuple():
-            members = [_encode_member(index, each, depth) for index, each in enumerate(given)]
-            return [data for data, _ in members], _fields(enumerate(shape for _, shape in members))
+            members = [_encode_member(index, each, depth, exact) for index, each in enumerate(given)]
+            shape = _fields(enumerate(shape for _, shape in members))
+            is_tuple = exact and isinstance(given, tuple)
+            return [data for data, _ in members], replace(shape, is_tuple=True) if is_tuple else shape
         case dict():
-            fields = {_encode_key(key): _encode_member(key, each, depth) for key, each in given.items()}
-            shapes = _fields((key, shape) for key, (_, shape) in fields.items())
-            return {key: data for key, (data, _) in fields.items()}, shapes
+            fields = {
+                _encode_key(key): _encode_member(key, each, depth, exact) for key, each in given.items()
+            }
+            shape = _fields((key, shape) for key, (_, shape) in fields.items())
+            keys = tuple(_encode_key(key) for key in given if not isinstance(key, str)) if exact else ()
+            return {key: data for key, (data, _) in fields.items()}, replace(
+                shape, keys=keys
+            ) if keys else shape
         case _:
             return _encode_object(given, depth)
 
 
-def _encode_member(key: object, member: object, depth: int) -> tuple[Any, Shape]:
+def _encode_member(key: object, member: object, depth: int, exact: bool) -> tuple[Any, Shape]:
     try:
-        return _encode(member, depth + 1)
+        return _encode(member, depth + 1, exact)
     except _Unstorable as error:
         error.path.append(key)
         raise

@@ -36,7 +36,7 @@ from pgdurable_celery.engine.state import (
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.plan import MAX_NODES, Plan
-from pgdurable_celery.graph.values import NULL, Value, read_json
+from pgdurable_celery.graph.values import Input, Value, read_json
 from pgdurable_celery.store.connections import InTransaction, Statements
 from pgdurable_celery.store.due import UNREADABLE, DueRow, Locked, events_of
 from pgdurable_celery.store.work import Work
@@ -232,17 +232,18 @@ class StoredRun:
                 graph = stored.graph or self._caller.call("_read_graph", self.id)
                 plan, size = Plan(graph), len(graph)
                 _remember(key, plan, size)
-            given = codec.load_as(Value, stored.input) if stored.input else NULL
+            given = codec.load_as(Input, stored.input) if stored.input else Input(None)
             self._known = Facts(
                 self.id,
                 stored.handle,
                 plan,
-                given,
+                Value(given.data, given.shape),
                 stored.attempts,
                 stored.vars or {},
                 stored.label,
                 stored.database,
                 stored.trace,
+                given.context,
             )
             _remember(self.id, self._known, size + len(stored.input or "") + 1000)
             self._last.facts = None

@@ -23,8 +23,14 @@ T = TypeVar("T")
 
 class Gateway:
     def __init__(
-        self, database: Callable[[], Database], default: object = None, namespace: str = DEFAULT_NAMESPACE
+        self,
+        database: Callable[[], Database],
+        default: object = None,
+        namespace: str = DEFAULT_NAMESPACE,
+        app: Any = None,
     ) -> None:
+        #: The Celery app, whose handlers and serializers bear on a start and on a result.
+        self.app = app
         self._database = database
         self.default = default
         self._namespace = namespace

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from pgdurable_celery.errors import NodeError
 from pgdurable_celery.graph import codec
-from pgdurable_celery.graph.values import Value
+from pgdurable_celery.graph.values import Input, Value
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class Query(Struct, Generic[T], frozen=True):
 
 
 class Start(Struct, frozen=True):
-    input: Value
+    input: Input
     label: str | None
     key: str | None
 

@@ -15,8 +15,9 @@ from pgdurable_celery.errors import ConfigurationError
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.values import Shape, Value
 from pgdurable_celery.testing.transaction import Transaction
-from pgdurable_celery.worker import errbacks, in_slot, messages
+from pgdurable_celery.worker import arguments, errbacks, messages
 from pgdurable_celery.worker.attempts import CURRENT_STEP, Attempt
+from pgdurable_celery.worker.headers import Headers
 
 
 def perform(attempt: Attempt, transaction: Transaction, stub: Mock | None) -> None:
@@ -42,15 +43,14 @@ def perform(attempt: Attempt, transaction: Transaction, stub: Mock | None) -> No
 
 
 def _task(attempt: Attempt, call: TaskCall, stub: Mock | None) -> object:
-    args, kwargs = call.arguments.to_python()
-    args = (call.failure.task_id, *args) if call.failure else args
+    args, kwargs = arguments.packed(call, arguments.of(call))
     if stub:
-        args, kwargs = kombu_json.loads(kombu_json.dumps((args, kwargs)))
+        args, kwargs = arguments.unpacked(call, kombu_json.loads(kombu_json.dumps((args, kwargs))))
         return stub(*args, **kwargs)
     task: Any = attempt.runtime.app.tasks[call.name]
 
     try:
-        args, kwargs = in_slot.as_received(
+        args, kwargs = arguments.as_received(
             task, call, args, kwargs, call.options.get("serializer") or task.serializer
         )
     except Exception as error:  # noqa: BLE001 - whatever would keep its message from being sent
@@ -61,8 +61,12 @@ def _task(attempt: Attempt, call: TaskCall, stub: Mock | None) -> object:
 
     signals.task_retry.connect(retried_itself, sender=task)
     try:
-        args = errbacks.arguments(task, call.failure, args, kwargs) if call.failure else args
-        ended = task.apply(args, kwargs, task_id=str(attempt.work.task_id), throw=False)
+        args, kwargs = arguments.unpacked(call, (args, kwargs))
+        args, headers = (
+            errbacks.prepare(task, call, args, kwargs),
+            Headers.of(attempt.runtime.app).given(attempt.work, ""),
+        )
+        ended = task.apply(args, kwargs, task_id=str(attempt.work.task_id), headers=headers, throw=False)
         if not ended.successful():
             raise ended.result
         return ended.result

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
 
+import celery
 import psycopg
 from celery.exceptions import SoftTimeLimitExceeded
 from msgspec.structs import replace
@@ -29,6 +30,7 @@ from pgdurable_celery.store.offers import Offer
 from pgdurable_celery.store.work import Slot, Taken, Verdict, Work
 from pgdurable_celery.worker import verdicts
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
+from pgdurable_celery.worker.tickets import Ticket
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +55,14 @@ CURRENT_STEP: contextvars.ContextVar[Step | None] = contextvars.ContextVar("pgdu
 
 def current_step() -> Step | None:
     """The node that the calling task is running as, or None if it was not sent by a workflow."""
-    return CURRENT_STEP.get()
+    if step := CURRENT_STEP.get():
+        return step
+    # Outside the guard: in a hook or a signal's handler, or in a task's replacement.
+    task = celery.current_app.current_worker_task
+    ticket = task and (Ticket.of(task.request) or Ticket.replaced_by(task.request))
+    return (
+        Step(ticket.run, ticket.node, ticket.item, ticket.attempt, ticket.idempotency_key) if ticket else None
+    )
 
 
 class Attempt:
@@ -101,7 +110,9 @@ class Attempt:
     def begin(self) -> None:
         """Raises `Abandoned` if the node is no longer wanted."""
         try:
-            if not isinstance(self.call, TaskCall):  # A task's arguments have come in its message.
+            if (
+                not isinstance(self.call, TaskCall) or self.call.failure
+            ):  # Else its message has all that it needs.
                 self.fill_in(StoredRun(self.call.run))
             is_unwanted = self.has_lost_race() or self._has_gone_stale()
         except TRANSIENT as error:
@@ -159,10 +170,11 @@ class Attempt:
             raise Abandoned(cause, died=is_lost) from error
         self.verdict = verdict
 
-    def succeed(self, result: object) -> None:
+    def succeed(self, result: object, **marks: Any) -> None:
         """Raises `BadValue`, with nothing recorded, if the result cannot be stored."""
         try:
-            self.end(verdicts.value_of(self.work, result, self.settings))
+            value = verdicts.value_of(self.work, result, self.settings, exact=self.runtime.keeps_types)
+            self.end(replace(value, **marks) if marks else value)
         except psycopg.DataError as error:
             raise BadValue(f"the result cannot be stored: {error.diag.message_primary}") from None
 

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import logging
 import os
-import signal
 import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,13 +21,14 @@ from pgdurable_celery.settings import Settings
 from pgdurable_celery.store.connections import Database
 from pgdurable_celery.store.coordination import StoredRun
 from pgdurable_celery.worker import census, guard, logs, reports, routes, service, tasks
+from pgdurable_celery.worker.board import Overseer
 from pgdurable_celery.worker.leases import Keeper
+from pgdurable_celery.worker.names import COORDINATOR, MARKER
 from pgdurable_celery.worker.relay import Relay
 from pgdurable_celery.worker.retention import Retention
-from pgdurable_celery.worker.runtime import MARKER, WORKER_ID, Profile, Runtime
+from pgdurable_celery.worker.runtime import WORKER_ID, Profile, Runtime, supports_chords
 from pgdurable_celery.worker.schedules import Schedule, Scheduler
 from pgdurable_celery.worker.tickets import Obsolete, Ticket, is_work_id, recognise
-from pgdurable_celery.worker.time_limits import Posted
 from pgdurable_celery.worker.verdicts import Final
 from pgdurable_celery.worker.watchdog import INTERVAL
 
@@ -91,6 +91,15 @@ def _prepare_process(runtime: Runtime) -> None:
     signals.worker_process_shutdown.connect(exiting, weak=False)
 
 
+class _Loop(internals.Request):
+    overseer: Overseer
+
+    def info(self, safe: bool = False) -> Any:
+        """`inspect active` shows the node that it is running."""
+        node = self.overseer.request_in(self.id)
+        return node.info(safe) if node else super().info(safe)
+
+
 class _Step(bootsteps.StartStopStep):
     requires = ("celery.worker.components:Pool",)
     runtime: Runtime
@@ -111,6 +120,8 @@ class _Step(bootsteps.StartStopStep):
         elif self.is_prefork:
             os.environ[_SETTINGS] = runtime.settings.model_dump_json()
         runtime.app.tasks[MARKER].Strategy = self.marker_strategy  # type: ignore[assignment]
+        self.overseer = Overseer(runtime.board, worker, self.reached_time_limit)
+        runtime.app.tasks[COORDINATOR].Request = type("Loop", (_Loop,), {"overseer": self.overseer})  # type: ignore[assignment]
         _prepare_process(runtime)
         for task in runtime.app.tasks.values():
             if task.name.startswith("pgdurable.") and (worker.time_limit or worker.soft_time_limit):
@@ -118,7 +129,7 @@ class _Step(bootsteps.StartStopStep):
         self.broker = census.broker_of(runtime.app)
         # A solo worker reads no control command while it runs a task.
         self.answers = census.has_remote_control(runtime.app) and worker.pool_cls is not solo.TaskPool
-        self.takes_tasks, self.most_children = False, 0
+        self.takes_tasks = False
         self.keeper = Keeper(runtime, worker, self.profile)
         self.relay = Relay(runtime, worker, lambda: self.keeper.published if self.takes_tasks else None)
         self.threads: list[list[service.Service]] = [
@@ -128,7 +139,7 @@ class _Step(bootsteps.StartStopStep):
         ]
 
     def start(self, worker: Any) -> None:
-        if not self.runtime.has_chords:
+        if not supports_chords(self.runtime.app):
             logger.warning(
                 "pgdurable sends nodes as chords, which this app's result backend does not support, so it will "
                 "advance a run without one. Set result_backend, for example to redis://localhost"
@@ -143,7 +154,7 @@ class _Step(bootsteps.StartStopStep):
         for services in self.threads:
             service.start(*services)
         if self.has_board:
-            worker.timer.call_repeatedly(INTERVAL, self.keep_time_limits)
+            worker.timer.call_repeatedly(INTERVAL, self.overseer.keep_time_limits)
 
     def register_with_event_loop(self, worker: Any, hub: Any) -> None:
         hub.add_reader(self.relay.doorbell, self.relay.deliver_loops)
@@ -205,27 +216,20 @@ class _Step(bootsteps.StartStopStep):
 
         return received
 
-    def keep_time_limits(self) -> None:
-        pids = internals.pool_pids(self.worker.pool)
-        self.most_children = max(self.most_children, len(pids), self.slots())
-        for posted, is_hard in self.runtime.board.overdue(pids, self.most_children):
-            if is_hard:  # The report first, or the keeper would find a dead process with no cause.
-                self.keeper.reports.append(functools.partial(self._report_time_limit, posted))
-                self.worker.pool.terminate_job(posted.pid, signal.SIGKILL)
-            else:
-                logger.warning(
-                    "Soft time limit (%gs) exceeded for %s", posted.soft, uuid.UUID(bytes=posted.task_id)
+    def reached_time_limit(self, request: Any, seconds: float) -> None:
+        def report() -> None:
+            if attempt := reports.record(
+                self.runtime, uuid.UUID(request.id), None, TimeLimitExceeded(seconds)
+            ):
+                attempt.fill_in(StoredRun(attempt.call.run))
+                route = routes.route_of(self.runtime, attempt.call)
+                whole = request.request_dict | {"args": route.args, "kwargs": route.kwargs}
+                killed = internals.request_of(
+                    self.worker.consumer, whole, request.worker_pid, request.time_start
                 )
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(posted.pid, signal.SIGUSR1)
+                killed.on_timeout(False, seconds)  # The log line, the hooks, the signal and the event.
 
-    def _report_time_limit(self, posted: Posted) -> None:
-        task_id = uuid.UUID(bytes=posted.task_id)
-        if attempt := reports.record(self.runtime, task_id, None, TimeLimitExceeded(posted.hard)):
-            attempt.fill_in(StoredRun(attempt.call.run))
-            route = routes.route_of(self.runtime, attempt.call)
-            called = (route.name, str(task_id), route.args, route.kwargs)
-            internals.announce_time_limit(self.worker.consumer, *called, posted.hard)
+        self.keeper.reports.append(report)
 
     def timed_out(self, task_id: str, exception: BaseException, **_: object) -> None:
         if isinstance(exception, TimeLimitExceeded):

@@ -7,6 +7,7 @@ import logging
 import time
 
 import psycopg
+from kombu.exceptions import ContentDisallowed
 from msgspec.structs import replace
 
 from pgdurable_celery.activities.failures import Abandoned
@@ -116,6 +117,7 @@ class Coordinator:
         with runtime.watchdog.claiming(slot.token):
             route = self._asked[2] if self._asked and self._asked[1] is work else self._route(attempt)
             profile, self._asked = runtime.profile(), None
+            route = route if route and self._is_readable(attempt, route, profile) else None
             if route and (way := routes.way_of(route, profile, runtime.settings.run_ahead)) is not Way.HERE:
                 messages.send(attempt, route)
                 # A chord stands for this slot, or the backlog would only move to the broker.
@@ -162,6 +164,18 @@ class Coordinator:
         except Exception as error:  # noqa: BLE001 - routing runs the user's code
             attempt.end(error if isinstance(error, Abandoned) else messages.cannot_send(error))
             return None
+
+    def _is_readable(self, attempt: Attempt, route: routes.Route, profile: Profile) -> bool:
+        """A worker throws away a message that it may not read, and would never say what became of it."""
+        if (
+            route.is_users
+            and route.is_served
+            and route.queue in profile.queues
+            and not self._runtime.accepts(route.serializer)
+        ):
+            cause = f"its serializer is {route.serializer}, which the worker's accept_content does not list"
+            attempt.end(messages.cannot_send(ContentDisallowed(cause)))
+        return not attempt.verdict
 
     def _go_on(self, work: Work, session: Session, verdict: Verdict) -> tuple[Verdict, Slot | None]:
         """Ask, along with a success, for the next node of its branch, or else for what is first in order."""

@@ -6,13 +6,14 @@ Celery's signals could not do this: they can neither stop a task nor run before 
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import functools
 import logging
+import uuid
 from collections.abc import Callable
 from typing import Any
 
+from celery import states
 from celery.exceptions import Ignore, Retry
 from msgspec.structs import replace
 
@@ -20,9 +21,10 @@ from pgdurable_celery import internals, tracing
 from pgdurable_celery.activities.failures import Abandoned
 from pgdurable_celery.engine.calls import TaskCall
 from pgdurable_celery.store.work import Verdict
-from pgdurable_celery.worker import errbacks, messages
+from pgdurable_celery.worker import arguments, errbacks, locks, messages, reports, rewiring, routes
 from pgdurable_celery.worker.attempts import CURRENT_STEP, Attempt
-from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
+from pgdurable_celery.worker.rewiring import Wiring
+from pgdurable_celery.worker.runtime import TRANSIENT, Runtime
 from pgdurable_celery.worker.tickets import HEADER, Obsolete, Ticket, recognise
 
 logger = logging.getLogger(__name__)
@@ -45,8 +47,8 @@ def install(runtime: Runtime, task: Any) -> None:
     else:
         body = task.run
         task.run = functools.wraps(body)(lambda *args, **kwargs: _run(runtime, task, body, args, kwargs))
-    task.replace = functools.partial(_replace, runtime, task, task.replace)
-    task.signature_from_request = functools.partial(_signature_for_retry, task, task.signature_from_request)
+    for name, around in _AROUND.items():
+        setattr(task, name, functools.partial(around, task, getattr(task, name)))
 
 
 def attempt_of(request: Any) -> Attempt | None:
@@ -65,19 +67,25 @@ def _run(runtime: Runtime, task: Any, body: Callable[..., Any], args: Any, kwarg
     request = task.request
     attempt = None if attempt_of(request) else claimed_for(request) or _claim(runtime, task)
     if attempt is None:
+        if ticket := Ticket.replaced_by(request):
+            tracing.label(ticket.run, ticket.node)
         return body(*args, **kwargs)
-    request._pgdurable_attempt, call = attempt, attempt.call
-    if isinstance(call, TaskCall) and call.failure:
-        args = errbacks.arguments(task, call.failure, args, kwargs)
-    step = CURRENT_STEP.set(attempt.step)
+    wiring = Wiring(attempt, request)
+    request._pgdurable_attempt, request._pgdurable_wiring = attempt, wiring
+    step, ignores_result = CURRENT_STEP.set(attempt.step), request.ignore_result
+    tracing.label(attempt.call.run, attempt.call.node)
     try:
         attempt.begin()
-        with tracing.span(task.name, call.trace, run=call.run, node=call.node, attempt=attempt.work.attempt):
+        if isinstance(call := attempt.call, TaskCall):
+            args, kwargs = arguments.unpacked(call, (args, kwargs))
+            args = errbacks.prepare(task, call, args, kwargs)
+        span = tracing.span(task.name, call.trace, run=call.run, node=call.node, attempt=attempt.work.attempt)
+        with span, wiring.shown():
             result = body(*args, **kwargs)
             if isinstance(result, Retry):  # self.retry(throw=False)
                 raise result
             if not attempt.verdict:
-                attempt.succeed(result)
+                wiring.succeed(result)
     except Exception as error:
         _fail(task, attempt, error)
         raise
@@ -85,7 +93,9 @@ def _run(runtime: Runtime, task: Any, body: Callable[..., Any], args: Any, kwarg
         CURRENT_STEP.reset(step)
         attempt.close()
     if attempt.verdict and attempt.verdict.kind == "release":
-        raise Ignore
+        request.chord = None  # Its hooks hear how it ended, but its chord must not.
+    elif ignores_result and not request.ignore_result:
+        task.backend.store_result(request.id, result, states.SUCCESS, request=request)
     return result
 
 
@@ -102,56 +112,113 @@ def _claim(runtime: Runtime, task: Any) -> Attempt | None:
         logger.warning("Task %s could not be claimed, and will be sent again: %s", request.id, error)
     except Obsolete:
         pass
-    raise Ignore
+    raise _ignored(runtime, task)
+
+
+def _ignored(runtime: Runtime, task: Any) -> Ignore:
+    if routes.sends_itself(task) and (ticket := Ticket.of(task.request)):
+        locks.release_if_dropped(runtime, task, ticket)
+    return Ignore()
 
 
 def _fail(task: Any, attempt: Attempt, error: Exception) -> None:
     """Record the verdict, and raise what Celery should see if that is not the error itself."""
-    if attempt.verdict:  # It has replaced itself, and its links will report this.
+    runtime, work, again = attempt.runtime, attempt.work, getattr(error, "sig", None)
+    if attempt.verdict:  # It has been handed over, and only an `Ignore` says that its replacement was sent.
+        if not isinstance(error, Ignore):
+            reports.record(runtime, work.task_id, work.attempt, error)
+        return
+    if isinstance(error, Retry) and _is_errback(attempt):
+        attempt.succeed(None)
         return
     if isinstance(error, Abandoned):
         logger.info("Run %s node %s: %s", attempt.call.run, attempt.call.node, error)
-    verdict, again = attempt.judge(error), getattr(error, "sig", None)
+    verdict = attempt.judge(error)
+    if verdict.kind == "retry" and not verdict.is_followed and routes.sends_itself(task):
+        verdict, again = _by_countdown(task, attempt, verdict)
     if verdict.kind == "retry" and verdict.is_followed:
         verdict = replace(verdict, changes={**(verdict.changes or {}), "queue": _queue_of(task, again)})
     verdict = attempt.settle(verdict)
     if verdict.kind == "release":
-        raise Ignore from None
+        raise _ignored(runtime, task) from None
     if verdict.kind == "retry" and verdict.is_followed:
-        attempt.runtime.flush_events()  # Or Flower would take them for those of the retry.
-        with messages.best_effort(attempt.call.run):
-            type(again).apply_async(again)  # type: ignore[union-attr]
-    elif verdict.kind == "retry" and not isinstance(error, Retry):
+        _send_again(task, attempt, again)
+    if verdict.kind == "retry" and not isinstance(error, Retry):
         raise Retry(exc=error, when=verdict.delay) from error  # type: ignore[arg-type]
 
 
-def _replace(runtime: Runtime, task: Any, replace_with: Callable[[Any], Any], signature: Any) -> Any:
-    """The replacement is no node's message, so it leaves the chord and reports by links."""
-    request = task.request
-    if attempt := attempt_of(request):
-        handed_over = Verdict("hand_over", delay=runtime.settings.opaque_deadline)
-        while not attempt.verdict:  # It waits out an outage, since the replacement must not report first.
-            with contextlib.suppress(*TRANSIENT):
-                if not write_status(functools.partial(attempt.record, handed_over)):
-                    raise Abandoned("the node is no longer this attempt's")
-                attempt.verdict = handed_over
-        request.chord = request.group = request.group_index = None
-        request.callbacks, request.errbacks = ([link] for link in messages.links(runtime, attempt.work))
-    return replace_with(signature)
+def _by_countdown(task: Any, attempt: Attempt, verdict: Verdict) -> tuple[Verdict, Any]:
+    """A task that holds a lock always has a message on its way, so that it hears of a cancel."""
+    counts = verdict.changes or {}
+    again = task.signature_from_request(countdown=verdict.delay, retries=counts["retries"])
+    again.options["headers"][HEADER]["attempt"] = counts["attempt"]
+    return replace(verdict, is_followed=True), again
 
 
-def _signature_for_retry(task: Any, make: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def _send_again(task: Any, attempt: Attempt, again: Any) -> None:
+    attempt.runtime.flush_events()  # Or Flower would take them for those of the retry.
+    with (
+        messages.best_effort(attempt.call.run),
+        messages.producer_for(attempt.runtime, attempt.call) as producer,
+    ):
+        if routes.sends_itself(task):
+            locks.send(task, again.args, again.kwargs, again.options | {"producer": producer}, is_again=True)
+        else:
+            type(again).apply_async(again, producer=producer)
+
+
+def _is_errback(attempt: Attempt) -> bool:
+    """Its retries go on as plain Celery messages, so that the run's failure is known at once."""
+    return isinstance(attempt.call, TaskCall) and attempt.call.failure is not None
+
+
+def _signature_for_retry(
+    task: Any, make: Callable[..., Any], request: Any = None, *args: Any, **options: Any
+) -> Any:
     """A task's own retry is held back until it has been recorded, so that its message is never early."""
-    signature, attempt = make(*args, **options), attempt_of(task.request)
-    if attempt:
-        # Celery copies `request.headers`, which may not show the ticket.
-        ticket = Ticket.for_work(attempt.work, _queue_of(task, signature))
-        headers = {**(signature.options.get("headers") or {}), HEADER: ticket.to_header()}
-        signature.set(headers=headers, kwargsrepr=messages.searchable(attempt.call, signature.kwargs))
-        signature.apply_async = lambda: None
+    attempt = attempt_of(task.request)
+    if not attempt or request not in {None, task.request}:
+        return make(request, *args, **options)
+    signature = make(task.request._pgdurable_wiring.real_request(), *args, **options)
+    if _is_errback(attempt):
+        return signature.set(task_id=str(uuid.uuid4()), chord=None, group_id=None)
+    # Celery copies `request.headers`, which may not show the ticket.
+    ticket = Ticket.for_work(attempt.work, _queue_of(task, signature))
+    headers = signature.options.get("headers") or {}
+    signature.set(
+        headers=headers | {HEADER: ticket.to_header()},
+        kwargsrepr=messages.searchable(attempt.call, signature.kwargs),
+    )
+    signature.apply_async = lambda: None
     return signature
 
 
 def _queue_of(task: Any, retry: Any) -> str:
     queue = retry.options.get("queue") or Ticket.queue_of(task.request) or task.app.conf.task_default_queue
     return str(getattr(queue, "name", queue))
+
+
+def _replace(task: Any, replace_with: Callable[[Any], Any], sig: Any) -> Any:
+    return rewiring.replace(getattr(task.request, "_pgdurable_wiring", None), task, replace_with, sig)
+
+
+def _add_to_chord(task: Any, add: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    if wiring := getattr(task.request, "_pgdurable_wiring", None):
+        wiring.add_to_chord()
+    return add(*args, **options)
+
+
+def _update_state(task: Any, update: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """The backend then gets its end too, or it would show this state for ever."""
+    if attempt_of(task.request):
+        task.request.ignore_result = task.ignore_result
+    return update(*args, **options)
+
+
+#: The task's methods that mean something else for a node.
+_AROUND: dict[str, Callable[..., Any]] = {
+    "signature_from_request": _signature_for_retry,
+    "replace": _replace,
+    "add_to_chord": _add_to_chord,
+    "update_state": _update_state,
+}

@@ -6,9 +6,10 @@ Every message has a due row behind it, so one that cannot be sent, or is lost, c
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import redis
@@ -20,11 +21,11 @@ from pgdurable_celery import internals
 from pgdurable_celery.activities.failures import Abandoned
 from pgdurable_celery.engine.calls import AnyCall, TaskCall
 from pgdurable_celery.store.work import Verdict, Work
-from pgdurable_celery.worker import runtime as names
+from pgdurable_celery.worker import arguments, locks, names
 from pgdurable_celery.worker.attempts import Attempt
+from pgdurable_celery.worker.headers import Headers
 from pgdurable_celery.worker.routes import Route
 from pgdurable_celery.worker.runtime import Runtime
-from pgdurable_celery.worker.tickets import HEADER, Ticket
 from pgdurable_celery.worker.verdicts import Final
 
 logger = logging.getLogger(__name__)
@@ -45,7 +46,11 @@ def best_effort(run_id: str) -> Iterator[None]:
 
 
 def cannot_send(error: Exception) -> Final:
-    return Final(type(error).__name__, f"the task cannot be sent: {error}")
+    return (
+        error
+        if isinstance(error, Final)
+        else Final(type(error).__name__, f"the task cannot be sent: {error}")
+    )
 
 
 def send(attempt: Attempt, route: Route) -> None:
@@ -73,36 +78,66 @@ def send(attempt: Attempt, route: Route) -> None:
 
 
 def _publish(runtime: Runtime, work: Work, route: Route) -> None:
-    options: dict[str, Any] = {
-        **route.options,
-        "task_id": str(work.task_id),
-        "headers": headers_of(work, route),
+    options: dict[str, Any] = (
+        route.options
+        | options_of(runtime, work, route)
+        | {"task_id": str(work.task_id), "add_to_parent": False}
+    )
+    options["headers"] = Headers.of(runtime.app).given(work, route.queue)
+    if not route.is_served:
+        del options["ignore_result"]
+        options["link"], options["link_error"] = links(runtime, work)
+    elif runtime.has_chords:
+        body = _signature(runtime, names.COORDINATOR, immutable=True, run=work.call.run)
+        # A node that fails raises, and then the body does not run.
+        body["options"] |= {
+            "task_id": str(uuid.uuid4()),
+            "link_error": [body | {"options": dict(body["options"])}],
+        }
+        options |= internals.open_chord(runtime.app, body)
+    with producer_for(runtime, work.call) as options["producer"]:
+        if not (arguments.are_whole(work.call) and route.task):
+            runtime.app.send_task(route.name, route.args, route.kwargs, **route.routed | options)
+        elif route.sends_itself:
+            is_again = work.attempt > 1 or bool(work.retries or work.sends)
+            locks.send(route.task, tuple(route.args), route.kwargs, options, is_again=is_again)
+        else:
+            route.task.apply_async(tuple(route.args), route.kwargs, **options)
+
+
+def options_of(runtime: Runtime, work: Work, route: Route) -> dict[str, Any]:
+    """Those that a node's task has whichever way it goes."""
+    root_id = (
+        f"{work.call.run}-0000-8000-8000-000000000000"  # The tasks of a run share one, as a canvas's do.
+    )
+    return {
         "retries": work.retries,
         "kwargsrepr": searchable(work.call, route.kwargs),
-        "add_to_parent": False,
+        "ignore_result": not route.keeps_result,
+        "root_id": root_id,
+        "parent_id": root_id,
     }
-    if not route.is_served:
-        options["link"], options["link_error"] = links(runtime, work)
-    else:
-        options["ignore_result"] = runtime.can_ignore_results
-        if runtime.has_chords:
-            body = _signature(runtime, names.COORDINATOR, immutable=True, run=work.call.run)
-            body.link_error(body.clone())  # A node that fails raises, and then the body does not run.
-            body.set(task_id=str(uuid.uuid4()))
-            options |= internals.open_chord(runtime.app, options["task_id"], body)
-    if has_whole_arguments(work.call) and route.task:
-        route.task.apply_async(tuple(route.args), route.kwargs, **options)
-    else:
-        runtime.app.send_task(route.name, route.args, route.kwargs, **route.routed | options)
 
 
-def has_whole_arguments(call: AnyCall) -> bool:
-    """An error callback's are not complete until it runs, so they cannot be checked."""
-    return not (isinstance(call, TaskCall) and call.failure)
+class _Producer:
+    """One that has the last word on a message's headers, after the app's own handlers."""
+
+    def __init__(self, producer: Any, amend: Callable[[dict[str, Any]], None]) -> None:
+        self._producer, self._amend = producer, amend
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._producer, name)
+
+    def publish(self, body: object, **options: Any) -> Any:
+        if "task" in (options.get("headers") or ()):  # Else it is an event.
+            self._amend(options["headers"])
+        return self._producer.publish(body, **options)
 
 
-def headers_of(work: Work, route: Route) -> dict[str, Any]:
-    return {**route.options.get("headers", {}), HEADER: Ticket.for_work(work, route.queue).to_header()}
+@contextlib.contextmanager
+def producer_for(runtime: Runtime, call: AnyCall) -> Iterator[_Producer]:
+    with runtime.app.producer_or_acquire() as producer:
+        yield _Producer(producer, functools.partial(Headers.of(runtime.app).restore, call=call))
 
 
 def searchable(call: AnyCall, kwargs: dict[str, Any]) -> str:
@@ -112,12 +147,15 @@ def searchable(call: AnyCall, kwargs: dict[str, Any]) -> str:
     return saferepr({"pgdurable_run" if "run" in kwargs else "run": call.run} | kwargs, 1024)
 
 
-def links(runtime: Runtime, work: Work) -> tuple[Signature[Any], Signature[Any]]:
+def links(runtime: Runtime, work: Work, **more: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """They name their queue, since the worker that sends them routes by its own settings."""
     kwargs: dict[str, Any] = {"run": work.call.run, "work": str(work.task_id), "attempt": work.attempt}
-    return _signature(runtime, names.REPORT, **kwargs), _signature(runtime, names.REPORT_FAILURE, **kwargs)
+    return _signature(runtime, names.REPORT, **kwargs, **more), _signature(
+        runtime, names.REPORT_FAILURE, **kwargs
+    )
 
 
-def _signature(runtime: Runtime, name: str, *, immutable: bool = False, **kwargs: Any) -> Signature[Any]:
+def _signature(runtime: Runtime, name: str, *, immutable: bool = False, **kwargs: Any) -> dict[str, Any]:
+    """A plain dict, since yaml takes no other."""
     options = {"queue": runtime.queue, "ignore_result": True}
-    return Signature(name, (), kwargs, options, immutable=immutable, app=runtime.app)
+    return dict(Signature(name, (), kwargs, options, immutable=immutable))

@@ -20,7 +20,8 @@ from pgdurable_celery import internals
 from pgdurable_celery.store.advancing import POLL
 from pgdurable_celery.store.connections import Session
 from pgdurable_celery.worker import messages
-from pgdurable_celery.worker.runtime import COORDINATOR, MARKER, Profile, Runtime
+from pgdurable_celery.worker.names import COORDINATOR, MARKER
+from pgdurable_celery.worker.runtime import Profile, Runtime
 from pgdurable_celery.worker.service import Service
 from pgdurable_celery.worker.tickets import is_work_id
 

@@ -13,13 +13,21 @@ from pgdurable_celery.worker.runtime import Runtime
 
 
 def record(
-    runtime: Runtime, task_id: UUID, number: int | None, ended: object, *, is_followed: bool = False
+    runtime: Runtime,
+    task_id: UUID,
+    number: int | None,
+    ended: object,
+    *,
+    is_followed: bool = False,
+    **marks: object,
 ) -> Attempt | None:
     """`ended` is the task's result, or its error. Returns the attempt, unless that was over already."""
     if attempt := Attempt.seize(runtime, task_id, number):
         attempt.is_followed = is_followed
         try:
-            attempt.end(ended) if isinstance(ended, BaseException | NodeError) else attempt.succeed(ended)
+            attempt.end(ended) if isinstance(ended, BaseException | NodeError) else attempt.succeed(
+                ended, **marks
+            )
         except BadValue as error:
             attempt.end(error)
         finally:

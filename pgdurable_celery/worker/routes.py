@@ -12,13 +12,10 @@ from msgspec import Struct
 from pgdurable_celery import internals
 from pgdurable_celery.engine.calls import AnyCall, TaskCall
 from pgdurable_celery.errors import BadValue
-from pgdurable_celery.graph.values import depth_of
 from pgdurable_celery.store.advancing import Filing
+from pgdurable_celery.worker import arguments
 from pgdurable_celery.worker.runtime import TRANSIENT, Profile, Runtime
 from pgdurable_celery.worker.tickets import new_work_id, task_of
-
-#: A worker pickles arguments for its pool, and exits if they are nested about 470 deep.
-_MAX_DEPTH = 400
 
 # A header of one of these names would replace Celery's own, the task's name among them.
 _RESERVED_HEADERS = frozenset(
@@ -26,7 +23,6 @@ _RESERVED_HEADERS = frozenset(
      "parent_id", "callbacks", "errbacks", "chain", "chord", "args", "kwargs", "headers", "called_directly", "is_eager"}
 )  # fmt: skip
 _TASK: Any = celery.Task
-_STANDARD = (_TASK.Request, _TASK.Strategy, _TASK.apply_async)
 
 
 class Way(enum.Enum):
@@ -51,6 +47,19 @@ class Route(Struct):
     #: None if it is not registered here.
     task: Any
     is_users: bool
+    serializer: str
+
+    @property
+    def sends_itself(self) -> bool:
+        """Its task has an `apply_async` of its own, which may take a lock that the task's hooks release."""
+        return self.task is not None and sends_itself(self.task)
+
+    @property
+    def keeps_result(self) -> bool:
+        """The database has the result, so the backend gets a copy only if the task's state is watched there."""
+        task = self.task
+        is_watched = self.is_users and task is not None and (task.track_started or not _may_run_ahead(task))
+        return is_watched and not task.ignore_result and task.backend.persistent
 
     def time_limits(self, profile: Profile) -> tuple[float, float]:
         """Soft and hard, or 0 for none. A worker's own are not for SQL and HTTP nodes."""
@@ -59,16 +68,21 @@ class Route(Struct):
         return given.get("soft_time_limit") or soft, given.get("time_limit") or hard
 
 
+def sends_itself(task: Any) -> bool:
+    return type(task).apply_async is not _TASK.apply_async  # Read now, since a tracing agent replaces that.
+
+
+def _may_run_ahead(task: Any) -> bool:
+    return bool(getattr(task, "run_ahead", True))
+
+
 def route_of(runtime: Runtime, call: AnyCall) -> Route:
     """Raises whatever a router does."""
     name, options = task_of(call), dict(call.options)
     if reserved := _RESERVED_HEADERS & options.get("headers", {}).keys():
         raise BadValue(f"the header {min(reserved)!r} is Celery's own, and cannot be set")
     if is_users := isinstance(call, TaskCall):
-        args, kwargs = call.arguments.to_python()
-        if depth_of([args, kwargs]) > _MAX_DEPTH:
-            raise BadValue(f"its arguments are nested over {_MAX_DEPTH} deep; pass them as text")
-        args = [call.failure.task_id, *args] if call.failure else args
+        args, kwargs = arguments.of(call)
     else:
         args, kwargs = [], {"run": call.run, "node": call.node}
         options.setdefault("queue", runtime.queue)
@@ -80,9 +94,13 @@ def route_of(runtime: Runtime, call: AnyCall) -> Route:
     queue = routed["queue"]
     goes_elsewhere = routed.get("routing_key") not in {None, queue.routing_key} and "exchange" in routed
     is_served = not is_users or (not goes_elsewhere and runtime.is_served(name, queue.name))
-    return Route(
-        name, args, kwargs, options, routed, queue.name, is_served, runtime.app.tasks.get(name), is_users
+    if is_served and isinstance(call, TaskCall):
+        args, kwargs = arguments.packed(call, [args, kwargs])
+    task, serializer = (
+        runtime.app.tasks.get(name),
+        routed.get("serializer") or runtime.app.conf.task_serializer,
     )
+    return Route(name, args, kwargs, options, routed, queue.name, is_served, task, is_users, serializer)
 
 
 def way_of(route: Route, profile: Profile, run_ahead: float) -> Way:
@@ -97,7 +115,10 @@ def way_of(route: Route, profile: Profile, run_ahead: float) -> Way:
         or route.name in profile.rate_limited
     ):
         return Way.CHORD
-    is_standard = (task.Request, task.Strategy, type(task).apply_async) == _STANDARD or not route.is_users
+    is_standard = (task.Request, task.Strategy) == (_TASK.Request, _TASK.Strategy) and not route.sends_itself
+    # The main process revokes by stamps, and it sees only messages.
+    wants_message = not _may_run_ahead(task) or "stamps" in route.options.get("headers", ())
+    is_standard = (is_standard or not route.is_users) and not wants_message
     needs_clock = any(map(route.routed.get, ("expires", "countdown", "eta")))
     is_untimed = any(route.time_limits(profile)) and not profile.times_slots
     return Way.HERE if is_standard and not (needs_clock or is_untimed) else Way.CHORD

@@ -7,7 +7,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from uuid import UUID
 
 import psycopg
@@ -15,6 +15,7 @@ from celery import Celery
 from celery.backends.base import DisabledBackend
 from celery.backends.redis import RedisBackend
 from celery.backends.rpc import RPCBackend
+from kombu import serialization
 from msgspec import Struct
 
 from pgdurable_celery import engine
@@ -23,20 +24,13 @@ from pgdurable_celery.internals import ChildLimits
 from pgdurable_celery.settings import Settings
 from pgdurable_celery.store.connections import Database
 from pgdurable_celery.store.work import Slot
+from pgdurable_celery.worker.board import Board
 from pgdurable_celery.worker.events import Announcer
-from pgdurable_celery.worker.time_limits import Board
 from pgdurable_celery.worker.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-SQL_TASK = "pgdurable.sql"
-HTTP_TASK = "pgdurable.http"
-COORDINATOR = "pgdurable.coordinator"
-REPORT = "pgdurable.report"
-REPORT_FAILURE = "pgdurable.report_failure"
-MARKER = "pgdurable.marker"
 
 #: How a worker's id reaches its pool children, whether they are forked or spawned.
 WORKER_ID = "_PGDURABLE_WORKER_ID"
@@ -142,6 +136,11 @@ class Runtime:
         connection: Any = self.app.connection_for_write()
         return 1 if connection.transport.driver_type == "redis" else -1
 
+    @property
+    def unset_priority(self) -> int | None:
+        """What a message that was sent with none arrives with."""
+        return 0 if self._direction > 0 else None
+
     def wait_for_outcomes(self) -> None:
         """Until those that this process has kept are written."""
         if watchdog := self._watchdogs.get(os.getpid()):
@@ -149,12 +148,21 @@ class Runtime:
 
     @functools.cached_property
     def has_chords(self) -> bool:
-        return supports_chords(self.app)
+        """Other backends would poll for a chord's end, or leave its counter behind if the node is abandoned."""
+        return isinstance(self.app.backend, RedisBackend)
 
     @functools.cached_property
-    def can_ignore_results(self) -> bool:
-        """Results are in PostgreSQL, but other backends need their own copy to count a chord."""
-        return isinstance(self.app.backend, RedisBackend) or not self.has_chords
+    def keeps_types(self) -> bool:
+        """Whether a result may go to a serializer that carries more than JSON does."""
+        return self._accepted != {"application/json"}
+
+    def accepts(self, serializer: str) -> bool:
+        """An unknown one passes, to fail with kombu's own error."""
+        return cast(Any, serialization).registry.name_to_type.get(serializer) in {None, *self._accepted}
+
+    @functools.cached_property
+    def _accepted(self) -> set[str]:
+        return set(serialization.prepare_accept_content(self.app.conf.accept_content) or ())
 
     def profile(self) -> Profile:
         return self._ask_fleet("_worker_profile", self.worker_id, into=_MAYBE_PROFILE) or Profile()

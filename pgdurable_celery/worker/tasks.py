@@ -9,15 +9,43 @@ from uuid import UUID
 
 import celery
 
+from pgdurable_celery import context
 from pgdurable_celery.activities import sql
 from pgdurable_celery.engine.calls import HttpCall, SqlCall
 from pgdurable_celery.errors import DurableError
 from pgdurable_celery.store import released
-from pgdurable_celery.worker import guard, reports
-from pgdurable_celery.worker import runtime as names
+from pgdurable_celery.worker import guard, names, reports
 from pgdurable_celery.worker.attempts import Attempt
 from pgdurable_celery.worker.coordinator import Coordinator, advance
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime
+
+#: Whatever is left unset is inherited from the app. Recovery is PostgreSQL's job, not the broker's.
+_FIXED = {
+    "ignore_result": True,
+    "store_errors_even_if_ignored": False,
+    "acks_late": False,
+    "reject_on_worker_lost": False,
+    "retry_on_worker_lost": False,
+    "rate_limit": 0,
+    "track_started": False,
+    "trail": False,
+}
+
+
+class _EngineTask(celery.Task):  # type: ignore[type-arg]
+    @classmethod
+    def annotate(cls) -> None:
+        """An annotation for every task is meant for the app's own. One that names this task holds."""
+        kept = {
+            name: getattr(cls, name)
+            for name in (*_FIXED, "time_limit", "soft_time_limit", "expires", "max_retries")
+        }
+        super().annotate()
+        app: Any = cls.app
+        by_name = (getattr(each, "annotate", lambda _: None)(cls) for each in app.annotations)
+        named: dict[str, Any] = next(filter(None, by_name), {})
+        for name, option in kept.items():
+            setattr(cls, name, named.get(name, option))
 
 
 def register(runtime: Runtime, *, lazy: bool = True) -> None:
@@ -25,21 +53,8 @@ def register(runtime: Runtime, *, lazy: bool = True) -> None:
     runtime.advance = functools.partial(advance, runtime)
 
     def engine_task(name: str, **options: object) -> Callable[[Callable[..., Any]], Any]:
-        # Whatever is left unset is inherited from the app. Recovery is PostgreSQL's job, not the broker's.
         decorator: Callable[[Callable[..., Any]], Any] = app.task(
-            name=name,
-            shared=False,
-            lazy=lazy,
-            base=celery.Task,
-            ignore_result=True,
-            store_errors_even_if_ignored=False,
-            acks_late=False,
-            reject_on_worker_lost=False,
-            retry_on_worker_lost=False,
-            rate_limit=0,
-            track_started=False,
-            trail=False,
-            **options,
+            name=name, shared=False, lazy=lazy, base=_EngineTask, **_FIXED, **options
         )
         return decorator
 
@@ -71,15 +86,31 @@ def register(runtime: Runtime, *, lazy: bool = True) -> None:
     patient = {"autoretry_for": TRANSIENT, "max_retries": None, "default_retry_delay": 2}
 
     @engine_task(names.REPORT, **patient)
-    def report(result: object, *, run: str, work: str, attempt: int) -> None:
-        reports.record(runtime, UUID(work), attempt, result, is_followed=True)
+    def report(result: object, *, run: str, work: str, attempt: int, **marks: object) -> None:
+        reports.record(runtime, UUID(work), attempt, result, is_followed=True, **marks)
         coordinator(run=run)
 
-    # With one positional argument, Celery sends an errback as a message instead of calling it in place.
     @engine_task(names.REPORT_FAILURE, **patient)
-    def report_failure(task_id: str, *, run: str, work: str, attempt: int) -> None:
-        reports.record(runtime, UUID(work), attempt, reports.failure_of(runtime, task_id), is_followed=True)
-        coordinator(run=run)
+    def report_failure(
+        failed: Any, error: Any = None, _: Any = None, *, run: str, work: str, attempt: int
+    ) -> None:
+        """A worker that knows this task calls it in place, with the error. Any other sends the failed task's id."""
+        if isinstance(failed, str):
+            reports.record(
+                runtime, UUID(work), attempt, reports.failure_of(runtime, failed), is_followed=True
+            )
+            coordinator(run=run)
+            return
+        try:
+            reports.record(runtime, UUID(work), attempt, error)
+        except TRANSIENT:
+            report_failure.apply_async(
+                [failed.id], {"run": run, "work": work, "attempt": attempt}, queue=runtime.queue
+            )
+
+    @engine_task(context.START)
+    def start() -> None:
+        """Never sent. Publish handlers look their task up by its name: see `context`."""
 
     @engine_task(names.MARKER, send_events=False)
     def marker(*, queue: str, sent_at: float, priority: int = 0) -> None:

@@ -13,9 +13,12 @@ from msgspec import Struct
 
 from pgdurable_celery.engine.calls import AnyCall, SqlCall, TaskCall
 from pgdurable_celery.store.work import Work
-from pgdurable_celery.worker.runtime import HTTP_TASK, SQL_TASK, Runtime
+from pgdurable_celery.worker.names import HTTP_TASK, SQL_TASK
+from pgdurable_celery.worker.runtime import Runtime
 
 HEADER = "pgdurable"
+#: On the tasks that have replaced a node's: its ticket.
+REPLACES = "pgdurable_replaces"
 
 _WORK = """
 SELECT json_build_object(
@@ -33,12 +36,12 @@ class Ticket(Struct, frozen=True):
     attempt: int
     queue: str
     idempotency_key: str
+    item: tuple[int, ...] = ()
 
     @classmethod
     def for_work(cls, work: Work, queue: str) -> Ticket:
-        return cls(
-            work.task_id, work.call.run, work.call.node, work.attempt, queue, work.call.idempotency_key
-        )
+        call = work.call
+        return cls(work.task_id, call.run, call.node, work.attempt, queue, call.idempotency_key, call.item)
 
     @classmethod
     def queue_of(cls, request: Any) -> str | None:
@@ -47,7 +50,7 @@ class Ticket(Struct, frozen=True):
         )
 
     def to_header(self) -> dict[str, Any]:
-        header: dict[str, Any] = msgspec.to_builtins(self)
+        header: dict[str, Any] = msgspec.to_builtins(self) | {"item": list(self.item)}
         return header
 
     @classmethod
@@ -60,6 +63,13 @@ class Ticket(Struct, frozen=True):
                     # A task may pass its headers on to tasks of its own, which are no nodes.
                     return ticket if str(ticket.id) == request.id else None
         return None
+
+    @classmethod
+    def replaced_by(cls, request: Any) -> Ticket | None:
+        header = request.replaced_task_nesting and (
+            request.get(REPLACES) or (request.headers or {}).get(REPLACES)
+        )
+        return msgspec.convert(header, cls) if header else None
 
 
 class Obsolete(Exception):

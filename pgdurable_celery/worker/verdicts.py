@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from celery.exceptions import Ignore, Reject, Retry
+from celery.result import AsyncResult, GroupResult
 from msgspec.structs import replace
 
 from pgdurable_celery.activities.failures import Abandoned, describe
@@ -17,6 +18,7 @@ from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.values import Value, ascii_text, storable_text
 from pgdurable_celery.settings import Settings
 from pgdurable_celery.store.work import Verdict, Work
+from pgdurable_celery.worker import errbacks
 
 
 class Final(Exception):
@@ -26,9 +28,11 @@ class Final(Exception):
         self.error = NodeError(kind, storable_text(message))
 
 
-def value_of(work: Work, result: object, settings: Settings) -> Value:
+def value_of(work: Work, result: object, settings: Settings, *, exact: bool = False) -> Value:
     """Raises `BadValue` if a result cannot be stored."""
-    value = result if isinstance(result, Value) else Value.from_python(result, "the result")
+    if isinstance(result, AsyncResult | GroupResult):  # As a result backend keeps one.
+        result = result.as_tuple()
+    value = result if isinstance(result, Value) else Value.from_python(result, "the result", exact=exact)
     if isinstance(work.call, TaskCall) and codec.size(value) > settings.max_result_bytes:
         raise BadValue(
             f"the result is over max_result_bytes ({settings.max_result_bytes}); store it, and return its id"
@@ -66,6 +70,13 @@ def judge(
         if isinstance(ended, Final)
         else describe(ended, work.call)
     )
+    if (
+        isinstance(work.call, TaskCall)
+        and work.call.canvas
+        and isinstance(ended, Exception)
+        and not isinstance(ended, Final)
+    ):
+        error = replace(error, exception=errbacks.preserve(ended))
     error, policy = replace(error, attempts=work.attempt, task_id=str(work.task_id)), work.call.retry
     has_own_retries |= isinstance(work.call, TaskCall) and work.call.retries_itself
     may_retry = not isinstance(ended, BadValue | Final) and (policy.is_explicit or not has_own_retries)
@@ -84,7 +95,11 @@ def _own_retry(work: Work, call: TaskCall, retry: Any) -> Verdict:
     changes: dict[str, Any] = {"attempt": work.attempt, "retries": work.retries + 1}
     if again is not None and not call.failure:
         with contextlib.suppress(BadValue):
-            call = replace(call, arguments=Value.from_python([again.args, again.kwargs]), is_abridged=False)
+            call = replace(
+                call,
+                arguments=Value.from_python([list(again.args), again.kwargs], exact=True),
+                is_abridged=False,
+            )
     return Verdict(
         "retry",
         error=replace(describe(retry.exc or retry, call), attempts=work.attempt),

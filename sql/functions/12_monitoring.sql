@@ -16,7 +16,7 @@ RETURN (
 );
 
 CREATE OR REPLACE FUNCTION df._public_error(p_error json) RETURNS jsonb LANGUAGE sql IMMUTABLE STRICT
-RETURN '{"node": null, "attempts": 0, "sqlstate": null}' || (p_error::jsonb - '{bases,is_fatal}'::text[]);
+RETURN '{"node": null, "attempts": 0, "sqlstate": null}' || (p_error::jsonb - '{bases,is_fatal,exception,is_spent}'::text[]);
 
 CREATE OR REPLACE FUNCTION df.error(instance_id text) RETURNS jsonb LANGUAGE sql STRICT
 RETURN (SELECT df._public_error(r.error) FROM df._runs r WHERE r.id = instance_id);

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from celery import Celery, states
@@ -78,9 +79,7 @@ def test_the_tracer():
 
 
 def test_a_chord_of_one_header(probed):
-    options = internals.open_chord(
-        probed.app, "header", probed.app.signature("mark", ["body"], immutable=True)
-    )
+    options = internals.open_chord(probed.app, probed.app.signature("mark", ["body"], immutable=True))
     probed.app.send_task("add", [1, 2], task_id="header", **options)
     until(lambda: probed.marks("body"))
 
@@ -118,6 +117,28 @@ def test_a_child_and_its_limits(probed):
     assert probed.child("os.getpid()") != pid
 
 
-def test_announcing_a_time_limit(probed):
-    probed.main("internals.announce_time_limit(consumer, 'add', 'late', [1, 2], {}, 3)")
+def test_a_request_for_a_task_that_the_pool_was_not_given(probed):
+    task = {"id": "late", "task": "add", "args": [1, 2], "kwargs": {}, "delivery_info": {"priority": 3}}
+    probed.main(f"internals.known_requests().update(late=internals.request_of(consumer, {task}, 7, 1.5))")
+    _, info = probed.app.control.inspect(limit=1, timeout=PATIENCE).query_task("late")["w0@test"]["late"]
+    assert (info["args"], info["worker_pid"], info["time_start"], info["delivery_info"]["priority"]) == (
+        [1, 2],
+        7,
+        1.5,
+        3,
+    )
+    probed.main("internals.known_requests()['late'].on_timeout(False, 3)")
     assert "Hard time limit (3s) exceeded for add[late]" in probed.log()
+
+
+def test_another_current_app_and_a_watched_backend():
+    class Watched(internals.WatchedBackend):
+        fail_from_current_stack = Mock()
+        errbacks_called = Mock()
+
+    app, before, error = Celery(set_as_current=False), internals.the_current_app(), ValueError()
+    with internals.as_current_app(app):
+        assert internals.the_current_app() is app
+        Watched(app).chord_error_from_stack(app.signature("body", link_error=["errback"]), error)
+    request, given = Watched.errbacks_called.call_args.args
+    assert (internals.the_current_app(), request.errbacks, given) == (before, ["errback"], error)

@@ -1,9 +1,10 @@
-"""RabbitMQ as the broker, and PgBouncer between the workers and PostgreSQL."""
+"""Other brokers and result backends, and PgBouncer between the workers and PostgreSQL."""
 
 import contextlib
 import json
 import shutil
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
@@ -16,9 +17,31 @@ VHOSTS = [f"v{number}" for number in range(100)]
 class Route(NamedTuple):
     brokers: object = None
     pooler_port: int | None = None
+    is_quorum: bool = False
+    #: Its URL, and that of the Redis that it watches.
+    sentinel: tuple[str, str] | None = None
+    backend: str | None = None
 
-    def broker_url(self, redis_url):
-        return next(self.brokers) if self.brokers else redis_url
+    def celery(self, redis_url, prefix, folder):
+        """The settings that lead there."""
+        settings = {
+            "broker_url": redis_url,
+            "result_backend": redis_url,
+            **servers.key_prefix_settings(prefix),
+        }
+        if self.brokers:
+            settings["broker_url"] = next(self.brokers)
+        if self.is_quorum:
+            settings |= {"task_default_queue_type": "quorum", "task_create_missing_queue_type": "quorum"}
+            settings["broker_transport_options"]["confirm_publish"] = True
+        if self.sentinel and self.sentinel[1] == redis_url:
+            settings["broker_url"] = settings["result_backend"] = self.sentinel[0]
+            for role in ("broker", "result_backend"):
+                settings[f"{role}_transport_options"]["master_name"] = "main"
+        if self.backend:
+            backends = {"db": f"db+sqlite:///{folder}/results", "django-db": "django-db", "none": None}
+            settings["result_backend"] = backends[self.backend]
+        return settings
 
     def database_url(self, url):
         return make_conninfo(url, host="127.0.0.1", port=self.pooler_port) if self.pooler_port else url
@@ -44,6 +67,19 @@ def pgbouncer(url):
             [program, "ini"], folder / "log", is_ready=lambda: is_listening(port), cwd=folder, **owner
         ):
             yield port
+
+
+@contextlib.contextmanager
+def sentinel(redis_url):
+    watched, port = urlsplit(redis_url), free_port()
+    with servers.scratch_folder() as folder:
+        (config := folder / "sentinel.conf").write_text(
+            f"bind 127.0.0.1\nport {port}\nsentinel monitor main 127.0.0.1 {watched.port} 1\n"
+            f"sentinel auth-pass main {watched.password}\n"
+        )
+        command = [binaries.redis(), config, "--sentinel"]
+        with Process(command, folder / "log", is_ready=lambda: is_listening(port), cwd=folder):
+            yield f"sentinel://:{watched.password}@127.0.0.1:{port}/0", redis_url
 
 
 @contextlib.contextmanager

@@ -123,10 +123,8 @@ class Fleet(Site):
         self.folder = held.enter_context(servers.scratch_folder())
         self.prefix = f"pgdurable-test-{secrets.token_hex(4)}:"
         self.celery = {
-            "broker_url": route.broker_url(redis_url),
-            "result_backend": redis_url,
+            **route.celery(redis_url, self.prefix, self.folder),
             "task_routes": {"foreign.*": {"queue": "foreign"}},
-            **servers.key_prefix_settings(self.prefix),
             **(celery or {}),
         }
         self.celery["broker_transport_options"] |= transport or {}
@@ -138,12 +136,20 @@ class Fleet(Site):
         }
         self.app = Celery("client", set_as_current=False)
         self.app.conf.update(self.celery)
+        if self.celery["result_backend"] == "django-db":  # Only the workers set Django up.
+            self.app.conf.result_backend = None
         self.workers = []
         held.callback(self.flush_broker)
 
     def environment(self, setup="", root=ROOT, **settings):
         named = {f"PGDURABLE_{key.upper()}": str(given) for key, given in (self.settings | settings).items()}
-        return named | {"TEST_CELERY": json.dumps(self.celery), "TEST_SETUP": setup, "PYTHONPATH": str(root)}
+        return named | {
+            "TEST_CELERY": json.dumps(self.celery),
+            "TEST_SETUP": setup,
+            "C_FORCE_ROOT": "1",  # Some tests accept pickle, on their private Redis, and CI runs as root.
+            "TEST_FOLDER": str(self.folder),
+            "PYTHONPATH": str(root),
+        }
 
     def flower(self, *arguments, **environment):
         """Start `pgdurable flower`, and return its address."""

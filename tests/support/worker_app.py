@@ -7,6 +7,10 @@ from pgdurable_celery import Durable
 from tests.support.tasks import app
 
 app.conf.update(json.loads(os.environ["TEST_CELERY"]))
+if app.conf.result_backend == "django-db":
+    from tests.support import django_results
+
+    django_results.set_up(os.environ["TEST_FOLDER"])
 app.set_current()
 app.set_default()
 durable = Durable(app)

@@ -29,6 +29,7 @@ ROUTE = Route(
     is_served=True,
     task=app.task(lazy=False, shared=False, name="t")(nothing),
     is_users=True,
+    serializer="json",
 )
 PROFILE = Profile(queues=frozenset({"celery"}), times_slots=True)
 

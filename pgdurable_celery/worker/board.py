@@ -1,0 +1,149 @@
+"""The board on which each slot posts the node that its loop is running, since Celery's pool sees only the loop.
+
+With it the main process keeps the node's time limits, and shows the node to `inspect` and `revoke`. It is in
+shared memory, so a limit holds while the task has the GIL, and while the database is away.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import mmap
+import os
+import pickle
+import signal
+import struct
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from pgdurable_celery import internals
+
+logger = logging.getLogger(__name__)
+
+_MAX_CHILDREN = 4096
+_PLACE = 8192
+#: The length and checksum of what follows, by which a post that is half written is passed over.
+_HEAD = struct.Struct("II")
+_SHOWN = (
+    "id",
+    "task",
+    "shadow",
+    "argsrepr",
+    "kwargsrepr",
+    "root_id",
+    "delivery_info",
+    "ignore_result",
+    "pgdurable",
+)
+
+
+class Posted(NamedTuple):
+    #: The task id of the loop.
+    loop: str
+    pid: int
+    began: float
+    #: In seconds, or 0 for no limit.
+    soft: float
+    hard: float
+    request: dict[str, Any]
+
+
+class Board:
+    def __init__(self) -> None:
+        self._memory: mmap.mmap | None = None
+        #: Where the slots are in the main process.
+        self._local: dict[str, Posted] = {}
+
+    def open(self) -> None:
+        """Before the pool forks."""
+        self._memory = mmap.mmap(-1, _MAX_CHILDREN * _PLACE)
+
+    @contextlib.contextmanager
+    def posting(self, loop: str, request: dict[str, Any], soft: float, hard: float) -> Iterator[None]:
+        shown: dict[str, Any] = {name: request.get(name) for name in _SHOWN}
+        shown |= {name: shown[name][:1024] for name in ("argsrepr", "kwargsrepr") if shown[name]}
+        cut = {"args": shown["argsrepr"], "kwargs": shown["kwargsrepr"]}
+        is_small = len(request["argsrepr"]) + len(request["kwargsrepr"]) < 1000
+        whole = {name: request[name] for name in cut} if is_small else cut
+        posted = Posted(loop, os.getpid(), time.monotonic(), soft, hard, shown | whole)
+        at = (internals.child_index() or 0) * _PLACE
+        if self._memory is None:
+            self._local[loop] = posted
+        else:
+            if len(data := pickle.dumps(posted)) > _PLACE - _HEAD.size:
+                data = pickle.dumps(
+                    posted._replace(request=shown | dict.fromkeys([*cut, "argsrepr", "kwargsrepr"], "..."))
+                )
+            self._memory[at : at + _HEAD.size + len(data)] = _HEAD.pack(len(data), zlib.crc32(data)) + data
+        try:
+            yield
+        finally:
+            if self._memory is None:
+                del self._local[loop]
+            else:
+                _HEAD.pack_into(self._memory, at, 0, 0)
+
+    def read(self, children: int) -> Iterator[Posted]:
+        yield from list(self._local.values())
+        for at in range(0, min(children, _MAX_CHILDREN) * _PLACE, _PLACE) if self._memory else ():
+            assert self._memory
+            size, checksum = _HEAD.unpack_from(self._memory, at)
+            if (
+                size
+                and zlib.crc32(data := self._memory[at + _HEAD.size : at + _HEAD.size + size]) == checksum
+            ):
+                yield pickle.loads(data)
+
+
+class Overseer:
+    """The main process's side of the board."""
+
+    def __init__(self, board: Board, worker: Any, on_hard_limit: Callable[[Any, float], None]) -> None:
+        self._board, self._worker, self._on_hard_limit = board, worker, on_hard_limit
+        self._most_children = 0
+        #: The running nodes as Celery's requests, by their loops' ids.
+        self._requests: dict[str, Any] = {}
+        self._signalled: set[tuple[str, float, bool]] = set()
+
+    def request_in(self, loop: str) -> Any:
+        self.look()
+        return self._requests.get(loop)
+
+    def look(self) -> list[Posted]:
+        pids = internals.pool_pids(self._worker.pool)
+        self._most_children = max(self._most_children, len(pids))
+        running = [each for each in self._board.read(self._most_children) if each.pid in {*pids, os.getpid()}]
+        known, before = internals.known_requests(), self._requests
+        self._requests = {each.loop: self._request(each, before.get(each.loop)) for each in running}
+        for request in before.values():
+            if request is known.get(task_id := request.id):
+                known.pop(task_id, None)
+        for request in self._requests.values():
+            known.setdefault(request.id, request)
+        return running
+
+    def _request(self, posted: Posted, last: Any) -> Any:
+        if last and last.id == posted.request["id"]:
+            return last
+        started_at = time.time() - (time.monotonic() - posted.began)
+        return internals.request_of(self._worker.consumer, posted.request, posted.pid, started_at)
+
+    def keep_time_limits(self) -> None:
+        past = {
+            (posted.loop, posted.began, is_hard): posted
+            for posted in self.look()
+            for is_hard, limit in ((False, posted.soft), (True, posted.hard))
+            if limit and posted.began + limit < time.monotonic() and posted.pid != os.getpid()
+        }
+        fresh, self._signalled = past.keys() - self._signalled, set(past)
+        for key in fresh:
+            posted = past[key]
+            if key[2]:  # The report first, or the keeper would find a dead process with no cause.
+                self._on_hard_limit(self._requests[posted.loop], posted.hard)
+                self._worker.pool.terminate_job(posted.pid, signal.SIGKILL)
+            else:
+                logger.warning("Soft time limit (%gs) exceeded for %s", posted.soft, posted.request["id"])
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(posted.pid, signal.SIGUSR1)

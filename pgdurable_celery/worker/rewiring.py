@@ -1,0 +1,144 @@
+"""What a task can do to the canvas around it: stop its chain, add to its chord, or be replaced."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from celery.canvas import Signature, StampingVisitor  # type: ignore[attr-defined]
+
+from pgdurable_celery import internals
+from pgdurable_celery.activities.failures import Abandoned
+from pgdurable_celery.engine.calls import TaskCall
+from pgdurable_celery.graph.configs import Membership
+from pgdurable_celery.store.work import Verdict
+from pgdurable_celery.worker import messages
+from pgdurable_celery.worker.attempts import Attempt
+from pgdurable_celery.worker.runtime import TRANSIENT, write_status
+from pgdurable_celery.worker.tickets import REPLACES, Ticket
+from pgdurable_celery.worker.verdicts import Final
+
+#: The parts of a request that tell Celery's tracer what to send next.
+_WIRING = ("chain", "callbacks", "errbacks", "chord", "group", "group_index")
+#: What a task sees for each step that follows it. The run has the real ones.
+_LATER = Signature("pgdurable.later")
+
+
+class Wiring:
+    """While its body runs, a canvas's task sees the request that Celery would have given it."""
+
+    def __init__(self, attempt: Attempt, request: Any) -> None:
+        self._attempt, self._request = attempt, request
+        self.membership = (
+            attempt.call.canvas if isinstance(attempt.call, TaskCall) else None
+        ) or Membership()
+        self._real = {name: getattr(request, name) for name in _WIRING}
+        self._has_added = False
+
+    @contextlib.contextmanager
+    def shown(self) -> Iterator[None]:
+        place, request = self.membership, self._request
+        if place.steps_after:
+            request.chain = [_LATER] * place.steps_after
+        if place.links:
+            request.callbacks = [_LATER] * place.links
+        if place.group is not None:
+            call = self._attempt.call
+            request.group = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{call.run} {call.item} {place.group}"))
+            request.group_index, request.chord = place.index, Signature(place.chord) if place.chord else None
+        try:
+            yield
+        finally:
+            vars(request).update(self._real)
+
+    def real_request(self) -> Any:
+        """For a message that is made from it."""
+        real = copy.copy(self._request)
+        vars(real).update(self._real)
+        return real
+
+    def succeed(self, result: object) -> None:
+        """Must come while it is shown."""
+        place, request = self.membership, self._request
+        stops = tuple(
+            name
+            for name, given, count in (
+                ("chain", request.chain, place.steps_after),
+                ("links", request.callbacks, place.links),
+            )
+            if _is_called_off(name, given, count)
+        )
+        if "chain" in stops and place.is_awaited:
+            raise Final(
+                "ChainStopped",
+                "the task stopped its chain, so the body of the chord around it could never run",
+            )
+        if self._has_added:  # The tracer now counts its result, and the chord's body reports them all.
+            self._hand_over()
+            self._real = {name: getattr(request, name) for name in _WIRING} | {
+                "chain": None,
+                "callbacks": None,
+            }
+        else:
+            self._attempt.succeed(result, **{"stops": stops} if stops else {})
+
+    def add_to_chord(self) -> None:
+        """Make it the first member of a chord of Celery's own, which the others then join."""
+        runtime, place = self._attempt.runtime, self.membership
+        if not place.chord:
+            raise ValueError("Current task is not member of any chord")
+        if place.links or not runtime.has_chords:
+            raise Final(
+                "CanvasError", "add_to_chord needs Redis as the result backend, and a task without links"
+            )
+        if not self._has_added:
+            body, errback = messages.links(runtime, self._attempt.work, is_spread=True)
+            body["options"] |= {"task_id": str(uuid.uuid4()), "link_error": [errback]}
+            chord = internals.open_chord(runtime.app, body)
+            self._request.update(chord=chord["chord"], group=chord["group_id"], group_index=0)
+            self._has_added = True
+
+    def replace(self) -> None:
+        """The replacement is no node's message, so it leaves the chord and reports by links."""
+        self._hand_over()
+        callback, errback = messages.links(self._attempt.runtime, self._attempt.work)
+        self._real = dict.fromkeys(_WIRING)
+        vars(self._request).update(self._real, callbacks=[callback], errbacks=[errback])
+
+    def _hand_over(self) -> None:
+        attempt = self._attempt
+        handed_over = Verdict("hand_over", delay=attempt.settings.opaque_deadline)
+        while not attempt.verdict:  # It waits out an outage, since the report must not come first.
+            with contextlib.suppress(*TRANSIENT):
+                if not write_status(functools.partial(attempt.record, handed_over)):
+                    raise Abandoned("the node is no longer this attempt's")
+                attempt.verdict = handed_over
+
+
+def _is_called_off(name: str, given: Any, count: int) -> bool:
+    if given and (len(given) != count or any(each is not _LATER for each in given)):
+        attribute = "chain" if name == "chain" else "callbacks"
+        raise Final("CanvasError", f"the task changed request.{attribute}; in a run it can only be emptied")
+    return bool(count) and not given
+
+
+class _Marker(StampingVisitor):  # type: ignore[misc]
+    def __init__(self, headers: dict[str, Any]) -> None:
+        self._headers = headers
+
+    def on_signature(self, sig: Any, **_: object) -> dict[str, Any]:
+        sig.set(headers=self._headers | (sig.options.get("headers") or {}))
+        return {}
+
+
+def replace(wiring: Wiring | None, task: Any, replace_with: Callable[[Any], Any], signature: Any) -> Any:
+    request = task.request
+    if ticket := Ticket.of(request) if wiring else Ticket.replaced_by(request):
+        signature.stamp(_Marker({REPLACES: ticket.to_header()}))
+    if wiring:
+        wiring.replace()
+    return replace_with(signature)

@@ -1,0 +1,1 @@
+"""The starter's context, with the real packages that carry one."""
