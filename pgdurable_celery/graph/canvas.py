@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from celery.canvas import Signature
+from celery.utils.functional import chunks
 
 from pgdurable_celery.errors import GraphError
 from pgdurable_celery.graph import configs
@@ -128,7 +129,7 @@ class _Converter:
         # Callbacks get the result and leave it as it is, even if they fail.
         name, links = next(self._names), self._branches(self._rehearsal.links_of(message))
         called = join(*(link.node for link in links)).catch(constant(None))
-        return _sequence("links", node.named(name), seq(called, constant(ref(name))))
+        return _sequence("callbacks", node.named(name), seq(called, constant(ref(name))))
 
     def _errback(self, signature: Any, membership: Membership) -> Node:
         if signature.get("subtask_type") == "chain":
@@ -203,6 +204,14 @@ def _paths(tree: Tree, path: str) -> Iterator[tuple[Tree, str]]:
 def _task(message: Message, **config: object) -> Node:
     if message.task in {"celery.map", "celery.starmap"}:
         return _each(message)
+    if message.task == "celery.chunks":
+        parts = chunks(iter(message.kwargs["it"]), message.kwargs["n"])
+        return join(
+            *(
+                _each(replace(message, task="celery.starmap", kwargs=message.kwargs | {"it": part}))
+                for part in parts
+            )
+        )
     takes_result = bool(message.args) and message.args[0] is RESULT
     args = message.args[takes_result:]
     if any(each is RESULT for each in args):

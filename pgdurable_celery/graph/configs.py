@@ -51,7 +51,7 @@ class Options(Model):
     retry: RetryPolicy | None = None
     celery: dict[str, Any] = {}
     #: In a canvas, what the later steps of a sequence are. A task can call either off: see `Value.stops`.
-    sequel: Literal["chain", "links"] | None = None
+    sequel: Literal["chain", "callbacks"] | None = None
 
     # Links are left out on purpose: they would run tasks that no grant was checked for.
     CELERY: ClassVar = frozenset(

@@ -27,7 +27,7 @@ Errors: TypeAlias = type[BaseException] | str | Iterable[type[BaseException] | s
 #: Options that say how to send or find one message, where a node may need several or none.
 _ABOUT_ONE_MESSAGE = frozenset(
     {"task_id", "root_id", "parent_id", "group_id", "group_index", "reply_to", "ignore_result", "add_to_parent",
-     "producer", "route_name", "retry", "retry_policy", "chain", "chord"}
+     "producer", "route_name", "retry", "retry_policy", "chain", "chord", "immutable"}
 )  # fmt: skip
 
 

@@ -77,15 +77,12 @@ class Rehearsal:
 
     def send_task(self, name: str, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
         result = self.AsyncResult(options.pop("task_id", None) or str(uuid.uuid4()))
-        lists: list[Any] = [
+        links, errbacks, chain = (
             maybe_list(options.pop(key, None)) or [] for key in ("link", "link_error", "chain")
-        ]
-        place = [options.pop(key, None) for key in ("chord", "group_id", "group_index")]
-        self._sent.append(
-            Message(
-                result.id, name, tuple(args or ()), kwargs or {}, options, *lists, *place, self.backend.sizes
-            )
         )
+        chord, group_id, index = (options.pop(key, None) for key in ("chord", "group_id", "group_index"))
+        call = (result.id, name, tuple(args or ()), kwargs or {}, options)
+        self._sent.append(Message(*call, links, errbacks, chain, chord, group_id, index, self.backend.sizes))
         return result
 
     def start(self, canvas: Any) -> tuple[list[Message], Tree]:

@@ -63,7 +63,7 @@ class Rows(list[dict[str, Any]]):
 class Value(msgspec.Struct, frozen=True, omit_defaults=True):
     data: Any
     shape: Shape = PLAIN
-    #: The task of a canvas that made it has called off its "chain" or its "links".
+    #: The task of a canvas that made it has called off its "chain" or its "callbacks".
     stops: tuple[str, ...] = ()
     #: That task has added others to its chord, and this is a list of all their results.
     is_spread: bool = False

@@ -50,9 +50,8 @@ def _task(attempt: Attempt, call: TaskCall, stub: Mock | None) -> object:
     task: Any = attempt.runtime.app.tasks[call.name]
 
     try:
-        args, kwargs = arguments.as_received(
-            task, call, args, kwargs, call.options.get("serializer") or task.serializer
-        )
+        attempt.runtime.check_accepts(serializer := call.options.get("serializer") or task.serializer)
+        args, kwargs = arguments.as_received(task, call, args, kwargs, serializer)
     except Exception as error:  # noqa: BLE001 - whatever would keep its message from being sent
         raise messages.cannot_send(error) from None
 

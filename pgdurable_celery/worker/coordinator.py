@@ -166,15 +166,11 @@ class Coordinator:
             return None
 
     def _is_readable(self, attempt: Attempt, route: routes.Route, profile: Profile) -> bool:
-        """A worker throws away a message that it may not read, and would never say what became of it."""
-        if (
-            route.is_users
-            and route.is_served
-            and route.queue in profile.queues
-            and not self._runtime.accepts(route.serializer)
-        ):
-            cause = f"its serializer is {route.serializer}, which the worker's accept_content does not list"
-            attempt.end(messages.cannot_send(ContentDisallowed(cause)))
+        try:
+            if route.is_users and route.is_served and route.queue in profile.queues:
+                self._runtime.check_accepts(route.serializer)
+        except ContentDisallowed as error:
+            attempt.end(messages.cannot_send(error))
         return not attempt.verdict
 
     def _go_on(self, work: Work, session: Session, verdict: Verdict) -> tuple[Verdict, Slot | None]:

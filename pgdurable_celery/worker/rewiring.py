@@ -64,14 +64,8 @@ class Wiring:
     def succeed(self, result: object) -> None:
         """Must come while it is shown."""
         place, request = self.membership, self._request
-        stops = tuple(
-            name
-            for name, given, count in (
-                ("chain", request.chain, place.steps_after),
-                ("links", request.callbacks, place.links),
-            )
-            if _is_called_off(name, given, count)
-        )
+        counts = {"chain": place.steps_after, "callbacks": place.links}
+        stops = tuple(name for name, count in counts.items() if self._is_called_off(name, count))
         if "chain" in stops and place.is_awaited:
             raise Final(
                 "ChainStopped",
@@ -109,6 +103,12 @@ class Wiring:
         self._real = dict.fromkeys(_WIRING)
         vars(self._request).update(self._real, callbacks=[callback], errbacks=[errback])
 
+    def _is_called_off(self, name: str, count: int) -> bool:
+        given = getattr(self._request, name)
+        if given and given != ([_LATER] * count or self._real[name]):
+            raise Final("CanvasError", f"the task changed request.{name}; in a run it can only be emptied")
+        return bool(count) and not given
+
     def _hand_over(self) -> None:
         attempt = self._attempt
         handed_over = Verdict("hand_over", delay=attempt.settings.opaque_deadline)
@@ -117,13 +117,6 @@ class Wiring:
                 if not write_status(functools.partial(attempt.record, handed_over)):
                     raise Abandoned("the node is no longer this attempt's")
                 attempt.verdict = handed_over
-
-
-def _is_called_off(name: str, given: Any, count: int) -> bool:
-    if given and (len(given) != count or any(each is not _LATER for each in given)):
-        attribute = "chain" if name == "chain" else "callbacks"
-        raise Final("CanvasError", f"the task changed request.{attribute}; in a run it can only be emptied")
-    return bool(count) and not given
 
 
 class _Marker(StampingVisitor):  # type: ignore[misc]

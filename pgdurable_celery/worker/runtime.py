@@ -16,6 +16,7 @@ from celery.backends.base import DisabledBackend
 from celery.backends.redis import RedisBackend
 from celery.backends.rpc import RPCBackend
 from kombu import serialization
+from kombu.exceptions import ContentDisallowed
 from msgspec import Struct
 
 from pgdurable_celery import engine
@@ -156,9 +157,12 @@ class Runtime:
         """Whether a result may go to a serializer that carries more than JSON does."""
         return self._accepted != {"application/json"}
 
-    def accepts(self, serializer: str) -> bool:
-        """An unknown one passes, to fail with kombu's own error."""
-        return cast(Any, serialization).registry.name_to_type.get(serializer) in {None, *self._accepted}
+    def check_accepts(self, serializer: str) -> None:
+        """A worker throws away a message that it may not read, and would never say what became of it."""
+        if cast(Any, serialization).registry.name_to_type.get(serializer) not in {None, *self._accepted}:
+            raise ContentDisallowed(
+                f"its serializer is {serializer}, which the worker's accept_content does not list"
+            )
 
     @functools.cached_property
     def _accepted(self) -> set[str]:

@@ -8,6 +8,7 @@ from tests.support.waiting import PATIENCE, until
 
 
 @pytest.mark.parametrize("run_ahead", [0])
+@pytest.mark.redis_backend
 def test_real_chords_carry_the_work(fleet, celery_setup):
     run = fleet.durable.start(join(task(inspect), task(inspect), task(echo) >> task(inspect)))
     first, second, later = run.result(PATIENCE)
@@ -40,6 +41,7 @@ def test_run_ahead_keeps_to_its_queues_and_a_workers_time_limit_spares_statement
     assert (here["is_ahead"], there["worker"], slow) == (True, "w1@test", [{"n": 1}])
 
 
+@pytest.mark.redis_backend
 def test_thousands_of_chords_leave_no_subscriptions_or_objects_behind(own_fleet):
     fleet = own_fleet(run_ahead=0)
     fleet.worker(concurrency=1)

@@ -104,6 +104,7 @@ def test_list_cancel_resume_and_purge(cli, own_fleet, tag):
     assert cli("list", on=fleet).splitlines()[1].split()[:2] == [asleep.id, "cancelled"]
 
 
+@pytest.mark.redis_backend
 def test_doctor(cli, own_fleet):
     fleet = own_fleet()
 
@@ -127,6 +128,7 @@ def test_doctor(cli, own_fleet):
     assert "overdue by 6" in found["timers"]
 
 
+@pytest.mark.redis_backend
 def test_doctor_counts_the_work_that_waits_for_a_slot(cli, own_fleet, tag):
     fleet = own_fleet()
     fleet.worker(concurrency=1)

@@ -78,6 +78,7 @@ def test_the_tracer():
     assert (result, info, failure.state) == (3, None, states.FAILURE)
 
 
+@pytest.mark.redis_backend
 def test_a_chord_of_one_header(probed):
     options = internals.open_chord(probed.app, probed.app.signature("mark", ["body"], immutable=True))
     probed.app.send_task("add", [1, 2], task_id="header", **options)
@@ -104,6 +105,7 @@ def test_the_requests_that_a_worker_holds(probed):
     }
 
 
+@pytest.mark.redis_backend
 def test_a_child_and_its_limits(probed):
     facts = "os.getpid(), internals.child_index(), internals.is_being_terminated(), internals.the_current_app() is app"
     pid, *rest = probed.child(facts)

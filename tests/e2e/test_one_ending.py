@@ -2,6 +2,7 @@
 
 import os
 import uuid
+from datetime import timedelta
 
 import pytest
 
@@ -37,7 +38,14 @@ CASES = {
         task(tasks.echo, uuid.UUID(int=1)).set(serializer="raw-text"),
         ("SerializerNotInstalled", 1),
     ),
-    "an interval as an argument": (sql("SELECT interval '1 day'") >> tasks.echo.s(), ("EncodeError", 1)),
+    "an interval as an argument": (
+        sql("SELECT interval '1 day' AS i") >> tasks.echo.s(),
+        [{"i": timedelta(days=1)}],
+    ),
+    "a serializer that is not accepted": (
+        task(tasks.echo).set(serializer="pickle"),
+        ("ContentDisallowed", 1),
+    ),
     "its own retries": (task(tasks.auto_retrying, "tag"), ("KeyError", 1)),
 }
 

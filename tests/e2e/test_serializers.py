@@ -1,6 +1,7 @@
 """Serializers other than JSON, and a worker's `accept_content`."""
 
 from datetime import timedelta
+from decimal import Decimal
 
 import pytest
 import trustme
@@ -28,6 +29,13 @@ def test_an_app_with_another_serializer(own_fleet, run_ahead, serializer, tag):
     fleet = own_fleet(run_ahead=run_ahead, celery=only | {"accept_content": [serializer]})
     fleet.worker(concurrency=1)
     assert everything(fleet, tag) == 5
+
+
+def test_an_argument_that_its_serializer_lacks_fails_with_the_true_error(own_fleet, run_ahead):
+    fleet = own_fleet(run_ahead=run_ahead, celery={"accept_content": ["json", "msgpack"]})
+    fleet.worker(concurrency=1)
+    error = fleet.failure(task("echo", Decimal(1)).set(serializer="msgpack"))[1]
+    assert (error.type, error.attempts) == ("EncodeError", 1)
 
 
 def test_signed_messages(own_fleet, run_ahead, tmp_path, tag):
