@@ -35,6 +35,7 @@ from pgdurable_celery.graph.builders import (
 )
 from pgdurable_celery.graph.canvas import from_canvas
 from pgdurable_celery.graph.envelope import child
+from pgdurable_celery.graph.flow import Debounce, Limit
 from pgdurable_celery.graph.nodes import Node
 from pgdurable_celery.graph.refs import Ref, ref
 from pgdurable_celery.runs import Run
@@ -45,9 +46,11 @@ __all__ = [
     "BadValue",
     "ConfigurationError",
     "DatabaseUnavailable",
+    "Debounce",
     "Durable",
     "DurableError",
     "GraphError",
+    "Limit",
     "LoopMetrics",
     "Node",
     "NodeError",

@@ -12,10 +12,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from pgdurable_celery.durable import Workflow, find_query, found, start_query
+from pgdurable_celery.graph.flow import Limit, RateLike
 from pgdurable_celery.graph.nodes import NodeLike
 from pgdurable_celery.runs import LIVE, NOT_GIVEN, BaseRun, Run, Timeout
-from pgdurable_celery.store import queries
+from pgdurable_celery.store import limits, queries
 from pgdurable_celery.store.gateway import Gateway
+from pgdurable_celery.store.limits import LimitReport
 from pgdurable_celery.store.queries import Query, RunEnd
 
 
@@ -90,3 +92,22 @@ class AsyncDurable:
         return AsyncRun(
             self._gateway, found(await self._gateway.ask_async(find_query(id, key), connection), id, key)
         )
+
+    async def set_limit(
+        self,
+        name: Limit | str,
+        concurrency: int | None = None,
+        rate: RateLike | None = None,
+        *,
+        key: object = None,
+        connection: object = None,
+    ) -> None:
+        await self._gateway.ask_async(limits.set_(name, concurrency, rate, key), connection)
+
+    async def reset_limit(self, name: Limit | str, *, key: object = None, connection: object = None) -> bool:
+        return await self._gateway.ask_async(limits.reset(name, key), connection)
+
+    async def limits(
+        self, name: Limit | str | None = None, *, connection: object = None
+    ) -> list[LimitReport]:
+        return await self._gateway.ask_async(limits.report(name), connection)

@@ -15,13 +15,16 @@ from pgdurable_celery import context, tracing
 from pgdurable_celery.errors import BadValue, ConfigurationError, GraphError, RunNotFound
 from pgdurable_celery.graph import configs
 from pgdurable_celery.graph.envelope import to_envelope
+from pgdurable_celery.graph.flow import Debounce, Flow, Limit, RateLike
 from pgdurable_celery.graph.nodes import DurationLike, NodeLike, as_node
+from pgdurable_celery.graph.refs import Ref
 from pgdurable_celery.graph.values import Input, Value
 from pgdurable_celery.runs import Run
 from pgdurable_celery.settings import load_settings
-from pgdurable_celery.store import migrations, queries
+from pgdurable_celery.store import limits, migrations, queries
 from pgdurable_celery.store.connections import Database
 from pgdurable_celery.store.gateway import Gateway
+from pgdurable_celery.store.limits import LimitReport
 from pgdurable_celery.store.queries import Query
 from pgdurable_celery.worker import bootstep
 from pgdurable_celery.worker.runtime import Runtime
@@ -39,6 +42,7 @@ class Workflow:
     envelope: str = field(repr=False)
     durable: Durable = field(repr=False)
     schedule: Schedule | None = None
+    flow: Flow = field(default_factory=Flow, repr=False)
 
     def start(self, input: object = None, **options: Any) -> Run:
         """Takes what `Durable.start` does."""
@@ -65,7 +69,7 @@ class Durable:
         self.settings = load_settings(**settings)
         self.app = app or self._make_app()
         self.workflows: dict[str, Workflow] = {}
-        self._scheduled: dict[str, tuple[Schedule, str]] = {}
+        self._scheduled: dict[str, tuple[Schedule, str, Flow]] = {}
         self._gateway = Gateway(lambda: self._database, connection, self.settings.namespace, self.app)
         if getattr(self.app, "pgdurable", None):
             raise ConfigurationError(
@@ -110,8 +114,15 @@ class Durable:
         *,
         schedule: str | Schedule | None = None,
         timeout: DurationLike | None = None,
+        priority: int = 0,
+        fair_by: Ref | None = None,
+        debounce: Debounce | None = None,
     ) -> Workflow:
-        """Name a graph. With a `schedule`, workers start it at each tick, with `$input.tick`."""
+        """Name a graph. With a `schedule`, workers start it at each tick, with `$input.tick`.
+
+        Runs of a lower `priority` go first, and the values of `fair_by` take turns.
+        """
+        flow = Flow(priority, fair_by, debounce)
         if not isinstance(name, str) or not name or name in self.workflows:
             raise GraphError(f"a workflow needs a name of its own, and {name!r:.60} is not one")
         envelope = to_envelope(graph if timeout is None else as_node(graph).timeout(timeout))
@@ -122,8 +133,8 @@ class Durable:
             )
         if schedule:
             configs.Schedule.checked({"cron_expr": schedule.cron, "tz": schedule.tz})
-            self._scheduled[name] = (schedule, envelope)
-        self.workflows[name] = Workflow(name, envelope, self, schedule)
+            self._scheduled[name] = (schedule, envelope, flow)
+        self.workflows[name] = Workflow(name, envelope, self, schedule, flow)
         return self.workflows[name]
 
     def start(
@@ -136,6 +147,7 @@ class Durable:
         attempts: int | None = None,
         timeout: DurationLike | None = None,
         reuse_key: bool = False,
+        priority: int | None = None,
         connection: object = None,
     ) -> Run:
         """Start a run, which begins when the transaction commits.
@@ -147,6 +159,7 @@ class Durable:
             "attempts": attempts,
             "timeout": timeout,
             "reuse_key": reuse_key,
+            "priority": priority,
             "connection": connection,
         }
         return self.start_many(graph, [input], label=label, keys=[key], **options)[0]
@@ -161,6 +174,7 @@ class Durable:
         attempts: int | None = None,
         timeout: DurationLike | None = None,
         reuse_key: bool = False,
+        priority: int | None = None,
         connection: object = None,
     ) -> builtins.list[Run]:
         """Start one run for each input, in one round trip and one transaction."""
@@ -173,6 +187,7 @@ class Durable:
             attempts=attempts,
             timeout=timeout,
             reuse_key=reuse_key,
+            priority=priority,
         )
         return [
             Run(self._gateway, run_id, created=created)
@@ -228,6 +243,28 @@ class Durable:
             Run(self._gateway, run_id) for run_id in self._gateway.ask(queries.resume_all(only), connection)
         ]
 
+    def set_limit(
+        self,
+        name: Limit | str,
+        concurrency: int | None = None,
+        rate: RateLike | None = None,
+        *,
+        key: object = None,
+        connection: object = None,
+    ) -> None:
+        """Change a limit's concurrency or rate, for all keys or for one. That wins over the code until it is reset."""
+        self._gateway.ask(limits.set_(name, concurrency, rate, key), connection)
+
+    def reset_limit(self, name: Limit | str, *, key: object = None, connection: object = None) -> bool:
+        """Undo `set_limit` with that key. False if there was nothing to undo."""
+        return self._gateway.ask(limits.reset(name, key), connection)
+
+    def limits(
+        self, name: Limit | str | None = None, *, connection: object = None
+    ) -> builtins.list[LimitReport]:
+        """For each limit and key, what is in use and what waits."""
+        return self._gateway.ask(limits.report(name), connection)
+
 
 def _name(workflow: Workflow | str | None) -> str | None:
     return workflow.name if isinstance(workflow, Workflow) else workflow
@@ -243,6 +280,7 @@ def start_query(
     attempts: int | None = None,
     timeout: DurationLike | None = None,
     reuse_key: bool = False,
+    priority: int | None = None,
 ) -> Query[list[tuple[str, bool]]]:
     if isinstance(graph, Workflow) and timeout is not None:
         raise GraphError("a workflow's timeout is part of it: give timeout= to durable.workflow()")
@@ -267,9 +305,10 @@ def start_query(
     if len(texts) != len(values):
         raise BadValue(f"there are {len(values)} inputs but {len(texts)} keys")
     with tracing.span(f"start {name or 'run'}", runs=len(values)) as trace:
+        flow = graph.flow if isinstance(graph, Workflow) else Flow()
         starters, label = context.capture(app), _text(label, "the label")
         starts = [
-            queries.Start(Input.of(value, starters), label, key)
+            queries.Start(Input.of(value, starters), label, key, flow.of_start(value, priority))
             for value, key in zip(values, texts, strict=True)
         ]
         return queries.start(envelope, starts, name or None, attempts, reuse_key, trace)

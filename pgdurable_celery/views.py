@@ -104,7 +104,7 @@ class _Tree:
         if status == "skipped":
             return self._why_skipped(self.nodes.get(node.inferred_status_from_ancestor_id or ""))
         if status == "pending":
-            return ""
+            return _waiting(node, waits[0]) if waits and waits[0].waits_for == "debounce" else ""
         notes = [self._how_far(node)]
         if status == "failed" and not node.left_node:
             notes.append(str(node.result).partition("\n")[0][:300])
@@ -148,6 +148,8 @@ def _waiting(node: NodeReport, wait: Wait) -> str:
         "worker": f"running on {wait.detail or 'a worker'}",
         "slot": f"waiting for a worker on the queue {wait.detail}" if wait.detail else "waiting for a worker",
         "deploy": "no worker knows this task yet: check its name, and that a worker imports it",
+        "limit": f"waiting for the limit {wait.detail}",
+        "debounce": f"taking in further starts until {until}",
         "retry": f"retrying at {until}",
         "timer": timers.get(node.node_type, f"waiting until {until}"),
         "child": f"waiting for run {wait.detail}",

@@ -11,6 +11,9 @@ ALTER TABLE df._executions ENABLE ROW LEVEL SECURITY;
 ALTER TABLE df._attempts ENABLE ROW LEVEL SECURITY;
 ALTER TABLE df._signals ENABLE ROW LEVEL SECURITY;
 ALTER TABLE df._values ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._buckets ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._limit_settings ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._debounces ENABLE ROW LEVEL SECURITY;
 -- These have no policy, so that not even a careless GRANT ON ALL TABLES opens them.
 ALTER TABLE df._bindings ENABLE ROW LEVEL SECURITY;
 ALTER TABLE df._graphs ENABLE ROW LEVEL SECURITY;
@@ -30,10 +33,16 @@ CREATE POLICY own ON df._executions FOR SELECT USING ((SELECT true FROM df._runs
 CREATE POLICY own ON df._attempts FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
 CREATE POLICY own ON df._values FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
 CREATE POLICY own ON df._signals FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
+CREATE POLICY own ON df._buckets FOR SELECT USING (submitted_by = (SELECT df._current_role()));
+CREATE POLICY own ON df._limit_settings USING (submitted_by = (SELECT df._current_role()));
+CREATE POLICY own ON df._debounces USING (submitted_by = (SELECT df._current_role()));
 
 -- Granted to all, so that pg_durable's grants, given by hand, are enough.
 GRANT SELECT ON df.runs, df.settings, df._migrations, df._runs, df._executions, df._attempts, df._values, df._signals TO PUBLIC;
-GRANT INSERT (submitted_by, label, database, graph, input, workflow, key, attempts, trace, namespace) ON df._runs TO PUBLIC;
+GRANT INSERT (submitted_by, label, database, graph, input, workflow, key, attempts, trace, namespace, priority, turn, not_before)
+ON df._runs TO PUBLIC;
+GRANT SELECT ON df._buckets TO PUBLIC;
+GRANT SELECT, INSERT, UPDATE, DELETE ON df._limit_settings, df._debounces TO PUBLIC;
 
 REVOKE EXECUTE ON FUNCTION
     df.http, df.http_multipart, df.task, df.metrics, df.grant_usage, df.grant_tasks, df.revoke_usage

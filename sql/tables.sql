@@ -88,7 +88,8 @@ CREATE TABLE df._graphs (
     digest bytea NOT NULL,
     has_undo boolean NOT NULL,
     -- Its runs have all begun with work of the default priority on this queue, so the next can wait its turn
-    -- there before it is looked at. NULL until one has begun, and '' if they have not.
+    -- there before it is looked at. NULL until one has begun, and '' if they have not. '*' if they begin by waiting
+    -- for a limit, which any slot can see to.
     queue text,
     graph jsonb NOT NULL,
     nodes jsonb NOT NULL  -- as df._flatten gives them
@@ -129,7 +130,10 @@ CREATE TABLE df._runs (
     namespace text NOT NULL DEFAULT 'default',
     graph_id bigint,
     -- The least engine level that can run it. A worker of a lower level leaves it alone.
-    level smallint NOT NULL DEFAULT 1
+    level smallint NOT NULL DEFAULT 1,
+    priority integer NOT NULL DEFAULT 0,
+    turn bigint NOT NULL DEFAULT 0,  -- a hash of its fairness key, or 0
+    not_before timestamptz  -- if it is debounced
 ) WITH (fillfactor = 70);
 CREATE INDEX runs_by_workflow ON df._runs (workflow, created_at DESC, id) WHERE workflow IS NOT NULL;
 CREATE INDEX runs_by_failed_undo ON df._runs (created_at DESC, id) WHERE undo_failed;
@@ -213,13 +217,14 @@ CREATE TABLE df._signals (
 CREATE TYPE df._line AS ENUM ('advance', 'undo', 'under way', 'unsorted', 'new');
 
 -- Whatever must happen next, written in the transaction that made it necessary. A slot runs a row of
--- the kind 'work'. For any other it advances the run. docs/architecture.md draws the states.
+-- the kind 'work', and takes a 'limit' to the gate. For an event it advances the run.
+-- docs/architecture.md draws the states.
 CREATE TABLE df._due (
     id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
     instance_id text NOT NULL,
     namespace text NOT NULL,  -- its run's, like the level
     level smallint NOT NULL DEFAULT 1,
-    kind text NOT NULL,  -- work, outcome, passed, wake, resume, timer, stall, signal or child
+    kind text NOT NULL,  -- work, outcome, passed, wake, resume, timer, stall, signal, child, limit or freed
     state text NOT NULL,
     ready_at timestamptz NOT NULL DEFAULT clock_timestamp(),  -- from when it could be acted on
     due_at timestamptz,  -- when a relay makes a waiting or sent row ready
@@ -227,7 +232,9 @@ CREATE TABLE df._due (
 
     queue text NOT NULL DEFAULT '',  -- whose slots may take it; '' is everyone's
     line df._line NOT NULL DEFAULT 'advance',
+    rank integer NOT NULL DEFAULT 0,  -- its run's priority
     priority smallint NOT NULL DEFAULT 0,  -- Celery's, negated for a broker that puts higher ones first
+    turn bigint NOT NULL DEFAULT 0,
 
     -- The node that the row was made for. A claim that is passed on stays in the same branch, and changes
     -- no indexed column, so that its update stays on the page.
@@ -246,6 +253,12 @@ CREATE TABLE df._due (
     attempt integer NOT NULL DEFAULT 1,
     retries integer NOT NULL DEFAULT 0,  -- Celery's count, which a task's own retries raise
     deaths integer NOT NULL DEFAULT 0,
+
+    -- Its limits: see sql/functions/06_limits.sql. It is {} for work that only runs inside a limited structure.
+    limits json,
+    holds bigint[],  -- the buckets in which it has a place
+    blocked_on bigint,  -- the bucket that it waits for
+    limited_at timestamptz,  -- when it got its places, or else was last woken
 
     worker uuid,
     pid integer,
@@ -268,13 +281,15 @@ CREATE TABLE df._due (
         WHEN 'claimed' THEN token IS NOT NULL WHEN 'sent' THEN true
         WHEN 'ready' THEN token IS NULL WHEN 'waiting' THEN token IS NULL ELSE false END)
 ) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000);
-CREATE INDEX due_in_order ON df._due (namespace, queue, line, priority, ready_at) WHERE state = 'ready';
+CREATE INDEX due_in_order ON df._due (namespace, queue, line, rank, priority, turn DESC, ready_at) WHERE state = 'ready';
+CREATE INDEX due_by_bucket ON df._due (blocked_on, state, is_undo DESC, rank, priority, line, turn DESC, ready_at)
+    WHERE blocked_on IS NOT NULL OR holds IS NOT NULL;
 CREATE INDEX due_by_time ON df._due (namespace, due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX due_by_writer ON df._due (written_by) WHERE state <> 'claimed';
 CREATE INDEX due_sent ON df._due (namespace, queue, lost_at) WHERE lost_at IS NOT NULL;
 CREATE INDEX due_by_holder ON df._due (worker, pid) WHERE worker IS NOT NULL;
 CREATE INDEX due_claimed ON df._due (instance_id, pid) WHERE state = 'claimed';
-CREATE INDEX due_events ON df._due (instance_id, ready_at) WHERE kind NOT IN ('work', 'signal', 'child');
+CREATE INDEX due_events ON df._due (instance_id, ready_at) WHERE kind NOT IN ('work', 'signal', 'child', 'limit');
 CREATE INDEX due_by_node ON df._due (instance_id, anchor, item);
 CREATE INDEX due_undecided ON df._due (instance_id, race) WHERE kind = 'outcome' AND race IS NOT NULL;
 CREATE INDEX due_by_signal ON df._due (instance_id, signal, ready_at) WHERE signal IS NOT NULL;
@@ -288,7 +303,8 @@ CREATE TYPE df._slot AS (
     namespace text,
     level integer,
     queues text[],
-    favours_new boolean  -- It is the turn of runs that have not begun.
+    favours_new boolean,  -- It is the turn of runs that have not begun.
+    turns jsonb  -- for each line, the turn of the last row that its process took there
 );
 
 -- How a claim ends. See df._settle.
@@ -300,8 +316,56 @@ CREATE TYPE df._verdict AS (
     is_atomic boolean,  -- This is the statement's own transaction.
     is_racing boolean,
     is_followed boolean,  -- The caller sees to what comes next: an advance, or a retry's message.
+    holds_back double precision,  -- for how long a server wants no more requests
     passed_at double precision  -- The claim is to pass to the next node, entered at this time.
 );
+
+-- One limit, for one role, namespace and key. Its id is a hash of those, and the advisory lock that guards it.
+CREATE TABLE df._buckets (
+    id bigint PRIMARY KEY,
+    namespace text NOT NULL,
+    submitted_by regrole NOT NULL,
+    name text NOT NULL,
+    key text,
+    handle uuid NOT NULL DEFAULT gen_random_uuid(),  -- as in df._runs
+    -- As the code last said.
+    concurrency integer,
+    rate_count integer,
+    rate_period double precision,
+    in_use integer NOT NULL DEFAULT 0,
+    -- The starts within the last period. Those that are close together are counted at the time of the latest.
+    permits integer NOT NULL DEFAULT 0,
+    permit_times double precision[] NOT NULL DEFAULT '{}',
+    permit_counts integer[] NOT NULL DEFAULT '{}',
+    paused_until double precision,  -- by a Retry-After
+    has_waiters boolean NOT NULL DEFAULT false,
+    last_turn bigint,
+    look_at double precision  -- when a due row will have its waiters looked at
+) WITH (fillfactor = 50);
+CREATE INDEX buckets_by_name ON df._buckets (submitted_by, namespace, name);
+
+-- What df.set_limit has been told. The key is '' for all, and else has '=' in front.
+CREATE TABLE df._limit_settings (
+    submitted_by regrole NOT NULL,
+    namespace text NOT NULL,
+    name text NOT NULL,
+    key text NOT NULL,
+    concurrency integer CHECK (concurrency >= 0),
+    rate_count integer CHECK (rate_count >= 0),
+    rate_period double precision CHECK (rate_period > 0 AND rate_period < 1e9),
+    PRIMARY KEY (submitted_by, namespace, name, key)
+);
+
+-- The debounced runs that still take in further starts.
+CREATE TABLE df._debounces (
+    submitted_by regrole NOT NULL,
+    namespace text NOT NULL,
+    key bytea NOT NULL,
+    instance_id text,
+    latest timestamptz,  -- from max_wait
+    PRIMARY KEY (submitted_by, namespace, key)
+);
+CREATE INDEX debounces_by_run ON df._debounces (instance_id);
 
 -- One row for each start of a worker. Its claims are leased until expires_at.
 CREATE TABLE df._workers (

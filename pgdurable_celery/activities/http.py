@@ -6,17 +6,21 @@ revealed in it. The exchange has a thread of its own, from which only masked tex
 
 from __future__ import annotations
 
-import email.utils
 import threading
 import time
 from concurrent.futures import Future
-from datetime import UTC
 
 import httpcore
 import httpx
 
 from pgdurable_celery.activities.http_connection import Line
-from pgdurable_celery.activities.http_errors import HttpBlocked, HttpError, HttpStatusError, HttpTimeout
+from pgdurable_celery.activities.http_errors import (
+    HttpBlocked,
+    HttpError,
+    HttpStatusError,
+    HttpTimeout,
+    retry_after,
+)
 from pgdurable_celery.activities.http_exchange import Reply, exchange
 from pgdurable_celery.activities.secrets import MASK, shown_url
 from pgdurable_celery.engine.calls import HttpCall
@@ -25,8 +29,6 @@ from pgdurable_celery.graph.values import Shape, Value
 from pgdurable_celery.settings import Settings
 
 __all__ = ["HttpBlocked", "HttpError", "HttpStatusError", "HttpTimeout", "envelope", "run"]
-
-MAX_RETRY_AFTER = 86_400
 
 
 def run(call: HttpCall, settings: Settings) -> Value:
@@ -40,7 +42,7 @@ def run(call: HttpCall, settings: Settings) -> Value:
         failure = HttpStatusError(
             f"HTTP {call.method} {shown_url(call)} returned {reply.status}: {reply.complaint}"
         )
-        failure.retry_after = _retry_after(reply.headers.get("retry-after", ""))
+        failure.retry_after = retry_after(reply.headers)
         raise failure
     return envelope(reply.status, reply.body, reply.encoding, reply.headers, time.monotonic() - began)
 
@@ -104,15 +106,3 @@ class _Sender:
         except Exception as error:  # noqa: BLE001 - its text has not been masked
             shown = f"{self._call.method} {shown_url(self._call)}"
             outcome.set_exception(HttpError(f"HTTP request failed: {shown}: {type(error).__name__}"))
-
-
-def _retry_after(header: str) -> float:
-    try:
-        if header.isdecimal():
-            return min(int(header), MAX_RETRY_AFTER)
-        date = email.utils.parsedate_to_datetime(header)
-        # The asctime form names no zone, and is in UTC like every HTTP date.
-        seconds = date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time()
-    except (ValueError, OverflowError):
-        return 0
-    return min(max(seconds, 0), MAX_RETRY_AFTER)

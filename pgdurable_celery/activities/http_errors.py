@@ -1,6 +1,13 @@
 """How an HTTP node's attempt can fail."""
 
+import email.utils
+import time
+from collections.abc import Mapping
+from datetime import UTC
+
 from pgdurable_celery.errors import DurableError
+
+MAX_RETRY_AFTER = 86_400
 
 
 class HttpError(DurableError):
@@ -20,3 +27,16 @@ class HttpTimeout(HttpError):
 
 class HttpStatusError(HttpError):
     """The server answered with a status that the node takes for a failure."""
+
+
+def retry_after(headers: Mapping[str, str]) -> float:
+    header = headers.get("retry-after", "")
+    try:
+        if header.isdecimal():
+            return min(int(header), MAX_RETRY_AFTER)
+        date = email.utils.parsedate_to_datetime(header)
+        # The asctime form names no zone, and is in UTC like every HTTP date.
+        seconds = date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return 0
+    return min(max(seconds, 0), MAX_RETRY_AFTER)

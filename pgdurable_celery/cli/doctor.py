@@ -13,7 +13,7 @@ from pgdurable_celery.cli.context import json_option, load_durable, print_json
 from pgdurable_celery.cli.drawing import coloured, printable
 from pgdurable_celery.durable import Durable
 from pgdurable_celery.errors import DurableError
-from pgdurable_celery.store import advice, migrations, operations, queries
+from pgdurable_celery.store import advice, limits, migrations, operations, queries
 from pgdurable_celery.worker import census
 from pgdurable_celery.worker.runtime import supports_chords
 
@@ -40,6 +40,7 @@ class _Checks:
         "queues",
         "timers",
         "progress",
+        "limits",
         "snapshots",
         "roles",
         "backups",
@@ -126,6 +127,13 @@ class _Checks:
             listed = (f"{run.run_id} ({run.cause or f'due for {run.seconds:.0f} s'})" for run in stuck)
             raise DurableError(f"these runs are not advancing: {', '.join(listed)}")
         return "no run is stuck"
+
+    def limits(self) -> str:
+        if self.health.limits and (deadlocks := self.durable._gateway.ask(limits.deadlocks())):
+            raise DurableError(
+                f"{'; '.join(deadlocks)}: cancel a run that holds one, or raise it with set-limit"
+            )
+        return f"{sum(waiting for _, waiting in self.health.limits.values())} waiting, none in a deadlock"
 
     def snapshots(self) -> str:
         if old := self.durable._gateway.ask(operations.old_snapshots(STUCK)):

@@ -82,6 +82,7 @@ def _graph(durable: Durable, target: str) -> Workflow | str:
 @click.option("--key", help="Start nothing if a run has this key.")
 @click.option("--label")
 @click.option("--attempts", type=click.IntRange(1, 100), help="For nodes with no retry policy.")
+@click.option("--priority", type=int, help="Lower goes first.")
 @click.option("--wait", is_flag=True, help="Show progress until the run ends, then its result.")
 @click.option("--timeout", type=float, metavar="SECONDS", help="Stop waiting after so long.")
 @json_option

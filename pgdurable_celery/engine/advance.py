@@ -30,6 +30,7 @@ from pgdurable_celery.engine.state import (
 from pgdurable_celery.engine.turn import Entry, Turn, encloses
 from pgdurable_celery.errors import NodeError
 from pgdurable_celery.graph import configs
+from pgdurable_celery.graph.plan import WORK
 from pgdurable_celery.graph.values import NULL, Value, ascii_text, storable_text
 
 BEHAVIOURS: dict[str, type[Behaviour]] = {
@@ -52,11 +53,12 @@ BEHAVIOURS: dict[str, type[Behaviour]] = {
     "MAP": structures.Map,
     "TIMEOUT": structures.Timeout,
     "CATCH": structures.Catch,
+    "LIMIT": structures.Limit,
     "COMPENSATE": structures.Compensate,
 }
 _WAITS = {"SLEEP", "WAIT_SCHEDULE", "SIGNAL", "CHILD"}
 #: What these do depends on nothing outside their own branch, and bears on nothing outside it.
-_LOCAL = {"SQL", "HTTP", "HTTP_MULTIPART", "TASK", "THEN", "IF", "LOOP", "CATCH", "COMPENSATE"}
+_LOCAL = {*WORK, "THEN", "IF", "LOOP", "CATCH", "COMPENSATE"}
 ROOT: Key = (1, ())
 
 
@@ -241,8 +243,8 @@ class _Advance:
                 self._react(parent, lambda behaviour: behaviour.child_ended(ended))
 
     def _react(self, execution: Execution, hook: Callable[[Behaviour], None]) -> None:
-        kind = self.turn.plan[execution.node].kind
-        if self.is_local and kind not in _LOCAL:
+        kind = (place := self.turn.plan[execution.node]).kind
+        if self.is_local and kind not in _LOCAL and not (kind == "LIMIT" and place.limited_work):
             raise _NotLocal
         behaviour = BEHAVIOURS[kind](self.turn, execution)
         try:

@@ -7,11 +7,11 @@ from decimal import Decimal
 from typing import Any
 
 from pgdurable_celery.engine.names import Names
-from pgdurable_celery.engine.state import Execution, Key
+from pgdurable_celery.engine.state import Execution, Key, Limits, Need
 from pgdurable_celery.engine.turn import Turn
 from pgdurable_celery.errors import BadValue, NodeError
-from pgdurable_celery.graph import configs
-from pgdurable_celery.graph.plan import Place
+from pgdurable_celery.graph import configs, flow
+from pgdurable_celery.graph.plan import WRAPPERS, Place
 from pgdurable_celery.graph.refs import Expression
 from pgdurable_celery.graph.values import Value
 
@@ -48,6 +48,37 @@ class Behaviour:
             return None
         races = [above for above in self.place.ancestors() if above.kind == "RACE"]
         return (races[-1].number, self.execution.item[: races[-1].maps]) if races else None
+
+    @property
+    def deadline(self) -> float | None:
+        """That of the nearest timeout."""
+        if "TIMEOUT" not in self.turn.plan.by_kind:
+            return None
+        keys = [
+            key
+            for key in self.turn.keys_of_line(self.execution.key)
+            if self.turn.plan[key[0]].kind == "TIMEOUT"
+        ]
+        return min(
+            (each.progress.until for each in self.turn.executions(keys) if each and each.progress.until),
+            default=None,
+        )
+
+    def limits_of(self, place: Place) -> Limits:
+        """Those of a LIMIT that is this node, or is around it."""
+        needs = tuple(
+            Need(
+                rule.name,
+                flow.key_of(rule.per, self.names) if rule.per else None,
+                rule.concurrency,
+                rule.rate_count,
+                rule.rate_period,
+            )
+            for rule in place.settings(configs.Limits).limits
+        )
+        self.turn.vet(needs)
+        is_first = all(up.kind in WRAPPERS and up.children[0].contains(place) for up in place.ancestors())
+        return Limits(needs, is_first, None if place.limited_work else place.last, place.limits_run)
 
     def enter_child(self, child: Place) -> None:
         self.turn.enter(self.execution, child)

@@ -29,6 +29,8 @@ class Call(Struct, frozen=True, omit_defaults=True, kw_only=True, tag=True):
     context: Value | None = None
     role: str | None = None  # None is the workers' own
     is_racing: bool = False
+    #: It has limits of its own.
+    is_limited: bool = False
     #: Nothing follows it in its branch.
     is_last: bool = False
     #: It is in a join or a map and runs against no time, so its advance can wait to be done with those of others.

@@ -10,9 +10,10 @@ import msgspec
 
 from pgdurable_celery.engine import calls
 from pgdurable_celery.engine.behaviour import Behaviour, seconds_of
-from pgdurable_celery.engine.state import ChildRun
+from pgdurable_celery.engine.state import ChildRun, Limits
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec, configs, cron, http_text, placeholders, secrets
+from pgdurable_celery.graph.plan import Place
 from pgdurable_celery.graph.values import NULL, Input, Shape, Value
 
 _BUILDERS = {"HTTP": "df.http()", "HTTP_MULTIPART": "df.http_multipart()", "TASK": "df.task()"}
@@ -20,6 +21,7 @@ _BUILDERS = {"HTTP": "df.http()", "HTTP_MULTIPART": "df.http_multipart()", "TASK
 #: The children whose success is their parent's, in the same branch.
 _SUCCEEDS_WITH = {
     ("THEN", "right"), ("IF", "left"), ("IF", "right"), ("COMPENSATE", "left"), ("CATCH", "left"), ("CATCH", "right"),
+    ("LIMIT", "left"),
 }  # fmt: skip
 
 
@@ -45,9 +47,8 @@ class Work(Behaviour):
         else:
             self.turn.vet(call := self.call())
             call = calls.abridged(call, self.turn.run.max_call_bytes)
-            self.turn.wait(
-                self.execution, call=call, due_at=self._due_at(), deadline=self._deadline(), race=self.race
-            )
+            waits_for = {"due_at": self._due_at(), "limits": self._limits()}
+            self.turn.wait(self.execution, call=call, deadline=self.deadline, race=self.race, **waits_for)
 
     def refuse(self, message: str) -> None:
         self.fail(NodeError("PermissionDenied", message, sqlstate="42501"))
@@ -70,7 +71,8 @@ class Work(Behaviour):
             "role": run.rights and run.rights.role,
             "is_racing": is_racing,
             "is_last": self._is_last(),
-            "may_wait": place.is_fanned_out and not (is_racing or self._deadline()),
+            "may_wait": place.is_fanned_out and not (is_racing or self.deadline),
+            "is_limited": any(up.limited_work is place for up in self._limits_around()),
         }
         if isinstance(place.config, configs.Task):
             receives = place.config.takes_previous
@@ -96,18 +98,20 @@ class Work(Behaviour):
             return _timestamp(options["eta"])
         return self.turn.run.now + seconds_of(options["countdown"]) if "countdown" in options else None
 
-    def _deadline(self) -> float | None:
-        if "TIMEOUT" not in self.turn.plan.by_kind:
-            return None
-        keys = [
-            key
-            for key in self.turn.keys_of_line(self.execution.key)
-            if self.turn.plan[key[0]].kind == "TIMEOUT"
-        ]
-        return min(
-            (each.progress.until for each in self.turn.executions(keys) if each and each.progress.until),
-            default=None,
+    def _limits(self) -> Limits | None:
+        around = self._limits_around()
+        return (
+            self.limits_of(around[0])
+            if around and around[0].limited_work is self.place
+            else Limits()
+            if around
+            else None
         )
+
+    def _limits_around(self) -> list[Place]:
+        if "LIMIT" not in self.turn.plan.by_kind:
+            return []
+        return [up for up in self.place.ancestors() if up.kind == "LIMIT"]
 
     def _is_last(self) -> bool:
         ended = self.place

@@ -217,8 +217,33 @@ class ChildRun(Struct, frozen=True):
     key: str
 
 
+class Need(Struct, frozen=True, omit_defaults=True):
+    """A limit with its key filled in."""
+
+    name: str
+    key: str | None = None
+    concurrency: int | None = None
+    rate_count: int | None = None
+    rate_period: float | None = None
+
+
+class Limits(Struct, frozen=True, omit_defaults=True):
+    """What the gate is to take for some work or a structure. Work inside a limited structure has one with no needs."""
+
+    needs: tuple[Need, ...] = ()
+    #: Nothing of the run is done before it.
+    is_first: bool = False
+    #: For a structure: its last node, and whether it is held until the run ends.
+    last: int | None = None
+    lasts: bool = False
+
+
+#: Where the store keeps the places that are held until the run ends.
+RUNS_PLACES = 0
+
+
 class Command(Struct, frozen=True):
-    """Something for an execution to wait on: a call, a child run, or else a timer, a signal or both."""
+    """Something for an execution to wait on: a call, a child run, limits, or else a timer, a signal or both."""
 
     execution: Execution
     call: AnyCall | None = None
@@ -229,6 +254,7 @@ class Command(Struct, frozen=True):
     is_undo: bool = False
     #: The outermost race that it is in, which it shares with all its rivals.
     race: Key | None = None
+    limits: Limits | None = None
 
 
 class Subtree(Struct, frozen=True):

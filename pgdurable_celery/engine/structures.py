@@ -288,6 +288,24 @@ class Timeout(Behaviour):
         self.fail(NodeError("Timeout", message, bases=("TimeoutError",)))
 
 
+class Limit(Behaviour):
+    """Work takes its limits anew for each attempt. A structure waits for them here, and the store tells it as by a timer."""
+
+    def enter(self) -> None:
+        if self.place.limited_work:
+            super().enter()
+        else:
+            self.turn.wait(self.execution, limits=self.limits_of(self.place), deadline=self.deadline)
+
+    def timer_fired(self) -> None:
+        super().enter()
+
+    def child_ended(self, child: Execution) -> None:
+        if not self.place.limited_work:
+            self.abandon()  # Its places.
+        super().child_ended(child)
+
+
 class Catch(Behaviour):
     def enter(self) -> None:
         # What failed a resumed run is the handler, unless that only passed the error on.

@@ -15,6 +15,7 @@ from pgdurable_celery.engine import lineage
 from pgdurable_celery.engine.lineage import Generation
 from pgdurable_celery.engine.names import Names
 from pgdurable_celery.engine.state import (
+    RUNS_PLACES,
     Binding,
     Changes,
     Command,
@@ -158,6 +159,8 @@ class Turn:
 
     def finish(self) -> Changes:
         changes, abandoned, cleared = self.changes, self._abandoned, self._cleared
+        if changes.ending and any(place.limits_run for place in self.plan.by_kind.get("LIMIT", ())[:1]):
+            abandoned.add(Subtree(RUNS_PLACES, RUNS_PLACES, ()))
         changes.abandoned, changes.cleared = abandoned.in_order, cleared.in_order
         changes.commands = [
             each for since, each in self._commands if not abandoned.hold(*each.execution.key, since)

@@ -43,8 +43,19 @@ class Collector(registry.Collector):
         )
         recoveries.add_metric(["worker"], health.lost_claims)
         recoveries.add_metric(["message"], health.lost_messages)
+        in_use = GaugeMetricFamily(
+            "pgdurable_limit_in_use", "Places that are held, for all keys", labels=["limit"]
+        )
+        waiting = GaugeMetricFamily(
+            "pgdurable_limit_waiting", "Nodes that wait, for all keys", labels=["limit"]
+        )
+        for name, (places, nodes) in health.limits.items():
+            in_use.add_metric([name], places)
+            waiting.add_metric([name], nodes)
         yield from (
             runs,
+            in_use,
+            waiting,
             recoveries,
             CounterMetricFamily("pgdurable_retries", "Failed attempts that another follows", health.retries),
             CounterMetricFamily(

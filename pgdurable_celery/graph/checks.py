@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import graphlib
+from collections import defaultdict
 
 from pgdurable_celery.graph import configs, sql_text
 from pgdurable_celery.graph.plan import Place, Plan, invalid
@@ -10,6 +12,9 @@ from pgdurable_celery.graph.plan import Place, Plan, invalid
 TRANSACTION_CONTROL = (
     "a SQL node cannot control its transaction: it is one statement, which the engine commits"
 )
+
+#: A limit's name, and its key. That means something else in each child run, so it has the run's depth.
+_Place = tuple[str, tuple[int, str] | None]
 
 
 def check(plan: Plan) -> None:
@@ -20,6 +25,47 @@ def check(plan: Plan) -> None:
             raise invalid(place.path, TRANSACTION_CONTROL)
         for name in place.config.names():
             _check_name(plan, place, name)
+    if "LIMIT" in plan.by_kind or "CHILD" in plan.by_kind:
+        _check_nesting(plan)
+
+
+def _check_nesting(plan: Plan) -> None:
+    """Refuse a graph in which one run could hold a place that it, or a run that it holds up, then waits for."""
+    taken_inside: dict[_Place, set[_Place]] = defaultdict(set)
+
+    def walk(plan: Plan, depth: int, by_parents: set[_Place]) -> None:
+        def held_around(place: Place) -> set[_Place]:
+            around = [plan[number] for number, _ in place.line[1:]] + [
+                up for up in place.ancestors() if up.limits_run
+            ]
+            structures = (up for up in around if up.kind == "LIMIT" and not up.limited_work)
+            return by_parents.union(*(_places(up, depth) for up in structures))
+
+        for place in plan.by_kind.get("LIMIT", ()):
+            for outer in held_around(place):
+                taken_inside[outer] |= _places(place, depth)
+        for place in plan.by_kind.get("CHILD", ()):
+            if '"LIMIT"' in (graph := place.settings(configs.Child).graph):
+                walk(Plan(graph), depth + 1, held_around(place))
+
+    walk(plan, 0, set())
+    try:
+        graphlib.TopologicalSorter(taken_inside).prepare()
+    except graphlib.CycleError as cycle:
+        raise invalid(
+            "root",
+            f"the limit {min(name for name, *_ in cycle.args[1])!r} is taken inside itself, or in two orders with another, "
+            "which could deadlock; nest limits in one order, or take them together",
+        ) from None
+
+
+def _places(place: Place, depth: int) -> set[_Place]:
+    rules = place.settings(configs.Limits).limits
+    return {
+        (each.name, (depth, repr(each.per)) if each.per else None)
+        for each in rules
+        if each.concurrency is not None
+    }
 
 
 def _in_loop(place: Place) -> bool:

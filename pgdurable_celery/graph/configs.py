@@ -270,6 +270,30 @@ class Catch(Config):
     chord: Literal["tells", "silent"] | None = None
 
 
+class Rule(Model):
+    """One limit, as a node names it."""
+
+    name: str = Field(min_length=1, max_length=200)
+    concurrency: int | None = Field(None, ge=0, lt=2**31)
+    rate_count: int | None = Field(None, ge=0, lt=2**31)
+    rate_period: float | None = Field(None, gt=0, lt=1e12)
+    per: Expression | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if (self.rate_count is None) != (self.rate_period is None):
+            raise ValueError("a rate needs both a count and a period")
+        return self
+
+
+class Limits(Config):
+    limits: tuple[Rule, ...] = Field(min_length=1, max_length=16)
+
+    def names(self) -> Iterator[str]:
+        for rule in self.limits:
+            yield from rule.per.names() if rule.per else ()
+
+
 class Compensate(Config):
     if_started: bool = False
 
@@ -295,4 +319,5 @@ BY_KIND: dict[str, type[Config]] = {
     "TIMEOUT": Timeout,
     "CATCH": Catch,
     "COMPENSATE": Compensate,
+    "LIMIT": Limits,
 }

@@ -14,6 +14,8 @@ from pydantic import BaseModel, ConfigDict
 
 from pgdurable_celery.errors import GraphError
 from pgdurable_celery.graph import configs
+from pgdurable_celery.graph.flow import Limit
+from pgdurable_celery.graph.plan import WRAPPERS
 from pgdurable_celery.graph.refs import NAME, Ref
 from pgdurable_celery.graph.templates import Template
 from pgdurable_celery.graph.values import Value
@@ -42,7 +44,7 @@ class Node(BaseModel):
     condition: Node | None = None
     name: str | None = None
     options: configs.Options = configs.Options()
-    #: COMPENSATE, TIMEOUT and CATCH nodes, each still without the node that it goes around.
+    #: Nodes of the kinds in `WRAPPERS`, each still without the node that it goes around.
     wrappers: tuple[Node, ...] = ()
 
     def named(self, name: str) -> Node:
@@ -89,6 +91,21 @@ class Node(BaseModel):
             Node(kind="TIMEOUT", config=configs.Timeout.checked({"seconds": duration(seconds)}))
         )
 
+    def limit(self, *limits: Limit) -> Node:
+        """Wait until all of these have room. Work holds them while an attempt runs, and a structure until it ends."""
+        if not limits or not all(isinstance(each, Limit) for each in limits):
+            raise GraphError(
+                f'limit() takes one or more Limits, such as Limit("crm", rate="10/s"), not {limits!r:.80}'
+            )
+        earlier = [
+            rule
+            for each in self.wrappers
+            if isinstance(each.config, configs.Limits)
+            for rule in each.config.limits
+        ]
+        config = configs.Limits.checked({"limits": [*earlier, *(each.rule for each in limits)]})
+        return self._wrapped(Node(kind="LIMIT", config=config))
+
     def catch(self, handler: NodeLike, *, on: Errors = (), reraise: bool = False) -> Node:
         """If this node fails, run `handler`, which sees `$error`, and go on with its result."""
         config = configs.Catch(on=_error_names(on), reraise=reraise)
@@ -125,8 +142,7 @@ class Node(BaseModel):
     def _wrapped(self, wrapper: Node) -> Node:
         """Handlers add up, and are tried in order. A timeout or an undo replaces the one before."""
         kept = [each for each in self.wrappers if each.kind != wrapper.kind or each.kind == "CATCH"]
-        innermost_first = ["COMPENSATE", "TIMEOUT", "CATCH"]
-        wrappers = sorted([*kept, wrapper], key=lambda each: innermost_first.index(each.kind))
+        wrappers = sorted([*kept, wrapper], key=lambda each: WRAPPERS.index(each.kind))
         return self.model_copy(update={"wrappers": tuple(wrappers)})
 
 

@@ -12,7 +12,9 @@ from pgdurable_celery.graph import configs
 
 MAX_DEPTH = 256
 MAX_NODES = 10_000
-WRAPPERS = ("COMPENSATE", "TIMEOUT", "CATCH")
+#: Innermost first.
+WRAPPERS = ("COMPENSATE", "LIMIT", "TIMEOUT", "CATCH")
+WORK = frozenset({"SQL", "HTTP", "HTTP_MULTIPART", "TASK"})
 #: What the names that `from_canvas` makes up begin with.
 CANVAS_NAME = "_canvas_"
 
@@ -94,6 +96,22 @@ class Place:
     @property
     def path(self) -> str:
         return ".".join(reversed([place.slot for place in (self, *self.ancestors())]))
+
+    @property
+    def limited_work(self) -> Place | None:
+        """The one piece of work that a LIMIT is around, unless it is around a structure."""
+        inner = self.children[0]
+        inner = inner.children[0] if inner.kind == "COMPENSATE" else inner
+        return inner if inner.kind in WORK else None
+
+    @property
+    def limits_run(self) -> bool:
+        """It is a LIMIT that is held until its run ends, undo steps included."""
+        return (
+            self.kind == "LIMIT"
+            and not self.limited_work
+            and all(up.kind == "TIMEOUT" for up in self.ancestors())
+        )
 
     def settings(self, kind: type[C]) -> C:
         assert isinstance(self.config, kind)

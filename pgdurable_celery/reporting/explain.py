@@ -18,6 +18,7 @@ _HEADINGS = {
     ("LOOP", LEFT): "↻ body:",
     ("MAP", LEFT): "↻ each:",
     ("TIMEOUT", LEFT): "▸ do:",
+    ("LIMIT", LEFT): "▸ do:",
     ("CATCH", LEFT): "▸ do:",
     ("CATCH", RIGHT): "✗ on error:",
     ("COMPENSATE", LEFT): "▸ do:",
@@ -92,6 +93,8 @@ def text_of(node: NodeReport) -> str:
             text = f"{kind} {name}"
         case "FAIL", {"reason": reason}:
             text = f"FAIL '{_shorten(reason, 40)}'"
+        case "LIMIT", {"limits": list(limits)}:
+            text = f"LIMIT {', '.join(str(limit.get('name')) for limit in limits)}"
         case "TIMEOUT", {"seconds": int(seconds) | float(seconds)}:
             text = f"TIMEOUT {seconds}s"
         case _:

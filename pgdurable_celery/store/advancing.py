@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 POLL = 0.5
 #: An event that is taken this often may be killing the process that takes it.
 _SUSPICIOUS_SENDS = 3
+#: See `df._graphs`.
+_ANY_QUEUE = "*"
 _DIED = NodeError("WorkerLost", "the process or connection that advances this run keeps dying", is_fatal=True)
 
 
@@ -54,6 +56,7 @@ def next_row(command: Command, filing: Filing) -> dict[str, object]:
         "attempt": 1,
         "retries": 0,
         "deaths": 0,
+        "limits": command.limits,
     }
 
 
@@ -145,7 +148,7 @@ class Advance:
         has_woken = self.run.save(changes, consumed, rows, queue)
         if changes.absorbed:
             session.call("_count_loop_failures", changes.absorbed)
-        ready = [row.queue for row in rows if row.kind == "work" and not row.due_at]
+        ready = [row.queue for row in rows if row.kind in {"work", "limit"} and not row.due_at]
         is_for_others = ready[1:] or (ready and not (self.takes and ready[0] in {"", *self.slot.queues}))
         is_due_soon = any(row.due_at and row.due_at < locked.now + POLL for row in rows)
         taken = self._commit(session, notifies=bool(has_woken or is_for_others or is_due_soon))
@@ -166,9 +169,11 @@ class Advance:
                     call = self.run.fill_in(command, changes) or call
                 filing = self.file(call)
                 row.id, row.queue, row.priority = filing.task_id, filing.queue, filing.priority
-                if filing.queue:
-                    row.line = "undo" if command.is_undo else "new" if start else "under way"
                 queues.add("" if filing.priority else filing.queue)
+            elif command.limits:
+                queues.add(_ANY_QUEUE)
+            if row.queue or command.limits:
+                row.line = "undo" if command.is_undo else "new" if start else "under way"
         return rows, (queues.pop() if len(queues) == 1 else "") if start and rows else None
 
     def _commit(self, session: Session, *, notifies: bool = False) -> Taken | None:

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from pgdurable_celery.engine.advance import advance, follow, whole_call
 from pgdurable_celery.engine.calls import AnyCall
 from pgdurable_celery.engine.state import (
+    RUNS_PLACES,
     Binding,
     Changes,
     Command,
@@ -313,4 +314,4 @@ def _end(locked: Locked, fault: NodeError | None) -> Changes:
     )
     has_begun = locked.version > 0 or any(due.kind in {"outcome", "passed"} for due in locked.due)
     ending = replace(ending, undo_failed=locked.has_undo and has_begun)
-    return Changes(abandoned=[Subtree(1, MAX_NODES, ())], ending=ending)
+    return Changes(abandoned=[Subtree(RUNS_PLACES, MAX_NODES, ())], ending=ending)

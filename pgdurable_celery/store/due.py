@@ -16,6 +16,7 @@ from pgdurable_celery.engine.state import (
     Command,
     Event,
     Item,
+    Limits,
     Outcome,
     Resumed,
     Rights,
@@ -73,7 +74,7 @@ class DueRow(Struct, omit_defaults=True):
     """A due row to write. See `df._due`."""
 
     id: UUID
-    kind: Literal["work", "timer", "signal", "child"]
+    kind: Literal["work", "timer", "signal", "child", "limit"]
     node: int
     item: Item
     generation: Generation
@@ -88,12 +89,13 @@ class DueRow(Struct, omit_defaults=True):
     queue: str = ""
     line: Line = "advance"
     priority: int = 0
+    limits: Limits | None = None
     wins: str | None = None  # see `released`
 
     @classmethod
     def of(cls, command: Command, row_id: UUID, ready_at: float) -> DueRow:
         at = command.execution
-        waits_for = "signal" if command.due_at is None else "timer"
+        waits_for = "limit" if command.limits else "signal" if command.due_at is None else "timer"
         kind: Any = "work" if command.call else "child" if command.child else waits_for
         return cls(
             *(row_id, kind, *at.key, at.generation, at.stamp),
@@ -103,6 +105,7 @@ class DueRow(Struct, omit_defaults=True):
             signal=command.signal,
             deadline=command.deadline,
             is_undo=command.is_undo,
+            limits=command.limits,
             race=(command.race[0], *command.race[1]) if command.race else None,
         )
 

@@ -20,9 +20,9 @@ class Wait(Struct, frozen=True):
 
     node_id: str
     item: tuple[int, ...]
-    #: `worker` (which is running it), `slot`, `retry`, `timer`, `child`, `deploy` or `report`.
+    #: `worker` (which is running it), `slot`, `limit`, `debounce`, `retry`, `timer`, `child`, `deploy` or `report`.
     waits_for: str
-    #: The worker's name, the queue, or the child's id.
+    #: The worker's name, the queue, the limit and who holds it, or the child's id.
     detail: str | None
     until: datetime | None
     since: datetime
@@ -63,6 +63,8 @@ class Health(Struct, frozen=True):
     lost_claims: int
     lost_messages: int
     loop_failures: int
+    #: By name, for all keys: how many places are in use, and how many nodes wait.
+    limits: dict[str, tuple[int, int]] = {}
 
 
 class Worker(Struct, frozen=True):
@@ -154,7 +156,7 @@ def stuck_runs(seconds: float, limit: int) -> Query[list[Stuck]]:
         SELECT instance_id AS run_id, greatest(df._epoch(now()) - df._epoch(min(ready_at)), 0) AS seconds,
                min(payload -> 'error' ->> 'message') FILTER (WHERE kind = 'stall') AS cause
         FROM df._due d
-        WHERE d.namespace = {namespace} AND kind NOT IN ('timer', 'work', 'signal', 'child')
+        WHERE d.namespace = {namespace} AND kind NOT IN ('timer', 'work', 'signal', 'child', 'limit', 'freed')
           AND (kind = 'stall' OR ready_at < now() - make_interval(secs => {seconds}::float8))
         GROUP BY 1 ORDER BY 3, 2 DESC LIMIT {limit}::integer) run))"""
     return Query(sql, {"seconds": seconds, "limit": limit}, list[Stuck])

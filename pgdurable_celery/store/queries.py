@@ -38,6 +38,7 @@ class Start(Struct, frozen=True):
     input: Input
     label: str | None
     key: str | None
+    flow: dict[str, Any] | None = None
 
 
 class RunState(Struct, frozen=True):

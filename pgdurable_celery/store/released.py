@@ -108,6 +108,7 @@ STAND_INS: dict[str, str | Callable[..., tuple[Any, ...]]] = {
     "_save": "SELECT to_json(df._save($1, $2, $3, NULL, $4, $5, $6, $7, $8, $9, $10, $11)), $12::text",
     "_start_in": "SELECT to_json(df._start($1, $2, $3, $4, $5, $6, $7, $8, $9))",
     "_free_starts": "SELECT 'null'",
+    "_forget_buckets": "SELECT 0, $1::text, $2::text",
     "_renew_released": "SELECT '[]', $1::text, $2::text",
     "_unfolded_runs": "SELECT $1::json",
     "_read_run": "SELECT 'null', $1::text, $2::text",
@@ -152,6 +153,11 @@ def refuse_new_features(arguments: Mapping[str, object]) -> None:
         raise _needs_migration("the namespace setting")
     if isinstance(graph := arguments.get("graph"), str) and _has_for_each(graph):
         raise _needs_migration("for_each")  # An older worker would take it for a map.
+    if "limit_name" in arguments or (isinstance(graph, str) and re.search(r'"node_type": ?"LIMIT"', graph)):
+        raise _needs_migration("a limit")
+    starts: Any = arguments.get("starts", ())
+    if arguments.get("flow") or any(start.flow for start in starts):
+        raise _needs_migration("a run's priority, fairness or debounce")
 
 
 def _needs_migration(feature: str) -> SchemaError:

@@ -31,6 +31,7 @@ class Slot(Struct, frozen=True):
     level: int
     queues: frozenset[str] = frozenset()
     favours_new: bool = False
+    turns: dict[Line, int] | None = None
     token: UUID = field(default_factory=uuid.uuid4)
     #: A claim ages from here, since a process can be frozen while the answer waits to be read.
     asked_at: float = field(default_factory=time.monotonic)
@@ -52,13 +53,17 @@ class Work(Struct, frozen=True):
 
 
 class Taken(Struct):
-    """What a slot is to do next: work that it has claimed, or the advance of a run."""
+    """What a slot is to do next: work that it has claimed, or the advance of a run. With neither, it asks again."""
 
     work: Work | None = None
     run: str | None = None
     line: Line = "under way"
     #: It has the next node that it asked for.
     has_passed: bool = False
+    #: The run is to be advanced because a structure has got its limits.
+    is_admitted: bool = False
+    #: For the next `Slot`.
+    turns: dict[Line, int] | None = None
 
 
 class Verdict(Struct, frozen=True, omit_defaults=True):
@@ -72,6 +77,7 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
     is_atomic: bool = False
     is_racing: bool = False
     is_followed: bool = False
+    holds_back: float | None = None
     passed_at: float | None = None
     #: Columns of the work's row, for its next attempt or for the next node.
     changes: dict[str, Any] | None = None

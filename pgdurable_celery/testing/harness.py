@@ -15,8 +15,9 @@ from pgdurable_celery import engine
 from pgdurable_celery.durable import Durable, Workflow
 from pgdurable_celery.engine.calls import TaskCall
 from pgdurable_celery.errors import DurableError
+from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.nodes import NodeLike
-from pgdurable_celery.graph.plan import Place
+from pgdurable_celery.graph.plan import WRAPPERS, Place
 from pgdurable_celery.runs import LIVE, Run
 from pgdurable_celery.store import migrations
 from pgdurable_celery.store.connections import Database
@@ -32,12 +33,30 @@ MAX_TURNS = 20_000
 # Runs from before the test are left alone: their tasks would really run.
 _NEXT = """
 SELECT extract(epoch FROM d.ready_at - clock_timestamp())::float8, d.retries > 0 OR d.attempt > 1,
-       d.instance_id, d.task_id::text, d.attempt, d.retries, d.kind = 'work'
-FROM df._due d JOIN df._runs r ON r.id = d.instance_id
-WHERE d.kind NOT IN ('signal', 'child') AND d.state <> 'claimed'
-  AND (d.kind <> 'work' OR (d.deadline < clock_timestamp()) IS NOT TRUE)
-  AND r.started_by >= pg_current_xact_id() AND r.namespace = df._namespace()
-ORDER BY d.ready_at > clock_timestamp() OR d.kind = 'work', d.ready_at LIMIT 1
+       d.instance_id, d.id::text, d.attempt, d.retries, d.kind
+FROM df._due d LEFT JOIN df._runs r ON r.id = d.instance_id
+WHERE d.kind NOT IN ('signal', 'child') AND d.state <> 'claimed' AND (d.state = 'ready' OR d.due_at IS NOT NULL)
+  AND (d.deadline < clock_timestamp()) IS NOT TRUE
+  AND coalesce(r.started_by, d.written_by) >= pg_current_xact_id() AND d.namespace = df._namespace()
+ORDER BY d.ready_at > clock_timestamp(), d.kind IN ('work', 'limit'), CASE WHEN d.ready_at < clock_timestamp() THEN d.rank END, d.ready_at
+LIMIT 1
+"""
+_SERVE = (
+    "SELECT df._serve(d, json_populate_record(NULL::df._slot, %s::json)) FROM df._due d WHERE id = %s::uuid"
+)
+_SHIFT = """
+WITH shift AS (SELECT seconds, make_interval(secs => seconds) AS span FROM CAST(%s AS float8) seconds),
+runs AS (
+    UPDATE df._runs SET not_before = not_before - span FROM shift WHERE started_by >= pg_current_xact_id() RETURNING id
+), debounces AS (
+    UPDATE df._debounces SET latest = latest - span FROM shift WHERE instance_id IN (TABLE runs)
+), buckets AS (
+    UPDATE df._buckets
+    SET permit_times = ARRAY(SELECT at - seconds FROM unnest(permit_times) at), paused_until = paused_until - seconds, look_at = look_at - seconds
+    FROM shift WHERE id IN (SELECT (classid::bigint << 32) + objid::bigint FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid())
+)
+UPDATE df._due SET ready_at = ready_at - span, deadline = deadline - span FROM shift
+WHERE instance_id IN (TABLE runs) OR kind = 'freed' AND written_by >= pg_current_xact_id()
 """
 
 
@@ -112,11 +131,13 @@ class Harness:
         for _ in range(MAX_TURNS):
             if not (found := self._transaction.fetch(_NEXT)):
                 return
-            wait, is_backoff, run_id, task_id, attempt, retries, is_work = found[0]
+            wait, is_backoff, run_id, task_id, attempt, retries, kind = found[0]
             if wait > 0 and not may_skip(wait, is_backoff):
                 return
             self._pass(max(wait, 0))
-            if is_work:
+            if kind in {"limit", "freed"}:
+                self._transaction.fetch(_SERVE, codec.dumps(self._runtime.new_slot()), task_id)
+            elif kind == "work":
                 self._perform(StoredRun(run_id), uuid.UUID(task_id), attempt, retries)
             else:
                 self._advance(StoredRun(run_id))
@@ -126,12 +147,7 @@ class Harness:
         """The engine's clock runs ahead of the database's by all that was skipped."""
         if seconds:
             self._skipped += seconds
-            self._transaction.fetch(
-                "UPDATE df._due SET ready_at = ready_at - shift, deadline = deadline - shift "
-                "FROM make_interval(secs => %s) shift, df._runs r "
-                "WHERE r.id = instance_id AND r.started_by >= pg_current_xact_id()",
-                seconds,
-            )
+            self._transaction.fetch(_SHIFT, seconds)
 
     def _advance(self, run: StoredRun) -> None:
         if not (
@@ -146,6 +162,7 @@ class Harness:
         for order, row in enumerate(rows):
             row.due_at = row.due_at and row.due_at - self._skipped
             row.ready_at = row.due_at or now - 1e-6 * (len(rows) - order)
+            row.line = "under way" if row.kind in {"work", "limit"} else row.line
             row.deadline = row.deadline and row.deadline - self._skipped
         run.save(changes, consumed, rows)
 
@@ -165,5 +182,5 @@ class Harness:
 def _names(place: Place) -> Iterator[str | None]:
     """A node's name is on its handler's wrapper, if it has one."""
     yield place.name
-    if place.parent and place.slot == "left" and place.parent.kind in {"CATCH", "TIMEOUT", "COMPENSATE"}:
+    if place.parent and place.slot == "left" and place.parent.kind in WRAPPERS:
         yield from _names(place.parent)

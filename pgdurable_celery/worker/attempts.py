@@ -34,7 +34,8 @@ from pgdurable_celery.worker.tickets import Ticket
 
 logger = logging.getLogger(__name__)
 
-_FRESH = 0.05
+#: For how long a claim is good without asking again. It is the margin of `df._window`.
+_FRESH = 0.02
 
 
 @dataclass(frozen=True)
@@ -126,12 +127,14 @@ class Attempt:
         asked_at, is_good_for = self.claim.asked_at, _FRESH
         while (now := time.monotonic()) - asked_at >= is_good_for:
             # This answer can go stale too. It gets longer, or a slow database would be asked for ever.
-            asked_at, is_good_for = now, self.settings.lease / 2
+            asked_at, is_good_for = now, 2 * is_good_for
             if self._is_unwanted():
                 return True
         return False
 
     def _is_unwanted(self) -> bool:
+        if self.call.is_limited:  # A rate counts from when the task really starts.
+            return not self.database.call("_renew", self.work.id, self.claim.token)
         return bool(self.database.call("_unwanted", {str(self.work.id): self.claim.token}))
 
     def has_lost_race(self) -> bool:

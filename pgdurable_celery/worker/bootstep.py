@@ -7,7 +7,7 @@ import functools
 import logging
 import os
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import billiard
@@ -27,7 +27,7 @@ from pgdurable_celery.worker.names import COORDINATOR, MARKER
 from pgdurable_celery.worker.relay import Relay
 from pgdurable_celery.worker.retention import Retention
 from pgdurable_celery.worker.runtime import WORKER_ID, Profile, Runtime, supports_chords
-from pgdurable_celery.worker.schedules import Schedule, Scheduler
+from pgdurable_celery.worker.schedules import Scheduled, Scheduler
 from pgdurable_celery.worker.tickets import Obsolete, Ticket, is_work_id, recognise
 from pgdurable_celery.worker.verdicts import Final
 from pgdurable_celery.worker.watchdog import INTERVAL
@@ -39,7 +39,7 @@ _NO_TIME_LIMIT = 7 * 86_400
 _SETTINGS = "_PGDURABLE_SETTINGS"
 
 
-def install(runtime: Runtime, scheduled: Mapping[str, tuple[Schedule, str]]) -> None:
+def install(runtime: Runtime, scheduled: Scheduled) -> None:
     """Nothing here connects or starts until a worker does."""
     tasks.register(runtime)
     step = type("PgDurable", (_Step,), {"runtime": runtime, "scheduled": scheduled})
@@ -103,7 +103,7 @@ class _Loop(internals.Request):
 class _Step(bootsteps.StartStopStep):
     requires = ("celery.worker.components:Pool",)
     runtime: Runtime
-    scheduled: Mapping[str, tuple[Schedule, str]]
+    scheduled: Scheduled
 
     def __init__(self, worker: Any, **options: Any) -> None:
         """This runs before the pool forks."""

@@ -60,9 +60,7 @@ class Coordinator:
             with runtime.watchdog.calling(self._keep_up):
                 taken, slot = self._advance(run_id) if run_id else self._take()
                 while taken:
-                    taken, slot = (
-                        self._do(taken, taken.work, slot) if taken.work else self._advance(taken.run or "")
-                    )
+                    taken, slot = self._act(taken, slot)
             self._fold(time.monotonic())
             if self._is_cut_short:
                 runtime.nodes_since_new %= NEW_RUNS_TURN  # Their turn ends with the slice.
@@ -71,6 +69,19 @@ class Coordinator:
             logger.warning("A slot has stopped, and recovery will go on from there: %s", error)
         finally:
             runtime.flush_events()
+
+    def _act(self, taken: Taken, slot: Slot) -> Next:
+        runtime = self._runtime
+        runtime.turns = taken.turns or runtime.turns
+        if taken.line == "new" and (taken.work or taken.is_admitted):
+            runtime.nodes_since_new = 0
+        elif taken.work and not taken.has_passed:
+            runtime.nodes_since_new = min(runtime.nodes_since_new + 1, NEW_RUNS_TURN)
+        if taken.work:
+            return self._do(taken, taken.work, slot)
+        if taken.run:
+            return self._advance(taken.run)
+        return self._take() if self._may_go_on() else (None, slot)
 
     def _may_go_on(self) -> bool:
         limits = self._runtime.child_limits
@@ -108,10 +119,6 @@ class Coordinator:
         runtime, run = self._runtime, self._turn_to(work.call.run)
         if taken.has_passed:
             self._unfolded.setdefault(run.id, time.monotonic())
-        if taken.line == "new":
-            runtime.nodes_since_new = 0
-        elif not taken.has_passed:
-            runtime.nodes_since_new = min(runtime.nodes_since_new + 1, NEW_RUNS_TURN)
         attempt = Attempt(runtime, work, slot)
         attempt.is_followed = True
         with runtime.watchdog.claiming(slot.token):

@@ -1,4 +1,4 @@
-"""Tidying up: runs that ended long ago, and starts that wait for workers that have gone."""
+"""Tidying up: runs that ended long ago, the keys of limits that nothing uses, and starts that wait for workers that have gone."""
 
 from __future__ import annotations
 
@@ -16,4 +16,5 @@ class Retention(Service):
         purged = self.runtime.database.call(
             "_purge", retention or None, BATCH, namespace=self.runtime.settings.namespace
         )
-        return 0.1 if purged == BATCH else min(retention or _INTERVAL, _INTERVAL)
+        forgotten = self.runtime.database.call("_forget_buckets", self.runtime.settings.namespace, BATCH)
+        return 0.1 if BATCH in {purged, forgotten} else min(retention or _INTERVAL, _INTERVAL)

@@ -24,7 +24,7 @@ from pgdurable_celery.errors import DatabaseUnavailable
 from pgdurable_celery.internals import ChildLimits
 from pgdurable_celery.settings import Settings
 from pgdurable_celery.store.connections import Database
-from pgdurable_celery.store.work import Slot
+from pgdurable_celery.store.work import Line, Slot
 from pgdurable_celery.worker.board import Board
 from pgdurable_celery.worker.events import Announcer
 from pgdurable_celery.worker.watchdog import Watchdog
@@ -79,6 +79,7 @@ class Runtime:
         self.board = Board()
         self.child_limits: ChildLimits | None = None
         self.nodes_since_new = 0
+        self.turns: dict[Line, int] | None = None
         self._watchdogs: dict[int, Watchdog] = {}
         self._fleet: dict[tuple[object, ...], tuple[float, Any]] = {}
 
@@ -104,7 +105,9 @@ class Runtime:
         """With `takes`, it can be given whatever is first in order."""
         queues = self.profile().queues if takes else frozenset()
         is_turn = self.nodes_since_new >= NEW_RUNS_TURN
-        return Slot(self.worker_id, os.getpid(), self.settings.namespace, engine.LEVEL, queues, is_turn)
+        return Slot(
+            self.worker_id, os.getpid(), self.settings.namespace, engine.LEVEL, queues, is_turn, self.turns
+        )
 
     def claiming(self, ask: Callable[[Slot], T], *, takes: bool = False) -> tuple[T, Slot]:
         """Ask for something that may grant a claim, under a new token for each try."""

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from pgdurable_celery.graph import cron
+from pgdurable_celery.graph.flow import Flow
 from pgdurable_celery.graph.values import Value
 from pgdurable_celery.store import released
 from pgdurable_celery.worker.runtime import Runtime
@@ -48,6 +49,10 @@ class Schedule:
         return [tick for tick in latest if tick.timestamp() > earliest]
 
 
+#: By its name, each workflow's schedule, envelope and flow.
+Scheduled = Mapping[str, tuple[Schedule, str, Flow]]
+
+
 class _Position(Struct):
     now: float
     last_tick: float
@@ -55,20 +60,19 @@ class _Position(Struct):
 
 
 class Scheduler(Service):
-    def __init__(self, runtime: Runtime, scheduled: Mapping[str, tuple[Schedule, str]]) -> None:
-        """`scheduled` has each workflow's schedule and envelope."""
+    def __init__(self, runtime: Runtime, scheduled: Scheduled) -> None:
         super().__init__(runtime)
         self._scheduled = scheduled
         self._next_look: dict[str, float] = {}
 
     def step(self) -> float:
-        for name, (schedule, envelope) in list(self._scheduled.items()):
+        for name, (schedule, envelope, flow) in list(self._scheduled.items()):
             if self._next_look.get(name, 0) <= time.monotonic():
                 self._next_look[name] = time.monotonic() + _AFTER_FAILURE
-                self._next_look[name] = self._start_due(name, schedule, envelope) + time.monotonic()
+                self._next_look[name] = self._start_due(name, schedule, envelope, flow) + time.monotonic()
         return min([1, *(max(at - time.monotonic(), 0.01) for at in self._next_look.values())])
 
-    def _start_due(self, name: str, schedule: Schedule, envelope: str) -> float:
+    def _start_due(self, name: str, schedule: Schedule, envelope: str, flow: Flow) -> float:
         """Returns how long until there can be more to do."""
         settings = self.runtime.settings
         ours: dict[str, Any] = {"namespace": settings.namespace}
@@ -87,8 +91,21 @@ class Scheduler(Service):
                 run_id = None
                 if not (at.is_running and schedule.overlap == "skip"):
                     given = Value.from_python({"tick": tick})
+                    if (of_start := flow.of_start(given)) and session.has_released_schema():
+                        released.refuse_new_features({"flow": of_start})
                     run_id = session.call(
-                        "_start_in", envelope, None, None, given, None, False, None, name, None, **ours
+                        "_start_in",
+                        envelope,
+                        None,
+                        None,
+                        given,
+                        None,
+                        False,
+                        None,
+                        name,
+                        None,
+                        **ours,
+                        flow=of_start,
                     )["id"]
                     at.is_running = True
                 session.call("_pass_tick", name, tick.timestamp(), run_id, **ours)

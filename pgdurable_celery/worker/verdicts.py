@@ -12,7 +12,8 @@ from celery.result import AsyncResult, GroupResult
 from msgspec.structs import replace
 
 from pgdurable_celery.activities.failures import Abandoned, describe
-from pgdurable_celery.engine.calls import SqlCall, TaskCall
+from pgdurable_celery.activities.http_errors import retry_after
+from pgdurable_celery.engine.calls import HttpCall, SqlCall, TaskCall
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.values import Value, ascii_text, storable_text
@@ -51,7 +52,10 @@ def judge(
 ) -> Verdict:
     """`chance` is from 0 to 1, for the jitter of a backoff."""
     if isinstance(ended, Value):
-        return Verdict("succeed", ended)
+        is_turned_away = isinstance(work.call, HttpCall) and ended.data["status"] >= 400
+        return Verdict(
+            "succeed", ended, holds_back=(is_turned_away and retry_after(ended.data["headers"])) or None
+        )
     if isinstance(ended, Retry) and isinstance(work.call, TaskCall):
         return _own_retry(work, work.call, ended)
     if isinstance(ended, Abandoned) or (isinstance(ended, Reject) and getattr(ended, "requeue", False)):
@@ -80,12 +84,14 @@ def judge(
     error, policy = replace(error, attempts=work.attempt, task_id=str(work.task_id)), work.call.retry
     has_own_retries |= isinstance(work.call, TaskCall) and work.call.retries_itself
     may_retry = not isinstance(ended, BadValue | Final) and (policy.is_explicit or not has_own_retries)
-    if not may_retry or (wait := policy.wait_after(work.attempt, error, chance)) is None:
-        return Verdict("fail", error=error)
     at_least = 0 if isinstance(work.call, TaskCall) else getattr(ended, "retry_after", 0)
+    if not may_retry or (wait := policy.wait_after(work.attempt, error, chance)) is None:
+        return Verdict("fail", error=error, holds_back=at_least or None)
     # A task with retries of its own gets them afresh.
     counts = {"attempt": work.attempt + 1, "retries": 0 if has_own_retries else work.retries + 1}
-    return Verdict("retry", error=error, delay=max(wait, at_least), changes=counts)
+    return Verdict(
+        "retry", error=error, delay=max(wait, at_least), holds_back=at_least or None, changes=counts
+    )
 
 
 def _own_retry(work: Work, call: TaskCall, retry: Any) -> Verdict:

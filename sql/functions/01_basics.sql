@@ -6,7 +6,7 @@
 CREATE OR REPLACE FUNCTION df._node_types() RETURNS text[] LANGUAGE sql IMMUTABLE
 RETURN ARRAY['SQL', 'THEN', 'IF', 'JOIN', 'LOOP', 'BREAK', 'RACE', 'SLEEP', 'WAIT_SCHEDULE', 'HTTP',
              'HTTP_MULTIPART', 'SIGNAL', 'TASK', 'FAIL', 'VALUE', 'MAP', 'CHILD', 'TIMEOUT', 'CATCH',
-             'COMPENSATE'];
+             'COMPENSATE', 'LIMIT'];
 
 -- Whether a node has the children and the query that its type calls for.
 CREATE OR REPLACE FUNCTION df._is_well_formed(p_type text, p_left boolean, p_right boolean, p_query boolean)
@@ -17,7 +17,7 @@ RETURN CASE
     WHEN p_type = 'JOIN' THEN p_left AND (p_right OR p_query)
     WHEN p_type = 'IF' THEN p_left AND p_query
     WHEN p_type = 'LOOP' THEN p_left AND NOT p_right
-    WHEN p_type IN ('MAP', 'TIMEOUT') THEN p_left AND NOT p_right AND p_query
+    WHEN p_type IN ('MAP', 'TIMEOUT', 'LIMIT') THEN p_left AND NOT p_right AND p_query
     ELSE p_query AND NOT p_left AND NOT p_right
 END;
 
@@ -109,6 +109,7 @@ BEGIN
     DELETE FROM df._graphs g
     WHERE id = ANY (v_graphs) AND (SELECT min(graph_id) FROM df._runs WHERE graph_id = g.id) IS NULL
       AND current_setting('transaction_isolation') = 'read committed';
+    DELETE FROM df._debounces WHERE instance_id = ANY (v_ids);
     DELETE FROM df._values WHERE instance_id = ANY (v_ids);
     DELETE FROM df._due WHERE instance_id = ANY (v_ids);
     DELETE FROM df._executions WHERE instance_id = ANY (v_ids);

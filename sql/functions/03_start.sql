@@ -11,8 +11,15 @@ CREATE OR REPLACE FUNCTION df._wake(
     p_line df._line DEFAULT 'advance', p_queue text DEFAULT ''
 ) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    INSERT INTO df._due (id, instance_id, namespace, kind, state, line, queue, payload)
-    SELECT p_due, id, namespace, p_kind, 'ready', p_line, p_queue, p_payload FROM df._runs WHERE id = p_id;
+    IF p_line = 'advance' THEN
+        INSERT INTO df._due (id, instance_id, namespace, kind, state, payload)
+        SELECT p_due, id, namespace, p_kind, 'ready', p_payload FROM df._runs WHERE id = p_id;
+    ELSE  -- A start waits its turn.
+        INSERT INTO df._due (instance_id, namespace, kind, state, line, queue, rank, turn, ready_at, due_at, payload)
+        SELECT id, namespace, p_kind, CASE WHEN not_before IS NULL THEN 'ready' ELSE 'waiting' END, p_line, p_queue, priority, turn,
+               coalesce(not_before, clock_timestamp()), not_before, CASE WHEN not_before IS NOT NULL THEN '{"is_debounced": true}'::json END
+        FROM df._runs WHERE id = p_id;
+    END IF;
     IF df._in_workflow() THEN
         PERFORM set_config('df.woke', 'true', true);
     ELSE
@@ -45,6 +52,9 @@ BEGIN
         INSERT INTO df._graphs AS g (digest, has_undo, graph, nodes)
         SELECT v_digest, bool_or(node_type = 'COMPENSATE'), p_graph, jsonb_agg(jsonb_strip_nulls(to_jsonb(n)))
         FROM df._flatten(p_graph) n RETURNING g.id, g.has_undo INTO id, has_undo;
+        IF strpos(p_graph::text, '"LIMIT"') > 0 THEN
+            PERFORM df._check_nesting(p_graph);
+        END IF;
     END IF;
 END $$;
 
@@ -93,7 +103,7 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enab
 DECLARE
     v_graph record;
 BEGIN
-    SELECT nodes, queue, EXISTS (
+    SELECT nodes, nullif(queue, '*') AS queue, queue = '*' OR EXISTS (
         SELECT FROM df._workers WHERE namespace = NEW.namespace AND expires_at > now() AND profile -> 'queues' ? g.queue
     ) AS is_sorted INTO STRICT v_graph FROM df._graphs g WHERE id = NEW.graph_id;
     -- At the commit they would be planned without this function's settings.
@@ -108,8 +118,9 @@ BEGIN
     FROM jsonb_to_recordset(v_graph.nodes) n(id text, node_type text, query text, result_name text, left_node text, right_node text);
     SET CONSTRAINTS df.instances_root_node_same_instance_fkey, df.nodes_instance_identity_fkey,
         df.nodes_left_node_same_instance_fkey, df.nodes_right_node_same_instance_fkey DEFERRED;
-    PERFORM df._wake(NEW.id, p_line => CASE WHEN v_graph.is_sorted THEN 'new' ELSE 'unsorted' END::df._line,
-                     p_queue => CASE WHEN v_graph.is_sorted THEN v_graph.queue ELSE '' END);
+    -- Values that take turns must not all be looked at first.
+    PERFORM df._wake(NEW.id, p_line => CASE WHEN v_graph.is_sorted OR NEW.turn <> 0 THEN 'new' ELSE 'unsorted' END::df._line,
+                     p_queue => coalesce(CASE WHEN v_graph.is_sorted THEN v_graph.queue END, ''));
     RETURN NULL;
 END $$;
 
@@ -121,14 +132,68 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     UPDATE df._runs SET key = NULL WHERE id = p_id AND handle = p_handle;
 $$;
 
+-- Give a debounced run, of which nothing has been done, a later start's input. False if it is over.
+-- Its instance is locked. The new handle makes workers forget what they knew of it.
+CREATE OR REPLACE FUNCTION df._start_again(p_id text, p_handle uuid, p_input json, p_until timestamptz) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    v_version bigint;
+BEGIN
+    PERFORM df._require(octet_length(p_input::text) <= 64 * 1024 * 1024,
+        'the input is over the limit of 64 MiB; store the data in a table and pass its id');
+    UPDATE df._runs
+    SET input = p_input, handle = gen_random_uuid(), version = version + (version > 0)::integer,
+        not_before = CASE WHEN not_before > clock_timestamp() THEN p_until ELSE not_before END
+    WHERE id = p_id AND handle = p_handle AND not_before IS NOT NULL AND cancel_reason IS NULL AND ended_at IS NULL
+      AND id IN (SELECT instance_id FROM df._debounces WHERE instance_id = p_id)
+    RETURNING version INTO v_version;
+    IF FOUND THEN
+        DELETE FROM df._due WHERE instance_id = p_id AND (kind <> 'wake' OR payload ->> 'signal' IS NULL);
+        DELETE FROM df._executions WHERE instance_id = p_id;
+        PERFORM df._wake(p_id, p_line => 'new');
+    END IF;
+    RETURN v_version IS NOT NULL;
+END $$;
+
+-- The run that takes in a debounced start. NULL if there is none, and the key is then kept for the caller's.
+-- A start locks the run's instance, as a cancel does, so the run cannot begin until that start has committed.
+CREATE OR REPLACE FUNCTION df._debounce(
+    p_role regrole, p_namespace text, p_key bytea, p_input json, p_quiet interval, p_max_wait interval
+) RETURNS text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    v_open df._debounces;
+BEGIN
+    LOOP
+        SELECT * INTO v_open FROM df._debounces WHERE (submitted_by, namespace, key) = (p_role, p_namespace, p_key);
+        IF NOT FOUND THEN
+            INSERT INTO df._debounces VALUES (p_role, p_namespace, p_key, NULL, clock_timestamp() + p_max_wait) ON CONFLICT DO NOTHING;
+            CONTINUE WHEN NOT FOUND;
+            RETURN NULL;
+        END IF;
+        PERFORM FROM df.instances WHERE id = v_open.instance_id FOR UPDATE;
+        -- Under an older snapshot this raises, if the run has begun since.
+        PERFORM FROM df._debounces WHERE instance_id = v_open.instance_id FOR UPDATE;
+        IF FOUND AND df._start_again(v_open.instance_id, (SELECT handle FROM df._runs WHERE id = v_open.instance_id), p_input,
+                                     least(clock_timestamp() + p_quiet, v_open.latest)) THEN
+            RETURN v_open.instance_id;
+        END IF;
+        DELETE FROM df._debounces
+        WHERE (submitted_by, namespace, key) = (p_role, p_namespace, p_key) AND instance_id IS NOT DISTINCT FROM v_open.instance_id;
+    END LOOP;
+END $$;
+
 -- The one way in, for Python, SQL, child runs and schedules. Only the engine may pass another role.
+-- p_flow may have priority, fair_by, and debounce with debounce_per and max_wait.
 CREATE OR REPLACE FUNCTION df._start_in(
     p_graph jsonb, p_label text, p_database text, p_input json, p_key text, p_reuse_key boolean,
     p_attempts integer, p_workflow text, p_trace text, p_role regrole DEFAULT df._current_role(),
-    p_namespace text DEFAULT df._namespace(), OUT id text, OUT created boolean
+    p_namespace text DEFAULT df._namespace(), p_flow json DEFAULT NULL, OUT id text, OUT created boolean
 ) LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     v_holder record;
+    v_quiet interval := make_interval(secs => (p_flow ->> 'debounce')::double precision);
+    v_max_wait interval := make_interval(secs => (p_flow ->> 'max_wait')::double precision);
+    v_debounce bytea;
 BEGIN
     LOOP
         IF p_key IS NOT NULL THEN
@@ -141,15 +206,27 @@ BEGIN
                 RETURN;
             END IF;
         END IF;
+        IF v_quiet IS NOT NULL AND v_debounce IS NULL THEN
+            v_debounce := sha256(convert_to(json_build_array(coalesce(p_workflow, p_graph::text), p_flow ->> 'debounce_per')::text, 'UTF8'));
+            SELECT df._debounce(p_role, p_namespace, v_debounce, p_input, v_quiet, v_max_wait), false INTO id, created;
+            EXIT WHEN id IS NOT NULL;
+        END IF;
         -- A conflict is another start taking the key, or the same random id, at this moment.
-        INSERT INTO df._runs AS r (submitted_by, label, database, graph, input, workflow, key, attempts, trace, namespace)
-        VALUES (p_role, p_label, p_database, p_graph, p_input, p_workflow, p_key, p_attempts, p_trace, p_namespace)
-        ON CONFLICT DO NOTHING RETURNING r.id, true INTO id, created;
+        INSERT INTO df._runs AS r (
+            submitted_by, label, database, graph, input, workflow, key, attempts, trace, namespace, priority, turn, not_before
+        ) VALUES (
+            p_role, p_label, p_database, p_graph, p_input, p_workflow, p_key, p_attempts, p_trace, p_namespace,
+            coalesce((p_flow ->> 'priority')::integer, 0), coalesce(hashtextextended(p_flow ->> 'fair_by', 0) & 4503599627370495 | 1, 0),
+            clock_timestamp() + CASE WHEN v_quiet IS NOT NULL THEN least(v_quiet, v_max_wait) END
+        ) ON CONFLICT DO NOTHING RETURNING r.id, true INTO id, created;
         EXIT WHEN FOUND;
     END LOOP;
+    IF created AND v_debounce IS NOT NULL THEN
+        UPDATE df._debounces d SET instance_id = id WHERE (submitted_by, namespace, key) = (p_role, p_namespace, v_debounce);
+    END IF;
 END $$;
 
--- p_starts is an array of objects with input, label and key.
+-- p_starts is an array of objects with input, label, key and flow.
 CREATE OR REPLACE FUNCTION df._start_many_in(
     p_graph jsonb, p_starts json, p_reuse_key boolean, p_attempts integer, p_workflow text, p_trace text,
     p_namespace text DEFAULT 'default'
@@ -157,10 +234,10 @@ CREATE OR REPLACE FUNCTION df._start_many_in(
 BEGIN
     RETURN (
         SELECT coalesce(json_agg(json_build_array(run.id, run.created) ORDER BY s.n), '[]')
-        FROM ROWS FROM (json_to_recordset(p_starts) AS (input json, label text, key text))
-                 WITH ORDINALITY s(input, label, key, n),
+        FROM ROWS FROM (json_to_recordset(p_starts) AS (input json, label text, key text, flow json))
+                 WITH ORDINALITY s(input, label, key, flow, n),
              df._start_in(p_graph, s.label, NULL, s.input, s.key, p_reuse_key, p_attempts, p_workflow, p_trace,
-                       p_namespace => p_namespace) run
+                       p_namespace => p_namespace, p_flow => s.flow) run
     );
 END $$;
 
@@ -222,10 +299,16 @@ END $$;
 CREATE OR REPLACE FUNCTION df.start_with(
     fut text, input jsonb DEFAULT NULL, key text DEFAULT NULL, label text DEFAULT NULL,
     attempts integer DEFAULT NULL, database text DEFAULT NULL, workflow text DEFAULT NULL,
-    reuse_key boolean DEFAULT false
+    reuse_key boolean DEFAULT false, priority integer DEFAULT 0, fair_by text DEFAULT NULL,
+    debounce double precision DEFAULT NULL, debounce_per text DEFAULT NULL, max_wait double precision DEFAULT NULL
 ) RETURNS text LANGUAGE sql BEGIN ATOMIC
+    SELECT df._require(coalesce(least(debounce, max_wait) >= 0, true), 'debounce and max_wait must be non-negative');
+    SELECT df._require(debounce IS NOT NULL OR num_nonnulls(debounce_per, max_wait) = 0, 'debounce_per and max_wait need debounce');
     SELECT df._check_value(json_build_object('data', input), 'the input');
-    SELECT id FROM df._start_in(df._root(fut), label, database, json_build_object('data', input), key, reuse_key, attempts, workflow, NULL);
+    SELECT id FROM df._start_in(
+        df._root(fut), label, database, json_build_object('data', input), key, reuse_key, attempts, workflow, NULL,
+        p_flow => json_build_object(
+            'priority', priority, 'fair_by', fair_by, 'debounce', debounce, 'debounce_per', debounce_per, 'max_wait', max_wait));
 END;
 
 CREATE OR REPLACE FUNCTION df.find(key text) RETURNS text LANGUAGE sql STABLE STRICT

@@ -14,7 +14,7 @@ RETURN extract(epoch FROM p_time);
 CREATE OR REPLACE FUNCTION df._put_off(p_id text, p_until timestamptz) RETURNS void LANGUAGE sql
 SET search_path = pg_catalog, pg_temp AS $$
     UPDATE df._due SET state = 'waiting', due_at = p_until, sends = 0, written_by = pg_current_xact_id()
-    WHERE instance_id = p_id AND kind NOT IN ('work', 'signal', 'child') AND ready_at <= p_until;
+    WHERE instance_id = p_id AND kind NOT IN ('work', 'signal', 'child', 'limit') AND ready_at <= p_until;
 $$;
 
 -- Count a try at advancing a run that has failed, or may be about to kill its process. The count is a
@@ -100,7 +100,7 @@ $$;
 CREATE OR REPLACE FUNCTION df._unfolded_runs(p_ids json) RETURNS json LANGUAGE sql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_sort = off SET jit = off AS $$
     SELECT coalesce(json_agg(run), '[]') FROM json_array_elements_text(p_ids) run
-    WHERE (SELECT ready_at <= clock_timestamp() FROM df._due WHERE instance_id = run AND kind NOT IN ('work', 'signal', 'child')
+    WHERE (SELECT ready_at <= clock_timestamp() FROM df._due WHERE instance_id = run AND kind NOT IN ('work', 'signal', 'child', 'limit')
            ORDER BY ready_at LIMIT 1)
        OR (SELECT true FROM df._due WHERE instance_id = run AND state = 'claimed' AND last_node IS NOT NULL ORDER BY pid LIMIT 1);
 $$;
@@ -142,6 +142,9 @@ BEGIN
     ELSIF v_stall.ready_at > clock_timestamp() THEN
         PERFORM df._put_off(p_id, v_stall.ready_at);
         RETURN NULL;
+    ELSIF v_run.not_before > clock_timestamp() AND v_run.cancel_reason IS NULL THEN
+        PERFORM df._put_off(p_id, v_run.not_before);
+        RETURN NULL;
     END IF;
     FOR v_claim IN
         SELECT * FROM df._due WHERE instance_id = p_id AND state = 'claimed' AND (p_is_thorough OR last_node IS NOT NULL)
@@ -164,7 +167,7 @@ BEGIN
             FROM (
                 SELECT *, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_ahead FROM (
                     SELECT * FROM df._due
-                    WHERE instance_id = p_id AND kind NOT IN ('work', 'signal', 'child') AND ready_at <= v_now
+                    WHERE instance_id = p_id AND kind NOT IN ('work', 'signal', 'child', 'limit') AND ready_at <= v_now
                     ORDER BY ready_at LIMIT CASE WHEN NOT p_is_thorough THEN 1000 END FOR UPDATE
                 ) oldest
             ) counted

@@ -151,8 +151,10 @@ BEGIN
         false, v_parent.attempts, p_child ->> 'workflow', v_parent.trace, v_parent.submitted_by, v_parent.namespace
     );
     IF v_child.created THEN
-        UPDATE df._runs SET parent_id = p_parent, vars = v_parent.vars WHERE id = v_child.id;
-        UPDATE df._due SET line = 'under way' WHERE instance_id = v_child.id;  -- It is no new run, but part of one.
+        UPDATE df._runs SET parent_id = p_parent, vars = v_parent.vars, priority = v_parent.priority, turn = v_parent.turn
+        WHERE id = v_child.id;
+        -- It is no new run, but part of one.
+        UPDATE df._due SET line = 'under way', rank = v_parent.priority, turn = v_parent.turn WHERE instance_id = v_child.id;
     ELSE
         -- Either the run ends after this commit and sees the link, or it has ended and is seen here.
         PERFORM FROM df.instances WHERE id = v_child.id FOR SHARE;
@@ -208,6 +210,24 @@ BEGIN
     WHERE (v.instance_id, v.digest, v.used_at) = (p_id, unused.digest, unused.used_at);
 END $$;
 
+-- Note where the runs of a graph begin: see df._graphs. The first to do so sorts the starts that came with it.
+CREATE OR REPLACE FUNCTION df._sort_graph(p_graph bigint, p_queue text, p_namespace text) RETURNS void LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_queue text;
+BEGIN
+    UPDATE df._graphs SET queue = CASE WHEN queue IS NULL THEN p_queue ELSE '' END WHERE id = (
+        SELECT id FROM df._graphs WHERE id = p_graph AND (queue IN ('', p_queue)) IS NOT TRUE FOR NO KEY UPDATE SKIP LOCKED
+    ) RETURNING queue INTO v_queue;
+    IF v_queue <> '' THEN
+        UPDATE df._due SET line = 'new', queue = coalesce(nullif(v_queue, '*'), ''), written_by = pg_current_xact_id() WHERE id = ANY (ARRAY(
+            SELECT d.id FROM df._runs r, LATERAL (
+                SELECT id FROM df._due WHERE instance_id = r.id AND anchor IS NULL AND line = 'unsorted' FOR UPDATE SKIP LOCKED
+            ) d WHERE r.graph_id = p_graph AND r.namespace = p_namespace AND r.version = 0
+        ));
+    END IF;
+END $$;
+
 -- Save one advance of a locked run; arguments with nothing to say are NULL. Returns whether some other run
 -- has become due, which the relays should hear of.
 --
@@ -226,34 +246,36 @@ DECLARE
 BEGIN
     SET LOCAL df.in_workflow = true;
     UPDATE df._runs SET version = version + 1, progress = coalesce(p_progress, progress)
-    WHERE id = p_id RETURNING version, handle, namespace, graph_id INTO v_run;
+    WHERE id = p_id RETURNING version, handle, namespace, graph_id, priority, turn, not_before INTO v_run;
     IF v_run.version = 1 AND p_end IS NULL THEN
         UPDATE df.instances SET status = 'running', updated_at = v_now WHERE id = p_id AND status = 'pending';
     END IF;
-    IF p_queue IS NOT NULL THEN
-        UPDATE df._graphs SET queue = CASE WHEN queue IS NULL THEN p_queue ELSE '' END WHERE id = (
-            SELECT id FROM df._graphs WHERE id = v_run.graph_id AND (queue IN ('', p_queue)) IS NOT TRUE
-            FOR NO KEY UPDATE SKIP LOCKED
-        );
-    END IF;
     DELETE FROM df._due WHERE id = ANY (p_consumed || v_run.handle);
+    IF p_queue IS NOT NULL THEN
+        PERFORM df._sort_graph(v_run.graph_id, p_queue, v_run.namespace);
+    END IF;
     IF p_abandoned IS NOT NULL THEN
         PERFORM df._abandon(p_id, p_abandoned);
     END IF;
     IF p_due IS NOT NULL THEN
         INSERT INTO df._due (
             id, instance_id, namespace, kind, state, ready_at, due_at, queue, line, priority, anchor, item, race, deadline,
-            is_undo, signal, task_id, node, generation, stamp, payload
+            is_undo, signal, task_id, node, generation, stamp, payload, limits, rank, turn
         )
-        SELECT id, p_id, v_run.namespace, kind, CASE WHEN kind = 'work' AND due_at IS NULL THEN 'ready' ELSE 'waiting' END,
+        SELECT id, p_id, v_run.namespace, kind, CASE WHEN kind IN ('work', 'limit') AND due_at IS NULL THEN 'ready' ELSE 'waiting' END,
                to_timestamp(ready_at), to_timestamp(due_at), coalesce(queue, ''), coalesce(line, 'advance'), coalesce(priority, 0),
                node, item, race, to_timestamp(deadline), is_undo IS TRUE, signal, CASE WHEN kind = 'work' THEN id END,
-               node, generation, stamp, payload
+               node, generation, stamp, payload, limits, CASE WHEN line IS NULL THEN 0 ELSE v_run.priority END,
+               CASE WHEN line IS NULL THEN 0 ELSE v_run.turn END
         FROM json_to_recordset(p_due) r(
             id uuid, kind text, ready_at float8, due_at float8, queue text, line df._line, priority smallint, node integer,
             item integer[], race integer[], deadline float8, is_undo boolean, signal text, generation bigint[], stamp text,
-            payload json
+            payload json, limits json
         );
+    END IF;
+    IF v_run.not_before IS NOT NULL THEN  -- It takes in starts for as long as it waits for its root's limit.
+        DELETE FROM df._debounces WHERE instance_id = p_id
+          AND NOT EXISTS (SELECT FROM df._due WHERE instance_id = p_id AND limits ->> 'is_first' = 'true' AND holds IS NULL);
     END IF;
     IF p_cleared IS NOT NULL THEN
         PERFORM df._clear(p_id, p_cleared);

@@ -12,11 +12,37 @@ BEGIN
 END $$;
 
 -- The gate. If the work may start, this claims it for the slot. p_due is its locked row as that is to be.
-CREATE OR REPLACE FUNCTION df._gate(p_due df._due, p_slot df._slot) RETURNS boolean LANGUAGE plpgsql
+-- The answer is 'unwanted', or one of df._admit's. A structure that gets its places has an advance enter it.
+CREATE OR REPLACE FUNCTION df._gate(p_due df._due, p_slot df._slot, p_waits boolean DEFAULT false) RETURNS text LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_admitted record;
 BEGIN
     IF NOT df._pin_run(p_due.instance_id) THEN
-        RETURN false;
+        RETURN 'unwanted';
+    END IF;
+    IF p_due.limits -> 'needs' IS NOT NULL THEN
+        IF (SELECT df._is_wanted(p_due, r) AND r.level <= p_slot.level FROM df._runs r WHERE r.id = p_due.instance_id) IS NOT TRUE THEN
+            RETURN 'unwanted';
+        END IF;
+        v_admitted := df._admit(p_due, p_waits);
+        IF v_admitted.answer <> 'claimed' THEN
+            RETURN v_admitted.answer;
+        END IF;
+        p_due.holds := v_admitted.places;
+        p_due.limited_at := v_admitted.at;
+        IF p_due.limits ->> 'is_first' = 'true' THEN
+            DELETE FROM df._debounces WHERE instance_id = p_due.instance_id;
+        END IF;
+    END IF;
+    IF p_due.kind = 'limit' THEN
+        UPDATE df._due
+        SET state = 'waiting', holds = p_due.holds, limited_at = p_due.limited_at,
+            anchor = CASE WHEN limits ->> 'lasts' = 'true' THEN 0 ELSE anchor END
+        WHERE id = p_due.id;
+        INSERT INTO df._due (instance_id, namespace, kind, state, due_at, anchor, node, item, generation)
+        VALUES (p_due.instance_id, p_due.namespace, 'timer', 'waiting', clock_timestamp() + '0.5 s', p_due.anchor, p_due.node, p_due.item, p_due.generation);
+        RETURN 'claimed';
     END IF;
     UPDATE df._due
     SET state = 'claimed', token = p_slot.token, worker = p_slot.worker, pid = p_slot.pid, claimed_at = clock_timestamp(),
@@ -24,10 +50,10 @@ BEGIN
         priority = p_due.priority, anchor = p_due.anchor, item = p_due.item, task_id = p_due.task_id, node = p_due.node,
         generation = p_due.generation, stamp = p_due.stamp, payload = p_due.payload, attempt = p_due.attempt,
         retries = p_due.retries, deaths = p_due.deaths, sends = p_due.sends, last_node = p_due.last_node,
-        last_at = p_due.last_at, size = p_due.size
-    WHERE id = p_due.id
-      AND (SELECT df._is_wanted(p_due, r) AND r.level <= p_slot.level FROM df._runs r WHERE r.id = p_due.instance_id);
-    RETURN FOUND;
+        last_at = p_due.last_at, size = p_due.size, limits = p_due.limits, holds = p_due.holds, limited_at = p_due.limited_at
+    WHERE id = p_due.id AND (p_due.holds IS NOT NULL
+      OR (SELECT df._is_wanted(p_due, r) AND r.level <= p_slot.level FROM df._runs r WHERE r.id = p_due.instance_id));
+    RETURN CASE WHEN FOUND THEN 'claimed' ELSE 'unwanted' END;
 END $$;
 
 CREATE OR REPLACE FUNCTION df._work_json(p_due df._due) RETURNS json LANGUAGE sql STABLE
@@ -36,26 +62,58 @@ RETURN json_build_object(
     'attempt', p_due.attempt, 'retries', p_due.retries, 'sends', p_due.sends, 'is_opaque', p_due.is_opaque
 );
 
--- Take a locked row to the gate. Work that is turned away waits, for the advance that removes it or for another look.
-CREATE OR REPLACE FUNCTION df._grant(p_due df._due, p_slot df._slot) RETURNS json LANGUAGE plpgsql
+-- Take a locked row to the gate. One that is unwanted waits, for the advance that removes it or for another look.
+CREATE OR REPLACE FUNCTION df._grant(p_due df._due, p_slot df._slot) RETURNS text LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_answer text := df._gate(p_due, p_slot, p_waits => true);
 BEGIN
-    IF df._gate(p_due, p_slot) THEN
-        RETURN df._work_json(p_due);
+    IF v_answer = 'unwanted' AND starts_with(p_due.instance_id, '~') THEN  -- It was abandoned, and has not reported in time.
+        DELETE FROM df._due WHERE id = p_due.id;
+    ELSIF v_answer = 'unwanted' THEN
+        UPDATE df._due
+        SET state = 'waiting', due_at = clock_timestamp() + interval '0.5 s', written_by = pg_current_xact_id(), blocked_on = NULL,
+            lost_at = NULL, token = NULL, worker = NULL, is_opaque = false, level = coalesce((SELECT level FROM df._runs WHERE id = instance_id), level)
+        WHERE id = p_due.id;
     END IF;
-    UPDATE df._due
-    SET state = 'waiting', due_at = clock_timestamp() + interval '0.5 s', written_by = pg_current_xact_id(),
-        lost_at = NULL, token = NULL, worker = NULL, is_opaque = false, level = coalesce((SELECT level FROM df._runs WHERE id = instance_id), level)
-    WHERE id = p_due.id;
-    RETURN NULL;
+    RETURN v_answer;
+END $$;
+
+-- Of the ready rows that are equal in all else, lock and return the oldest of the value whose turn is next.
+CREATE OR REPLACE FUNCTION df._next_in_turn(p_slot df._slot, p_line df._line, p_rank integer, p_priority integer) RETURNS df._due
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_head record;
+    v_due df._due;
+BEGIN
+    FOR v_head IN
+        SELECT q.name, head.turn
+        FROM unnest(p_slot.queues || ''::text) q(name),
+             (VALUES (0, (p_slot.turns ->> p_line::text)::bigint), (1, 9223372036854775807)) lap(number, below),
+             LATERAL (
+                 SELECT turn, ready_at FROM df._due
+                 WHERE state = 'ready' AND namespace = p_slot.namespace AND queue = q.name AND line = p_line AND rank = p_rank
+                   AND priority = p_priority AND turn < lap.below AND level <= p_slot.level
+                 ORDER BY turn DESC, ready_at LIMIT 1
+             ) head
+        ORDER BY lap.number, turn DESC, ready_at
+    LOOP
+        SELECT * INTO v_due FROM df._due
+        WHERE state = 'ready' AND namespace = p_slot.namespace AND queue = v_head.name AND line = p_line AND rank = p_rank
+          AND priority = p_priority AND turn <= v_head.turn AND level <= p_slot.level
+        ORDER BY turn DESC, ready_at LIMIT 1 FOR UPDATE SKIP LOCKED;
+        EXIT WHEN FOUND;
+    END LOOP;
+    RETURN v_due;
 END $$;
 
 -- The order. Lock and return the first ready row that a slot may take:
 --
 --   1. an advance of a run under way, which is cheap, and then an undo step;
---   2. the best priority;
+--   2. the best priority: the run's, and then Celery's;
 --   3. runs under way before new ones, except when it is the new ones' turn;
---   4. the oldest.
+--   4. turns between the values of fair_by;
+--   5. the oldest.
 --
 -- An unsorted start may lead to work of any priority, so it goes ahead of all other new runs.
 CREATE OR REPLACE FUNCTION df._first_in_order(p_slot df._slot) RETURNS df._due LANGUAGE plpgsql
@@ -65,30 +123,61 @@ DECLARE
     v_due df._due;
 BEGIN
     FOR v_head IN
-        SELECT q.name, part.last, head.line
-        FROM unnest(p_slot.queues || ''::text) q(name),
-             (VALUES ('advance'::df._line, 'under way'::df._line), ('unsorted', 'new')) part(first, last),
-             LATERAL (
-                 SELECT line, priority, ready_at FROM df._due
-                 WHERE state = 'ready' AND namespace = p_slot.namespace AND queue = q.name
-                   AND line BETWEEN part.first AND part.last AND level <= p_slot.level
-                 ORDER BY line, priority, ready_at LIMIT 1
-             ) head
-        ORDER BY least(line, 'under way'),
+        SELECT part.queue, part.last, head.line, head.rank, head.priority, max(turn) OVER () > 0 AS takes_turns
+        FROM (
+            SELECT name, first, last FROM unnest(p_slot.queues || ''::text) name,
+                (VALUES ('advance'::df._line, 'under way'::df._line), ('new', 'new')) lines(first, last)
+            UNION ALL VALUES ('', 'unsorted'::df._line, 'unsorted'::df._line)
+        ) part(queue, first, last), LATERAL (
+            SELECT line, rank, priority, turn, ready_at FROM df._due
+            WHERE state = 'ready' AND namespace = p_slot.namespace AND queue = part.queue
+              AND line BETWEEN part.first AND part.last AND level <= p_slot.level
+            ORDER BY line, rank, priority, turn DESC, ready_at LIMIT 1
+        ) head
+        ORDER BY least(line, 'under way'), rank,
                  CASE WHEN line <> 'unsorted' THEN priority
                       WHEN p_slot.favours_new IS NOT TRUE THEN min(priority) FILTER (WHERE line = 'under way') OVER () END NULLS FIRST,
                  (line = 'under way') = (p_slot.favours_new IS TRUE), line, ready_at
     LOOP
+        IF v_head.takes_turns THEN
+            v_due := df._next_in_turn(p_slot, v_head.line, v_head.rank, v_head.priority);
+            EXIT WHEN v_due.id IS NOT NULL;
+        END IF;
         SELECT * INTO v_due FROM df._due
-        WHERE state = 'ready' AND namespace = p_slot.namespace AND queue = v_head.name
+        WHERE state = 'ready' AND namespace = p_slot.namespace AND queue = v_head.queue
           AND line BETWEEN v_head.line AND v_head.last AND level <= p_slot.level
-        ORDER BY line, priority, ready_at LIMIT 1 FOR UPDATE SKIP LOCKED;
+        ORDER BY line, rank, priority, turn DESC, ready_at LIMIT 1 FOR UPDATE SKIP LOCKED;
         EXIT WHEN FOUND;
     END LOOP;
     RETURN v_due;
 END $$;
 
+-- Act on a locked row. The answer is that of df._take, or NULL if the row gives the slot nothing to do.
+CREATE OR REPLACE FUNCTION df._serve(p_due df._due, p_slot df._slot) RETURNS json LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_answer text := 'claimed';
+BEGIN
+    IF p_due.kind IN ('work', 'limit') THEN
+        v_answer := df._grant(p_due, p_slot);
+    ELSIF p_due.kind = 'freed' THEN
+        v_answer := CASE WHEN NOT df._see_to(p_due) THEN 'busy' END;
+    ELSE
+        -- The run is locked in another transaction, or this would break the lock order. If the slot dies first,
+        -- the row comes back.
+        UPDATE df._due
+        SET state = 'waiting', due_at = clock_timestamp() + interval '0.5 s' * 2 ^ least(sends, 4), sends = sends + 1,
+            written_by = pg_current_xact_id()
+        WHERE id = p_due.id;
+    END IF;
+    RETURN CASE WHEN v_answer = 'busy' THEN '{}'
+                WHEN v_answer IS DISTINCT FROM 'claimed' THEN NULL
+                WHEN p_due.kind = 'work' THEN json_build_object('work', df._work_json(p_due), 'line', p_due.line, 'turns', p_slot.turns)
+                ELSE json_build_object('run', p_due.instance_id, 'line', p_due.line, 'turns', p_slot.turns, 'is_admitted', p_due.kind = 'limit') END;
+END $$;
+
 -- Give a slot the next thing to do: {"work": ...} that it has claimed, {"run": ...} to advance, or NULL.
+-- With neither, it should commit and ask again.
 -- With p_only, nothing is taken unless it is work of that run.
 CREATE OR REPLACE FUNCTION df._take(p_slot json, p_only text DEFAULT NULL) RETURNS json LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
@@ -96,26 +185,22 @@ SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_slot df._slot := json_populate_record(NULL::df._slot, p_slot);
     v_due df._due;
-    v_work json;
+    v_taken json;
 BEGIN
-    FOR turned_away IN 0..100 LOOP
+    FOR turned_away IN 1..25 LOOP
         v_due := df._first_in_order(v_slot);
-        EXIT WHEN v_due.id IS NULL OR p_only IS NOT NULL AND (v_due.instance_id <> p_only OR v_due.kind <> 'work');
-        IF v_due.kind <> 'work' THEN
-            -- The run is locked in another transaction, or this would break the lock order. If the slot dies first,
-            -- the row comes back.
-            UPDATE df._due
-            SET state = 'waiting', due_at = clock_timestamp() + interval '0.5 s' * 2 ^ least(sends, 4), sends = sends + 1,
-                written_by = pg_current_xact_id()
-            WHERE id = v_due.id;
-            RETURN json_build_object('run', v_due.instance_id, 'line', v_due.line);
+        IF v_due.id IS NULL OR p_only IS NOT NULL AND (v_due.instance_id <> p_only OR v_due.kind <> 'work') THEN
+            RETURN NULL;
         END IF;
-        v_work := df._grant(v_due, v_slot);
-        IF v_work IS NOT NULL THEN
-            RETURN json_build_object('work', v_work, 'line', v_due.line);
+        IF v_due.turn <> 0 OR v_slot.turns IS NOT NULL THEN
+            v_slot.turns := coalesce(v_slot.turns, '{}') || jsonb_build_object(v_due.line, v_due.turn);
+        END IF;
+        v_taken := df._serve(v_due, v_slot);
+        IF v_taken IS NOT NULL THEN
+            RETURN v_taken;
         END IF;
     END LOOP;
-    RETURN NULL;
+    RETURN json_build_object('turns', v_slot.turns);
 END $$;
 
 -- Claim the work that a message is for. NULL if the message is late, or a duplicate.
@@ -132,7 +217,7 @@ BEGIN
       AND namespace = v_slot.namespace FOR UPDATE;
     v_due.sends := 0;
     v_due.is_opaque := false;
-    RETURN CASE WHEN FOUND THEN df._grant(v_due, v_slot) END;
+    RETURN CASE WHEN NOT FOUND THEN NULL WHEN df._grant(v_due, v_slot) = 'claimed' THEN df._work_json(v_due) END;
 END $$;
 
 -- Begin a locked run without saving an advance: its start row p_id becomes its first work, claimed by the slot.
@@ -142,8 +227,10 @@ SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmap
 SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v_due df._due;
+    v_is_debounced boolean;
 BEGIN
     SELECT * INTO v_due FROM df._due WHERE id = p_id;
+    v_is_debounced := v_due.payload IS NOT NULL;
     v_due := json_populate_record(v_due, p_work);
     v_due.anchor := v_due.node;
     v_due.item := '{}';
@@ -151,10 +238,13 @@ BEGIN
     v_due.sends := 0;
     v_due.last_node := 0;
     v_due.last_at := to_timestamp(p_at);
-    IF NOT df._gate(v_due, json_populate_record(NULL::df._slot, p_slot)) THEN
+    IF df._gate(v_due, json_populate_record(NULL::df._slot, p_slot)) <> 'claimed' THEN
         RETURN false;
     END IF;
     UPDATE df.instances SET status = 'running', updated_at = clock_timestamp() WHERE id = v_due.instance_id;
+    IF v_is_debounced THEN
+        DELETE FROM df._debounces WHERE instance_id = v_due.instance_id;
+    END IF;
     RETURN true;
 END $$;
 
@@ -173,7 +263,7 @@ BEGIN
         SELECT id INTO v_id FROM df._due WHERE worker = v_slot.worker AND task_id = p_task;
     END IF;
     UPDATE df._due d
-    SET state = 'claimed', token = v_slot.token, worker = v_slot.worker, pid = v_slot.pid, due_at = NULL, lost_at = NULL
+    SET state = 'claimed', token = v_slot.token, worker = v_slot.worker, pid = v_slot.pid, due_at = NULL, lost_at = NULL, blocked_on = NULL
     WHERE id = v_id AND task_id = p_task AND kind = 'work'
       AND CASE WHEN p_attempt IS NULL THEN state = 'claimed' AND worker = v_slot.worker ELSE state <> 'claimed' AND attempt = p_attempt END
     RETURNING df._work_json(d) INTO v_work;

@@ -63,7 +63,7 @@ BEGIN
         claimed_at = CASE WHEN v.kind = 'hand_over' AND state = 'claimed' THEN claimed_at END,
         sends = CASE v.kind WHEN 'retry' THEN 0 WHEN 'release' THEN sends + 1 ELSE sends END,
         deaths = deaths + (v.max_deaths IS NOT NULL)::integer, unknown_since = CASE WHEN v.kind <> 'retry' THEN p_next.unknown_since END,
-        attempt = p_next.attempt, retries = p_next.retries, payload = p_next.payload, last_node = NULL, size = 0
+        attempt = p_next.attempt, retries = p_next.retries, payload = p_next.payload, last_node = NULL, size = 0, holds = p_next.holds
     WHERE id = p_next.id;
     RETURN true;
 END $$;
@@ -93,6 +93,13 @@ BEGIN
         END IF;
     END IF;
     SELECT * INTO v_due FROM df._due WHERE id = p_id FOR UPDATE;
+    IF NOT FOUND THEN  -- If it was deleted during the wait, it may live on: see df._on_limited_deleted.
+        SELECT * INTO v_due FROM df._due WHERE id = p_id FOR UPDATE;
+    END IF;
+    IF starts_with(v_due.instance_id, '~') THEN
+        DELETE FROM df._due WHERE id = p_id AND token = p_token;
+        RETURN df._refuse(v.is_atomic);
+    END IF;
     v_now := greatest(clock_timestamp(), v_due.last_at + interval '1 microsecond');  -- Steps are replayed in this order.
     IF (v_due.token = p_token) IS NOT TRUE OR v.kind IN ('succeed', 'fail') AND v_due.deadline <= v_now THEN
         RETURN df._refuse(v.is_atomic);
@@ -101,6 +108,10 @@ BEGIN
         PERFORM df._refuse(df._is_undecided(p_id, p_token, true));
     END IF;
     v_next := json_populate_record(v_due, coalesce(p_changes, '{}'));
+    IF v_due.holds IS NOT NULL AND v.kind NOT IN ('send', 'hand_over') THEN
+        v_is_done := df._free(v_due.namespace, v_due.holds, df._epoch(v_now) + v.holds_back);
+        v_next.holds := NULL;
+    END IF;
 
     IF v_due.deaths + 1 >= v.max_deaths THEN
         v.kind := 'fail';
@@ -118,7 +129,7 @@ BEGIN
         v_next.last_at := v_now;
         v_next.size := least(v_due.size + coalesce(octet_length(p_value::text), 0), 1e9);
         IF v.passed_at IS NOT NULL THEN
-            v_has_passed := df._gate(v_next, json_populate_record(NULL::df._slot, p_slot));
+            v_has_passed := df._gate(v_next, json_populate_record(NULL::df._slot, p_slot)) = 'claimed';
         END IF;
         IF NOT v_has_passed THEN
             IF v.is_atomic AND NOT df._may_commit(v_due) THEN
@@ -127,7 +138,8 @@ BEGIN
             UPDATE df._due
             SET kind = 'outcome', state = CASE WHEN v.is_followed THEN 'waiting' ELSE 'ready' END, ready_at = v_now,
                 due_at = CASE WHEN v.is_followed THEN v_now + interval '0.5 s' END, written_by = pg_current_xact_id(),
-                queue = '', line = 'advance', priority = 0, sends = 0, is_opaque = false, token = NULL, worker = NULL, payload = NULL,
+                queue = '', line = 'advance', rank = 0, priority = 0, turn = 0, limits = NULL, holds = NULL,
+                sends = 0, is_opaque = false, token = NULL, worker = NULL, payload = NULL,
                 last_node = v_next.last_node, last_at = v_now, size = v_next.size
             WHERE id = p_id;
         END IF;

@@ -41,7 +41,7 @@ BEGIN
         FROM unnest(v_slot.queues || ''::text) name, LATERAL (
             SELECT line, priority FROM df._due
             WHERE state = 'ready' AND namespace = v_slot.namespace AND queue = name AND level <= v_slot.level
-            ORDER BY line, priority, ready_at LIMIT p_most
+            ORDER BY line, rank, priority, turn DESC, ready_at LIMIT p_most
         ) ready
     );
 END $$;

@@ -45,6 +45,7 @@ RETURN coalesce(CASE
     WHEN p_type = 'TASK' THEN 'TASK ' || (p_config ->> 'task')
     WHEN p_type = 'FAIL' THEN 'FAIL ''' || df._shorten(p_config ->> 'reason', 40) || ''''
     WHEN p_type = 'CHILD' THEN 'CHILD ' || (p_config ->> 'workflow')
+    WHEN p_type = 'LIMIT' THEN 'LIMIT ' || (SELECT string_agg(l ->> 'name', ', ') FROM json_array_elements(p_config -> 'limits') l)
     WHEN p_type = 'TIMEOUT' THEN 'TIMEOUT ' || substring(p_config ->> 'seconds' FROM '^[0-9.]+$') || 's'
 END, p_type);
 

@@ -3,20 +3,25 @@
 CREATE OR REPLACE FUNCTION df._waits(p_id text, p_handle uuid)
 RETURNS TABLE (node_id text, item integer[], waits_for text, detail text, until timestamptz, since timestamptz, task_id uuid, input text)
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp BEGIN ATOMIC
-    SELECT df._node_id(d.node), d.item,
-           CASE WHEN d.kind <> 'work' THEN d.kind WHEN d.state = 'claimed' THEN 'worker'
+    WITH buckets AS MATERIALIZED (
+        SELECT id, df._describe_bucket(id) AS text FROM (SELECT DISTINCT blocked_on FROM df._due WHERE instance_id = p_id) b(id)
+    )
+    SELECT df._node_id(coalesce(d.node, 1)), coalesce(d.item, '{}'),
+           CASE WHEN d.blocked_on IS NOT NULL AND d.state = 'waiting' THEN 'limit' WHEN d.kind = 'limit' THEN 'slot'
+                WHEN d.kind = 'wake' THEN 'debounce' WHEN d.kind <> 'work' THEN d.kind WHEN d.state = 'claimed' THEN 'worker'
                 WHEN d.unknown_since IS NOT NULL THEN 'deploy' WHEN d.is_opaque THEN 'report'
                 WHEN d.ready_at <= now() THEN 'slot' WHEN d.attempt > 1 OR d.retries > 0 THEN 'retry' ELSE 'timer' END,
-           coalesce(d.child_id, (SELECT name FROM df._workers WHERE id = d.worker AND d.state = 'claimed'), nullif(d.queue, '')),
+           coalesce(CASE WHEN d.state = 'waiting' THEN b.text END, d.child_id, (SELECT name FROM df._workers WHERE id = d.worker AND d.state = 'claimed'), nullif(d.queue, '')),
            CASE WHEN d.is_opaque THEN d.due_at WHEN d.kind = 'timer' OR d.ready_at > now() THEN d.ready_at END,
            coalesce(d.claimed_at, d.ready_at), d.task_id, df._input_of(d.payload)
-    FROM df._due d
-    WHERE d.instance_id = p_id AND d.kind IN ('work', 'timer', 'child')
+    FROM df._due d LEFT JOIN buckets b ON b.id = d.blocked_on
+    WHERE d.instance_id = p_id
+      AND (d.kind IN ('work', 'timer', 'child') OR d.kind = 'limit' AND d.holds IS NULL OR d.kind = 'wake' AND d.line <> 'advance' AND d.ready_at > now())
       AND EXISTS (SELECT FROM df._runs WHERE id = p_id AND handle = p_handle AND (cancel_reason IS NULL OR has_undo))
     ORDER BY d.state <> 'claimed', d.node, d.item;
 END;
 
--- What each running node is waiting for: a worker that is running it, a slot on a queue, a retry,
+-- What each running node is waiting for: a worker that is running it, a slot on a queue, a limit, a debounce, a retry,
 -- a timer, a child run, a deploy that brings its task, or the report of a worker without this package.
 CREATE OR REPLACE FUNCTION df.node_waits(instance_id text)
 RETURNS TABLE (node_id text, item integer[], waits_for text, detail text, until timestamptz, since timestamptz, task_id uuid, input text)
@@ -39,6 +44,9 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
         'waiting', (SELECT count(*) FROM ready),
         'oldest_ready', (SELECT greatest(max(age), 0) FROM ready WHERE kind <> 'timer' AND NOT is_opaque),
         'timer_lag', (SELECT greatest(max(age), 0) FROM ready WHERE kind = 'timer'),
+        'limits', (SELECT coalesce(json_object_agg(name, ARRAY[in_use, waiting]), '{}') FROM (
+            SELECT name, sum(in_use) AS in_use, sum((SELECT count(*) FROM df._due WHERE has_waiters AND blocked_on = b.id)) AS waiting
+            FROM df._buckets b WHERE namespace = p_namespace GROUP BY 1) l),
         'retries', coalesce(pg_sequence_last_value('df._retries'), 0),
         'lost_claims', coalesce(pg_sequence_last_value('df._lost_claims'), 0),
         'lost_messages', coalesce(pg_sequence_last_value('df._lost_messages'), 0),

@@ -62,6 +62,8 @@ BEGIN
     WHERE r.id = d.instance_id AND r.submitted_by = old_role AND d.kind = 'work' AND d.payload ->> 'type' <> 'TaskCall';
     UPDATE df._runs SET submitted_by = new_role WHERE submitted_by = old_role;
     UPDATE df.nodes SET submitted_by = new_role WHERE submitted_by = old_role;
+    UPDATE df._debounces SET submitted_by = new_role WHERE submitted_by = old_role;
+    UPDATE df._limit_settings SET submitted_by = new_role WHERE submitted_by = old_role;
     UPDATE df.vars SET owner = new_role WHERE owner = old_role;
     RETURN v_count;
 END $$;
@@ -69,10 +71,11 @@ END $$;
 REVOKE EXECUTE ON FUNCTION
     df.reassign_runs,
     -- Definer triggers, which a role could otherwise hang on a table of its own.
-    df._before_start, df._after_start, df._on_instances_deleted,
+    df._before_start, df._after_start, df._on_instances_deleted, df._on_limit_set,
     -- The workers' own. They run as their caller, so this is a second lock on the door.
     df._wake, df._store_graph, df._store_value, df._lock, df._cut, df._put_off, df._stall, df._save, df._write_executions,
     df._take_signal, df._gate, df._grant, df._take, df._claim_sent, df._begin, df._seize, df._settle, df._requeue, df._log,
     df._release, df._record_unknown, df._look, df._take_markers, df._marker_arrived, df._beat, df._suspects,
-    df._end_leases, df._reap, df._lock_schedule, df._pass_tick, df._free_starts, df._purge, df._health, df._count_loop_failures
+    df._end_leases, df._reap, df._lock_schedule, df._pass_tick, df._free_starts, df._purge, df._health, df._count_loop_failures,
+    df._serve, df._sort_graph, df._admit, df._free, df._renew, df._call_waiters, df._leave_word, df._see_to, df._forget_buckets
 FROM PUBLIC;

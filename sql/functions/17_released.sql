@@ -15,6 +15,12 @@ CREATE OR REPLACE FUNCTION df._start_many(
     p_graph jsonb, p_starts json, p_reuse_key boolean, p_attempts integer, p_workflow text, p_trace text
 ) RETURNS json LANGUAGE sql RETURN df._start_many_in($1, $2, $3, $4, $5, $6);
 
+CREATE OR REPLACE FUNCTION df._start_with(
+    fut text, input jsonb DEFAULT NULL, key text DEFAULT NULL, label text DEFAULT NULL,
+    attempts integer DEFAULT NULL, database text DEFAULT NULL, workflow text DEFAULT NULL,
+    reuse_key boolean DEFAULT false
+) RETURNS text LANGUAGE sql RETURN df.start_with($1, $2, $3, $4, $5, $6, $7, $8);
+
 CREATE OR REPLACE FUNCTION df._lock_run(text, uuid) RETURNS json LANGUAGE sql RETURN NULL::json;
 
 CREATE OR REPLACE FUNCTION df._claim(uuid, integer, integer, uuid, uuid, integer) RETURNS json LANGUAGE sql RETURN NULL::json;

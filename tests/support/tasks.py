@@ -245,3 +245,13 @@ def detailed_errback(request, error, traceback, tag):
 @app.task(name="chatty")
 def chatty():
     get_task_logger(__name__).info("100%% of %s", "it")
+
+
+@app.task(name="timed")
+def timed(tag, seconds=0.03, fails=False):
+    """Marks when it began and ended, by its own clock."""
+    began = time.time()
+    time.sleep(seconds)
+    write_mark(tag, f"{began} {time.time()}")
+    if fails:
+        raise ValueError("timed")

@@ -6,8 +6,9 @@ ALTER INDEX df.new_runs_by_key RENAME TO runs_by_key;
 ALTER INDEX df.new_runs_by_end RENAME TO runs_by_end;
 ALTER INDEX df.new_runs_by_graph RENAME TO runs_by_graph;
 
-ALTER TABLE df._runs ADD COLUMN level smallint NOT NULL DEFAULT 1, ALTER COLUMN graph DROP NOT NULL;
-GRANT INSERT (namespace) ON df._runs TO PUBLIC;
+ALTER TABLE df._runs ADD COLUMN level smallint NOT NULL DEFAULT 1, ALTER COLUMN graph DROP NOT NULL,
+    ADD COLUMN priority integer NOT NULL DEFAULT 0, ADD COLUMN turn bigint NOT NULL DEFAULT 0, ADD COLUMN not_before timestamptz;
+GRANT INSERT (namespace, priority, turn, not_before) ON df._runs TO PUBLIC;
 
 ALTER TABLE df._attempts
     ADD COLUMN value json, ADD COLUMN passed_at double precision, ADD COLUMN after_node integer, ADD COLUMN after_at timestamptz;
@@ -23,6 +24,9 @@ ALTER TABLE df._schedules
 CREATE OR REPLACE FUNCTION df._waits(p_id text, p_handle uuid)
 RETURNS TABLE (node_id text, item integer[], waits_for text, detail text, until timestamptz, since timestamptz, task_id uuid, input text)
 LANGUAGE sql AS 'SELECT NULL, NULL::integer[], NULL, NULL, now(), now(), NULL::uuid, NULL';
+
+-- It gets more arguments. Users' objects that depend on it go on calling it under this name.
+ALTER FUNCTION df.start_with RENAME TO _start_with;
 
 -- Those that have gone, or whose signatures change.
 DROP FUNCTION
@@ -66,7 +70,9 @@ CREATE TABLE df._due (
     written_by xid8 NOT NULL DEFAULT pg_current_xact_id(),
     queue text NOT NULL DEFAULT '',
     line df._line NOT NULL DEFAULT 'advance',
+    rank integer NOT NULL DEFAULT 0,
     priority smallint NOT NULL DEFAULT 0,
+    turn bigint NOT NULL DEFAULT 0,
     anchor integer,
     item integer[],
     race integer[],
@@ -81,6 +87,11 @@ CREATE TABLE df._due (
     attempt integer NOT NULL DEFAULT 1,
     retries integer NOT NULL DEFAULT 0,
     deaths integer NOT NULL DEFAULT 0,
+  
+    limits json,
+    holds bigint[],
+    blocked_on bigint,
+    limited_at timestamptz,
     worker uuid,
     pid integer,
     token uuid,
@@ -97,13 +108,15 @@ CREATE TABLE df._due (
         WHEN 'claimed' THEN token IS NOT NULL WHEN 'sent' THEN true
         WHEN 'ready' THEN token IS NULL WHEN 'waiting' THEN token IS NULL ELSE false END)
 ) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000);
-CREATE INDEX due_in_order ON df._due (namespace, queue, line, priority, ready_at) WHERE state = 'ready';
+CREATE INDEX due_in_order ON df._due (namespace, queue, line, rank, priority, turn DESC, ready_at) WHERE state = 'ready';
+CREATE INDEX due_by_bucket ON df._due (blocked_on, state, is_undo DESC, rank, priority, line, turn DESC, ready_at)
+    WHERE blocked_on IS NOT NULL OR holds IS NOT NULL;
 CREATE INDEX due_by_time ON df._due (namespace, due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX due_by_writer ON df._due (written_by) WHERE state <> 'claimed';
 CREATE INDEX due_sent ON df._due (namespace, queue, lost_at) WHERE lost_at IS NOT NULL;
 CREATE INDEX due_by_holder ON df._due (worker, pid) WHERE worker IS NOT NULL;
 CREATE INDEX due_claimed ON df._due (instance_id, pid) WHERE state = 'claimed';
-CREATE INDEX due_events ON df._due (instance_id, ready_at) WHERE kind NOT IN ('work', 'signal', 'child');
+CREATE INDEX due_events ON df._due (instance_id, ready_at) WHERE kind NOT IN ('work', 'signal', 'child', 'limit');
 CREATE INDEX due_by_node ON df._due (instance_id, anchor, item);
 CREATE INDEX due_undecided ON df._due (instance_id, race) WHERE kind = 'outcome' AND race IS NOT NULL;
 CREATE INDEX due_by_signal ON df._due (instance_id, signal, ready_at) WHERE signal IS NOT NULL;
@@ -116,7 +129,8 @@ CREATE TYPE df._slot AS (
     namespace text,
     level integer,
     queues text[],
-    favours_new boolean
+    favours_new boolean,
+    turns jsonb
 );
 
 CREATE TYPE df._verdict AS (
@@ -127,8 +141,62 @@ CREATE TYPE df._verdict AS (
     is_atomic boolean,
     is_racing boolean,
     is_followed boolean,
+    holds_back double precision,
     passed_at double precision
 );
+
+CREATE TABLE df._buckets (
+    id bigint PRIMARY KEY,
+    namespace text NOT NULL,
+    submitted_by regrole NOT NULL,
+    name text NOT NULL,
+    key text,
+    handle uuid NOT NULL DEFAULT gen_random_uuid(),
+  
+    concurrency integer,
+    rate_count integer,
+    rate_period double precision,
+    in_use integer NOT NULL DEFAULT 0,
+  
+    permits integer NOT NULL DEFAULT 0,
+    permit_times double precision[] NOT NULL DEFAULT '{}',
+    permit_counts integer[] NOT NULL DEFAULT '{}',
+    paused_until double precision,
+    has_waiters boolean NOT NULL DEFAULT false,
+    last_turn bigint,
+    look_at double precision
+) WITH (fillfactor = 50);
+CREATE INDEX buckets_by_name ON df._buckets (submitted_by, namespace, name);
+
+CREATE TABLE df._limit_settings (
+    submitted_by regrole NOT NULL,
+    namespace text NOT NULL,
+    name text NOT NULL,
+    key text NOT NULL,
+    concurrency integer CHECK (concurrency >= 0),
+    rate_count integer CHECK (rate_count >= 0),
+    rate_period double precision CHECK (rate_period > 0 AND rate_period < 1e9),
+    PRIMARY KEY (submitted_by, namespace, name, key)
+);
+
+CREATE TABLE df._debounces (
+    submitted_by regrole NOT NULL,
+    namespace text NOT NULL,
+    key bytea NOT NULL,
+    instance_id text,
+    latest timestamptz,
+    PRIMARY KEY (submitted_by, namespace, key)
+);
+CREATE INDEX debounces_by_run ON df._debounces (instance_id);
+
+ALTER TABLE df._buckets ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._limit_settings ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._debounces ENABLE ROW LEVEL SECURITY;
+CREATE POLICY own ON df._buckets FOR SELECT USING (submitted_by = (SELECT df._current_role()));
+CREATE POLICY own ON df._limit_settings USING (submitted_by = (SELECT df._current_role()));
+CREATE POLICY own ON df._debounces USING (submitted_by = (SELECT df._current_role()));
+GRANT SELECT ON df._buckets TO PUBLIC;
+GRANT SELECT, INSERT, UPDATE, DELETE ON df._limit_settings, df._debounces TO PUBLIC;
 
 ALTER TABLE df._due ENABLE ROW LEVEL SECURITY;
 ALTER TABLE df._graphs ENABLE ROW LEVEL SECURITY;

@@ -1,0 +1,151 @@
+"""Flow control as users write it: limits on nodes, and a run's priority, fairness and debounce."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from pgdurable_celery.errors import BadValue, GraphError
+from pgdurable_celery.graph import configs, placeholders
+from pgdurable_celery.graph.refs import Expression, Ref, Scope
+from pgdurable_celery.graph.values import Value
+
+#: `"10/s"`, `"100/m"`, `"5/30s"`, a number for each second, or a count and a period.
+RateLike = str | float | tuple[int, float | timedelta]
+
+_RATE = re.compile(r"\s*(\d{1,9}(?:\.\d+)?)\s*(?:/\s*(\d{1,9}(?:\.\d+)?)?\s*([smhd]))?\s*", re.ASCII)
+_UNITS = {None: 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+_MAX_KEY = 1000
+
+
+class Limit:
+    """How much of something may run across the whole fleet: so many at once, so many in a period, or both.
+
+    It is shared by every workflow of the role and namespace that names it. With `per`, each value has its own.
+    """
+
+    def __init__(
+        self, name: str, concurrency: int | None = None, rate: RateLike | None = None, per: Ref | None = None
+    ) -> None:
+        if not isinstance(name, str) or not 1 <= len(name) <= 200:
+            raise GraphError(f"a limit needs a name of up to 200 characters, not {name!r:.60}")
+        if concurrency is None and rate is None:
+            raise GraphError(f"the limit {name!r} needs a concurrency or a rate")
+        if not (concurrency is None or (type(concurrency) is int and 0 <= concurrency < 2**31)):
+            raise GraphError(f"concurrency must be a whole number from 0 up, not {concurrency!r:.60}")
+        count, period = (None, None) if rate is None else _rate(rate)
+        self.name = name
+        self.rule = configs.Rule(
+            name=name,
+            concurrency=concurrency,
+            rate_count=count,
+            rate_period=period,
+            per=_expression(per, "per"),
+        )
+
+    def __repr__(self) -> str:
+        return f"<Limit {self.name}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Debounce:
+    """Starts with one value of `per` become one run, once they have been quiet for so long or `max_wait` has passed."""
+
+    seconds: float | timedelta
+    per: Ref | None = None
+    max_wait: float | timedelta | None = None
+
+
+class Flow:
+    """What a workflow says of its runs' place among all others."""
+
+    def __init__(
+        self, priority: int = 0, fair_by: Ref | None = None, debounce: Debounce | None = None
+    ) -> None:
+        if not isinstance(debounce, Debounce | None):
+            raise GraphError(f"debounce is a Debounce, such as Debounce(5), not {debounce!r:.60}")
+        self._fixed: dict[str, Any] = {"priority": _priority(priority)}
+        self._keys = {"fair_by": _of_input(fair_by, "fair_by")}
+        if debounce:
+            self._fixed["debounce"] = _seconds(debounce.seconds, "a debounce")
+            self._fixed["max_wait"] = (
+                None if debounce.max_wait is None else _seconds(debounce.max_wait, "max_wait")
+            )
+            self._keys["debounce_per"] = _of_input(debounce.per, "a debounce's per")
+
+    def of_start(self, given: Value, priority: int | None = None) -> dict[str, Any] | None:
+        """As `df._start_in` takes it."""
+        flow = self._fixed | {name: key_of(per, _Input(given)) for name, per in self._keys.items() if per}
+        flow["priority"] = (flow["priority"] if priority is None else _priority(priority)) or None
+        return {name: each for name, each in flow.items() if each is not None} or None
+
+
+def key_of(per: Expression, scope: Scope) -> str:
+    """7 and "7" are one key, as they are in SQL and on the command line."""
+    value = per.evaluate(scope)
+    if len(key := placeholders.as_text((value.first_cell() or value).data)) > _MAX_KEY:
+        raise BadValue(
+            f"the value of {per.path or 'per'} is over {_MAX_KEY} characters, which is too long for a key"
+        )
+    return key
+
+
+def _rate(given: RateLike) -> tuple[int, float]:
+    """A fraction becomes a whole count, in a period to match."""
+    text = (
+        f"{given[0]}/{_seconds(given[1], 'a period'):f}s"
+        if isinstance(given, tuple | list) and len(given) == 2
+        else given
+    )
+    found = _RATE.fullmatch(str(text).lower())
+    if not found or not 0 < (period := float(found[2] or 1) * _UNITS[found[3]]) < 1e9:
+        raise GraphError(
+            f"the rate {given!r:.60} is not valid: write it as '10/s', '100/m' or (count, period)"
+        )
+    if not (count := float(found[1])):
+        return 0, period
+    return (whole := max(math.floor(count), 1)), period * whole / count
+
+
+def _seconds(given: object, what: str) -> float:
+    number = given.total_seconds() if isinstance(given, timedelta) else given
+    if not isinstance(number, int | float) or not 0 <= number <= configs.MAX_SECONDS:
+        raise GraphError(f"{what} is a number of seconds or a timedelta, not {given!r:.60}")
+    return number
+
+
+def _priority(given: object) -> int:
+    if not isinstance(given, int) or isinstance(given, bool) or not -(2**31) <= given < 2**31:
+        raise GraphError(f"priority is a whole number, and lower goes first; it cannot be {given!r:.60}")
+    return int(given)
+
+
+def _expression(given: object, what: str) -> Expression | None:
+    if not isinstance(given, Ref | None):
+        raise GraphError(f'{what} is a ref, such as ref("input.tenant"), not {given!r:.60}')
+    return None if given is None else given.expression
+
+
+def _of_input(given: object, what: str) -> Expression | None:
+    if (expression := _expression(given, what)) and {*expression.names()} - {"input"}:
+        raise GraphError(
+            f'{what} is read at the start, so it can only be of the input, such as ref("input.tenant")'
+        )
+    return expression
+
+
+@dataclass
+class _Input:
+    given: Value
+
+    def lookup(self, name: str) -> Value | None:
+        return self.given
+
+    def binds(self, name: str) -> bool:
+        return False
+
+    def variable(self, name: str) -> str | None:
+        return None

@@ -1,0 +1,1 @@
+"""Limits, priority, fairness and debounce, on real workers."""
