@@ -10,7 +10,7 @@ import sys
 from celery import Celery, chain, group
 
 from bench import step
-from pgdurable_celery import Durable, join, ref, seq, task
+from pgdurable_celery import Durable, Limit, join, ref, seq, sql, task
 from pgdurable_celery.local import processes
 
 
@@ -47,7 +47,8 @@ def in_app(variable, contender):
 
 
 def node_of(kind):
-    return "INSERT INTO steps VALUES ($input)" if kind == "sql" else task("insert", ref("input"))
+    node = sql("INSERT INTO steps VALUES ($input)") if kind == "sql" else task("insert", ref("input"))
+    return node.limit(Limit("roomy", concurrency=100)) if kind == "limited" else node
 
 
 @contextlib.contextmanager
@@ -142,6 +143,7 @@ CONTENDERS = {
     "canvas": functools.partial(plain_celery, send=as_canvas),
     "sql": functools.partial(ours, kind="sql"),
     "tasks": functools.partial(ours, kind="task"),
+    "tasks, each with a limit": functools.partial(ours, kind="limited"),
     "sql, run_ahead=0": functools.partial(ours, kind="sql", run_ahead=0),
     "tasks, run_ahead=0": functools.partial(ours, kind="task", run_ahead=0),
     "bare chords": functools.partial(plain_celery, send=as_chords),

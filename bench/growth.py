@@ -9,6 +9,7 @@ import psutil
 import psycopg
 from celery import Celery
 
+from bench import flow as flow_control
 from bench.contenders import celery_worker, node_of
 from bench.site import sites
 from pgdurable_celery import Durable, join, loop, map_, race, ref, seq, sleep, wait_for_signal
@@ -173,6 +174,7 @@ def main():
                 reading(fresh, "wide", durable.start(join(*[STEP] * 9999), 0))
                 sizes(fresh, durable)
         history(new_site)
+        flow_control.main(new_site)
 
 
 if __name__ == "__main__":

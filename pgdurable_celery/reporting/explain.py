@@ -68,7 +68,7 @@ def describe(node: NodeReport) -> str:
     return text_of(node) + name
 
 
-def text_of(node: NodeReport) -> str:
+def text_of(node: NodeReport) -> str:  # noqa: C901 - one case for each kind
     kind = node.node_type
     match kind, config_of(node):
         case "SQL", _:

@@ -48,7 +48,8 @@ def deadlocks() -> Query[list[str]]:
     """A run that has not begun holds nothing, so it cannot be part of one."""
     sql = """SELECT to_json(ARRAY(
         SELECT df._describe_bucket(id) FROM (
-            SELECT DISTINCT blocked_on FROM df._due d WHERE blocked_on IS NOT NULL AND line <> 'new' AND d.namespace = {namespace} LIMIT 200
+            SELECT DISTINCT blocked_on FROM df._due d
+            WHERE blocked_on IS NOT NULL AND line <> 'new' AND d.namespace = {namespace} LIMIT 200
         ) b(id) WHERE df._is_deadlocked(id) LIMIT 10))"""
     return Query(sql, {"limit_name": None}, list[str])
 

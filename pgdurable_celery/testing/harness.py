@@ -38,7 +38,8 @@ FROM df._due d LEFT JOIN df._runs r ON r.id = d.instance_id
 WHERE d.kind NOT IN ('signal', 'child') AND d.state <> 'claimed' AND (d.state = 'ready' OR d.due_at IS NOT NULL)
   AND (d.deadline < clock_timestamp()) IS NOT TRUE
   AND coalesce(r.started_by, d.written_by) >= pg_current_xact_id() AND d.namespace = df._namespace()
-ORDER BY d.ready_at > clock_timestamp(), d.kind IN ('work', 'limit'), CASE WHEN d.ready_at < clock_timestamp() THEN d.rank END, d.ready_at
+ORDER BY d.ready_at > clock_timestamp(), d.kind IN ('work', 'limit'),
+         CASE WHEN d.ready_at < clock_timestamp() THEN d.rank END, d.ready_at
 LIMIT 1
 """
 _SERVE = (
@@ -52,8 +53,10 @@ runs AS (
     UPDATE df._debounces SET latest = latest - span FROM shift WHERE instance_id IN (TABLE runs)
 ), buckets AS (
     UPDATE df._buckets
-    SET permit_times = ARRAY(SELECT at - seconds FROM unnest(permit_times) at), paused_until = paused_until - seconds, look_at = look_at - seconds
-    FROM shift WHERE id IN (SELECT (classid::bigint << 32) + objid::bigint FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid())
+    SET permit_times = ARRAY(SELECT at - seconds FROM unnest(permit_times) at), paused_until = paused_until - seconds,
+        look_at = look_at - seconds
+    FROM shift WHERE id IN (
+        SELECT (classid::bigint << 32) + objid::bigint FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid())
 )
 UPDATE df._due SET ready_at = ready_at - span, deadline = deadline - span FROM shift
 WHERE instance_id IN (TABLE runs) OR kind = 'freed' AND written_by >= pg_current_xact_id()

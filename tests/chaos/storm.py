@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 
-from pgdurable_celery import DatabaseUnavailable, wait_for_signal
+from pgdurable_celery import DatabaseUnavailable, ref, wait_for_signal
 from pgdurable_celery.local import servers
 from tests.chaos import checks, workload
 from tests.chaos.faults import Faults, sabotage
@@ -79,6 +79,7 @@ class Storm:
                     self.is_calm.set()
                 starting.result()
             self._wait_until(lambda: not fleet.value(LIVE))
+            self._wait_until(lambda: not any(each.in_use for each in fleet.durable.limits()))
             self.log = fleet.log()
             return checks.violations(fleet, self.expected, journal)
 
@@ -97,7 +98,11 @@ class Storm:
             graph, ends = workload.random_workflow(rng, web_url)
             is_signalled = number % 5 == 0
             graph = wait_for_signal("go") >> graph if is_signalled else graph
-            run = persistently(fleet.durable.start, graph, key=number, attempts=1)
+            is_limited = number % 4 == 0
+            graph = graph.limit(workload.RUN_LIMIT) if is_limited else graph
+            options = {"label": "limited" if is_limited else None, "priority": number % 3}
+            flow = fleet.durable.workflow(str(number), graph, fair_by=ref("input") if number % 2 else None)
+            run = persistently(flow.start, number % 7, key=number, attempts=1, **options)
             self.expected[run], last_start = ends, time.monotonic()
             if is_signalled:
                 persistently(run.signal, "go")

@@ -132,3 +132,15 @@ def test_the_dba_script_backfills_schedules_a_vacuum_and_starts_runs_from_a_trig
     until(lambda: ("WAIT_SCHEDULE", "running") in [(n.node_type, n.inferred_status) for n in vacuum.nodes()])
     vacuum.signal("now")
     until(lambda: empty_site.value("SELECT pg_stat_get_vacuum_count('accounts'::regclass)"))
+
+
+def test_the_sync_keeps_each_tenants_latest_version(project, empty_site):
+    sync = project("sync")
+    sync.python("-m", "pgdurable_celery", "migrate")
+    empty_site.rows((sync.folder / "schema.sql").read_text())
+    sync.worker("sync")
+    printed = sync.python("sync.py")
+    tenants, versions, syncs = zip(*empty_site.rows("SELECT * FROM copies ORDER BY 1"), strict=True)
+    assert (tenants, versions, printed) == ((7, 8, 9), (20,) * 3, f"60 webhooks, {sum(syncs)} syncs\n")
+    assert sum(syncs) < 60
+    assert "crm" in sync.python("-m", "pgdurable_celery", "limits")

@@ -45,8 +45,6 @@ def test_entering_a_structure_takes_one(fleet, tag):
 def test_a_retry_after_holds_back_the_others_on_its_rate(fleet, web, tag, status):
     limit = Limit(tag, rate="1000/s")
     web.answer(status, retry_after="600")
-    fleet.durable.start(http(web.url).retry(1).limit(limit)).wait(
-        PATIENCE
-    )
+    fleet.durable.start(http(web.url).retry(1).limit(limit)).wait(PATIENCE)
     other = fleet.durable.start(task("echo").limit(limit))
     until(lambda: waits_for_limit(other).detail == f"{tag}, held back by a Retry-After")

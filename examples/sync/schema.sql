@@ -1,0 +1,1 @@
+CREATE TABLE copies (tenant integer PRIMARY KEY, version integer, syncs integer);
