@@ -35,7 +35,8 @@ CREATE POLICY own ON df._values FOR SELECT USING ((SELECT true FROM df._runs WHE
 CREATE POLICY own ON df._signals FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
 CREATE POLICY own ON df._buckets FOR SELECT USING (submitted_by = (SELECT df._current_role()));
 CREATE POLICY own ON df._limit_settings USING (submitted_by = (SELECT df._current_role()));
-CREATE POLICY own ON df._debounces USING (submitted_by = (SELECT df._current_role()));
+CREATE POLICY own ON df._debounces USING (submitted_by = (SELECT df._current_role()))
+WITH CHECK (submitted_by = df._current_role() AND (instance_id IS NULL OR (SELECT true FROM df._runs WHERE id = instance_id)));
 
 -- Granted to all, so that pg_durable's grants, given by hand, are enough.
 GRANT SELECT ON df.runs, df.settings, df._migrations, df._runs, df._executions, df._attempts, df._values, df._signals TO PUBLIC;

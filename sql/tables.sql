@@ -133,7 +133,8 @@ CREATE TABLE df._runs (
     level smallint NOT NULL DEFAULT 1,
     priority integer NOT NULL DEFAULT 0,
     turn bigint NOT NULL DEFAULT 0,  -- a hash of its fairness key, or 0
-    not_before timestamptz  -- if it is debounced
+    not_before timestamptz,  -- if it is debounced
+    edition uuid  -- It changes with the input, so that workers read that again.
 ) WITH (fillfactor = 70);
 CREATE INDEX runs_by_workflow ON df._runs (workflow, created_at DESC, id) WHERE workflow IS NOT NULL;
 CREATE INDEX runs_by_failed_undo ON df._runs (created_at DESC, id) WHERE undo_failed;
@@ -282,7 +283,7 @@ CREATE TABLE df._due (
         WHEN 'ready' THEN token IS NULL WHEN 'waiting' THEN token IS NULL ELSE false END)
 ) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000);
 CREATE INDEX due_in_order ON df._due (namespace, queue, line, rank, priority, turn DESC, ready_at) WHERE state = 'ready';
-CREATE INDEX due_by_bucket ON df._due (blocked_on, state, is_undo DESC, rank, priority, line, turn DESC, ready_at)
+CREATE INDEX due_by_bucket ON df._due (blocked_on, state, is_undo DESC, rank, priority, turn DESC, line, ready_at)
     WHERE blocked_on IS NOT NULL OR holds IS NOT NULL;
 CREATE INDEX due_by_time ON df._due (namespace, due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX due_by_writer ON df._due (written_by) WHERE state <> 'claimed';
@@ -340,6 +341,7 @@ CREATE TABLE df._buckets (
     paused_until double precision,  -- by a Retry-After
     has_waiters boolean NOT NULL DEFAULT false,
     last_turn bigint,
+    passed_over text[],  -- the needs of waiters that another of their buckets has just turned away
     look_at double precision  -- when a due row will have its waiters looked at
 ) WITH (fillfactor = 50);
 CREATE INDEX buckets_by_name ON df._buckets (submitted_by, namespace, name);

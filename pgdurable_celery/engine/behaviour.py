@@ -64,6 +64,16 @@ class Behaviour:
             default=None,
         )
 
+    @property
+    def limits_around(self) -> list[Place]:
+        if "LIMIT" not in self.turn.plan.by_kind:
+            return []
+        return [up for up in self.place.ancestors() if up.kind == "LIMIT"]
+
+    @property
+    def is_in_limit(self) -> bool:
+        return self.turn.run.facts.is_limited or bool(self.limits_around)
+
     def limits_of(self, place: Place) -> Limits:
         """Those of a LIMIT that is this node, or is around it."""
         needs = tuple(

@@ -13,7 +13,6 @@ from pgdurable_celery.engine.behaviour import Behaviour, seconds_of
 from pgdurable_celery.engine.state import ChildRun, Limits
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec, configs, cron, http_text, placeholders, secrets
-from pgdurable_celery.graph.plan import Place
 from pgdurable_celery.graph.values import NULL, Input, Shape, Value
 
 _BUILDERS = {"HTTP": "df.http()", "HTTP_MULTIPART": "df.http_multipart()", "TASK": "df.task()"}
@@ -72,7 +71,7 @@ class Work(Behaviour):
             "is_racing": is_racing,
             "is_last": self._is_last(),
             "may_wait": place.is_fanned_out and not (is_racing or self.deadline),
-            "is_limited": any(up.limited_work is place for up in self._limits_around()),
+            "is_limited": any(up.limited_work is place for up in self.limits_around),
         }
         if isinstance(place.config, configs.Task):
             receives = place.config.takes_previous
@@ -99,19 +98,8 @@ class Work(Behaviour):
         return self.turn.run.now + seconds_of(options["countdown"]) if "countdown" in options else None
 
     def _limits(self) -> Limits | None:
-        around = self._limits_around()
-        return (
-            self.limits_of(around[0])
-            if around and around[0].limited_work is self.place
-            else Limits()
-            if around
-            else None
-        )
-
-    def _limits_around(self) -> list[Place]:
-        if "LIMIT" not in self.turn.plan.by_kind:
-            return []
-        return [up for up in self.place.ancestors() if up.kind == "LIMIT"]
+        own = next((up for up in self.limits_around if up.limited_work is self.place), None)
+        return self.limits_of(own) if own else Limits() if self.is_in_limit else None
 
     def _is_last(self) -> bool:
         ended = self.place
@@ -127,7 +115,9 @@ class Child(Behaviour):
         child = ChildRun(
             graph=config.graph,
             workflow=config.workflow,
-            input=Input.of(config.input.resolve(self.names), self.turn.run.facts.context),
+            input=Input.of(
+                config.input.resolve(self.names), self.turn.run.facts.context, is_limited=self.is_in_limit
+            ),
             # With a key of its own making, a resumed parent finds its child again.
             key=f"child:{self.turn.idempotency_key(self.execution)}"
             if key is None

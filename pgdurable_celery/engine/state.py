@@ -108,7 +108,7 @@ class RunProgress(Struct, frozen=True, omit_defaults=True):
 
 
 class Facts(Struct, frozen=True):
-    """What never changes in a run."""
+    """What does not change once a run has begun its work."""
 
     id: str
     handle: UUID
@@ -120,6 +120,9 @@ class Facts(Struct, frozen=True):
     database: str | None = None
     trace: str | None = None
     context: Value | None = None
+    #: Its parent holds a limit for it.
+    is_limited: bool = False
+    edition: UUID | None = None
 
 
 class Rights(Struct, frozen=True):

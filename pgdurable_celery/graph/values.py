@@ -182,10 +182,11 @@ class Input(Value, frozen=True, omit_defaults=True):
     """A run's input as it is stored. The starter's context rides with it, so every schema version keeps that."""
 
     context: Value | None = None
+    is_limited: bool = False
 
     @classmethod
-    def of(cls, value: Value, context: Value | None) -> Input:
-        return cls(value.data, value.shape, context=context)
+    def of(cls, value: Value, context: Value | None, *, is_limited: bool = False) -> Input:
+        return cls(value.data, value.shape, context=context, is_limited=is_limited)
 
 
 def read_json(text: str) -> Any:

@@ -127,7 +127,7 @@ class StoredRun:
     def _read(self, caller: InTransaction, function: str, *args: object, **how: Statements) -> Locked | None:
         self._caller, self._followed, self._asked_at = caller, Changes(), time.monotonic()
         self._known = self._known or _recall(self.id)[0]
-        handle = self._known and self._known.handle
+        handle = self._known and (self._known.edition or self._known.handle)
         locked: Locked | None = caller.call(function, self.id, handle, *args, into=_MAYBE_LOCKED, **how)
         self.is_current = locked is not None
         if locked:
@@ -245,6 +245,8 @@ class StoredRun:
                 stored.database,
                 stored.trace,
                 given.context,
+                given.is_limited,
+                stored.edition,
             )
             _remember(self.id, self._known, size + len(stored.input or "") + 1000)
             self._last.facts = None

@@ -119,6 +119,7 @@ class _StoredFacts(Struct):
     attempts: int
     database: str | None
     trace: str | None
+    edition: UUID | None = None
     digest: str | None = None  # of a graph that is stored apart
 
 

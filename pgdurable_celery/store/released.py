@@ -107,7 +107,7 @@ STAND_INS: dict[str, str | Callable[..., tuple[Any, ...]]] = {
         SELECT df._lock_run($1, $2), $3::text, $4::text, $5::text""",
     "_save": "SELECT to_json(df._save($1, $2, $3, NULL, $4, $5, $6, $7, $8, $9, $10, $11)), $12::text",
     "_start_in": "SELECT to_json(df._start($1, $2, $3, $4, $5, $6, $7, $8, $9))",
-    "_free_starts": "SELECT 'null'",
+    "_free_unserved": "SELECT 'null'",
     "_forget_buckets": "SELECT 0, $1::text, $2::text",
     "_renew_released": "SELECT '[]', $1::text, $2::text",
     "_unfolded_runs": "SELECT $1::json",

@@ -25,7 +25,7 @@ from pgdurable_celery.worker.board import Overseer
 from pgdurable_celery.worker.leases import Keeper
 from pgdurable_celery.worker.names import COORDINATOR, MARKER
 from pgdurable_celery.worker.relay import Relay
-from pgdurable_celery.worker.retention import Retention
+from pgdurable_celery.worker.retention import Retention, Unserved
 from pgdurable_celery.worker.runtime import WORKER_ID, Profile, Runtime, supports_chords
 from pgdurable_celery.worker.schedules import Scheduled, Scheduler
 from pgdurable_celery.worker.tickets import Obsolete, Ticket, is_work_id, recognise
@@ -135,7 +135,7 @@ class _Step(bootsteps.StartStopStep):
         self.threads: list[list[service.Service]] = [
             [self.relay],
             [Scheduler(runtime, self.scheduled)],
-            [census.Census(runtime, worker.hostname, self.profile), Retention(runtime)],
+            [census.Census(runtime, worker.hostname, self.profile), Unserved(runtime), Retention(runtime)],
         ]
 
     def start(self, worker: Any) -> None:

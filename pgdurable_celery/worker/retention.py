@@ -1,4 +1,4 @@
-"""Tidying up: runs that ended long ago, the keys of limits that nothing uses, and starts that wait for workers that have gone."""
+"""Tidying up: runs that ended long ago, the keys of limits that nothing uses, and work that waits for workers that have gone."""
 
 from __future__ import annotations
 
@@ -8,11 +8,15 @@ BATCH = 200
 _INTERVAL = 60
 
 
+class Unserved(Service):
+    def step(self) -> float:
+        self.runtime.database.call("_free_unserved", namespace=self.runtime.settings.namespace)
+        return self.runtime.settings.lease / 3
+
+
 class Retention(Service):
     def step(self) -> float:
         retention = self.runtime.settings.retention
-        # First, since the purge forgets the workers that have gone.
-        self.runtime.database.call("_free_starts", namespace=self.runtime.settings.namespace)
         purged = self.runtime.database.call(
             "_purge", retention or None, BATCH, namespace=self.runtime.settings.namespace
         )

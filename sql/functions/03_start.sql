@@ -133,7 +133,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 -- Give a debounced run, of which nothing has been done, a later start's input. False if it is over.
--- Its instance is locked. The new handle makes workers forget what they knew of it.
+-- Its instance is locked.
 CREATE OR REPLACE FUNCTION df._start_again(p_id text, p_handle uuid, p_input json, p_until timestamptz) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -142,7 +142,7 @@ BEGIN
     PERFORM df._require(octet_length(p_input::text) <= 64 * 1024 * 1024,
         'the input is over the limit of 64 MiB; store the data in a table and pass its id');
     UPDATE df._runs
-    SET input = p_input, handle = gen_random_uuid(), version = version + (version > 0)::integer,
+    SET input = p_input, edition = gen_random_uuid(), version = version + (version > 0)::integer,
         not_before = CASE WHEN not_before > clock_timestamp() THEN p_until ELSE not_before END
     WHERE id = p_id AND handle = p_handle AND not_before IS NOT NULL AND cancel_reason IS NULL AND ended_at IS NULL
       AND id IN (SELECT instance_id FROM df._debounces WHERE instance_id = p_id)
@@ -234,8 +234,9 @@ CREATE OR REPLACE FUNCTION df._start_many_in(
 BEGIN
     RETURN (
         SELECT coalesce(json_agg(json_build_array(run.id, run.created) ORDER BY s.n), '[]')
-        FROM ROWS FROM (json_to_recordset(p_starts) AS (input json, label text, key text, flow json))
-                 WITH ORDINALITY s(input, label, key, flow, n),
+        -- In the order of their debounce's values, or two batches could deadlock.
+        FROM (SELECT * FROM ROWS FROM (json_to_recordset(p_starts) AS (input json, label text, key text, flow json))
+                  WITH ORDINALITY s(input, label, key, flow, n) ORDER BY flow ->> 'debounce_per', n) s,
              df._start_in(p_graph, s.label, NULL, s.input, s.key, p_reuse_key, p_attempts, p_workflow, p_trace,
                        p_namespace => p_namespace, p_flow => s.flow) run
     );

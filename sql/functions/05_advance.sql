@@ -74,8 +74,8 @@ BEGIN
         'now', df._epoch(p_now), 'version', p_run.version, 'resumes', p_run.resumes,
         'progress', p_run.progress, 'cancel_reason', p_run.cancel_reason, 'has_undo', p_run.has_undo,
         'rights', CASE WHEN pg_get_userbyid(p_run.submitted_by) <> session_user THEN df._rights(p_run.submitted_by) END,
-        'facts', CASE WHEN p_run.handle IS DISTINCT FROM p_known AND p_remedy <> 'END' THEN json_build_object(
-            'handle', p_run.handle, 'graph', p_run.graph::text, 'input', p_run.input::text, 'vars', p_run.vars,
+        'facts', CASE WHEN coalesce(p_run.edition, p_run.handle) IS DISTINCT FROM p_known AND p_remedy <> 'END' THEN json_build_object(
+            'handle', p_run.handle, 'edition', p_run.edition, 'graph', p_run.graph::text, 'input', p_run.input::text, 'vars', p_run.vars,
             'digest', (SELECT encode(digest, 'hex') FROM df._graphs WHERE id = p_run.graph_id),
             'label', p_run.label, 'attempts', p_run.attempts, 'trace', p_run.trace,
             'database', nullif(p_run.database, current_database())

@@ -65,7 +65,10 @@ END $$;
 
 -- Make ready as many of a locked bucket's waiters as it has room for, in the scheduler's order. Their places are
 -- kept for them. Returns how many those are, with the ones from before.
-CREATE OR REPLACE FUNCTION df._call_waiters(p_id bigint) RETURNS integer LANGUAGE plpgsql
+--
+-- p_turned_away are the needs of one that was called, and has gone on to wait for another bucket. Those with the same needs
+-- stay until it has been admitted, or a whole backlog would go back and forth between two buckets.
+CREATE OR REPLACE FUNCTION df._call_waiters(p_id bigint, p_turned_away text DEFAULT NULL) RETURNS integer LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_now double precision := df._epoch(clock_timestamp());
@@ -75,15 +78,17 @@ DECLARE
     v_next record;
     v_look_at double precision;
 BEGIN
-    LOOP
-        SELECT * INTO v_head FROM df._due WHERE blocked_on = p_id AND state = 'waiting'
-        ORDER BY is_undo DESC, rank, priority, line, turn DESC, ready_at LIMIT 1;
-        EXIT WHEN NOT FOUND OR v_called >= df._room(b, v_now);
+    b.passed_over := CASE WHEN p_turned_away IS NOT NULL THEN (p_turned_away || b.passed_over)[:8] ELSE '{}' END;
+    WHILE v_called < df._room(b, v_now) LOOP
+        SELECT * INTO v_head FROM df._due WHERE blocked_on = p_id AND state = 'waiting' AND limits ->> 'needs' <> ALL (b.passed_over)
+        ORDER BY is_undo DESC, rank, priority, turn DESC, line, ready_at LIMIT 1;
+        EXIT WHEN NOT FOUND;
         FOR lap IN 0..1 LOOP
             SELECT id, turn INTO v_next FROM df._due
             WHERE blocked_on = p_id AND state = 'waiting' AND is_undo = v_head.is_undo AND rank = v_head.rank AND priority = v_head.priority
-              AND line = v_head.line AND turn < CASE WHEN lap = 0 AND b.last_turn > 0 THEN b.last_turn ELSE 9223372036854775807 END
-            ORDER BY turn DESC, ready_at LIMIT 1 FOR UPDATE SKIP LOCKED;
+              AND turn < CASE WHEN lap = 0 AND b.last_turn > 0 THEN b.last_turn ELSE 9223372036854775807 END
+              AND limits ->> 'needs' <> ALL (b.passed_over)
+            ORDER BY turn DESC, line, ready_at LIMIT 1 FOR UPDATE SKIP LOCKED;
             EXIT WHEN FOUND;
         END LOOP;
         EXIT WHEN v_next.id IS NULL;
@@ -92,7 +97,9 @@ BEGIN
         b.last_turn := v_next.turn;
         v_called := v_called + 1;
     END LOOP;
-    v_look_at := CASE WHEN v_head.id IS NULL THEN NULL
+    PERFORM FROM df._due WHERE blocked_on = p_id AND state = 'waiting' ORDER BY is_undo DESC LIMIT 1;
+    b.has_waiters := FOUND OR v_called > 0;
+    v_look_at := CASE WHEN NOT FOUND THEN NULL
                       WHEN df._room(b, v_now) > 0 THEN v_now + 1  -- in case those that were called do not come
                       WHEN b.paused_until > v_now THEN b.paused_until
                       WHEN b.rate_count BETWEEN 1 AND b.permits THEN b.permit_times[1] + df._window(b) END;
@@ -100,7 +107,8 @@ BEGIN
         PERFORM df._leave_word(b.namespace, json_build_object('buckets', ARRAY[p_id]), to_timestamp(v_look_at) + '1 ms');
         b.look_at := v_look_at;
     END IF;
-    UPDATE df._buckets SET has_waiters = v_called > 0 OR v_head.id IS NOT NULL, last_turn = b.last_turn, look_at = b.look_at WHERE id = p_id;
+    UPDATE df._buckets SET has_waiters = b.has_waiters, last_turn = b.last_turn, passed_over = b.passed_over, look_at = b.look_at
+    WHERE id = p_id;
     RETURN v_called;
 END $$;
 
@@ -133,7 +141,8 @@ SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN ARRAY(
         SELECT DISTINCT ON (hash) (
-            hash, r.namespace, r.submitted_by, n.name, n.key, NULL, n.concurrency, n.rate_count, n.rate_period, 0, 0, '{}', '{}', NULL, false, NULL, NULL
+            hash, r.namespace, r.submitted_by, n.name, n.key, NULL, n.concurrency, n.rate_count, n.rate_period, 0, 0, '{}', '{}', NULL,
+            false, NULL, NULL, NULL
         )::df._buckets
         FROM df._runs r, json_to_recordset(p_due.limits -> 'needs') n(name text, key text, concurrency integer, rate_count integer, rate_period float8),
              LATERAL (SELECT ('x' || left(encode(sha256(convert_to(
@@ -152,7 +161,9 @@ DECLARE
     v_buckets df._buckets[];
     v_ids bigint[];
     v_waited_for bigint[] := '{}';
+    v_called_by bigint := CASE WHEN p_due.state = 'ready' THEN p_due.blocked_on END;
     v_full bigint;
+    v_id bigint;
     v_now double precision;
     v_had double precision := CASE WHEN p_due.holds IS NOT NULL THEN df._epoch(p_due.limited_at) END;
     v_kept integer;
@@ -187,7 +198,7 @@ BEGIN
                 b.permit_counts[v_last] := b.permit_counts[v_last] - 1;
                 b.permits := b.permits - 1;
             END IF;
-        ELSIF b.has_waiters AND (p_due.blocked_on = b.id AND p_due.state = 'ready') IS NOT TRUE THEN
+        ELSIF b.has_waiters AND v_called_by IS NULL THEN  -- Two that have been called must not each give way to the other.
             v_kept := df._call_waiters(b.id);
         END IF;
         v_full := coalesce(v_full, CASE WHEN df._room(b, v_now) <= v_kept THEN b.id END);
@@ -225,8 +236,8 @@ BEGIN
         WHERE id = p_due.id;
         PERFORM df._free(p_due.namespace, p_due.holds) WHERE p_due.holds IS NOT NULL;
     END IF;
-    FOREACH v_full IN ARRAY v_waited_for LOOP
-        v_kept := df._call_waiters(v_full);
+    FOREACH v_id IN ARRAY v_waited_for LOOP
+        v_kept := df._call_waiters(v_id, CASE WHEN v_id = v_called_by AND v_id <> v_full THEN p_due.limits ->> 'needs' END);
     END LOOP;
 END $$;
 
@@ -270,6 +281,27 @@ END $$;
 CREATE OR REPLACE TRIGGER deleted AFTER DELETE ON df._due FOR EACH ROW WHEN (OLD.limits IS NOT NULL)
 EXECUTE FUNCTION df._on_limited_deleted();
 
+-- Whether a task that a structure has abandoned is still running, in its run or in a descendant. It then keeps its place.
+CREATE OR REPLACE FUNCTION df._has_abandoned_work(p_id text, p_first integer, p_last integer, p_item integer[]) RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM FROM df._due
+    WHERE instance_id = '~' || p_id AND anchor BETWEEN p_first AND p_last AND item BETWEEN p_item AND p_item || 2147483647;
+    IF FOUND OR NOT EXISTS (SELECT FROM df._runs WHERE parent_id = p_id) THEN
+        RETURN FOUND;
+    END IF;
+    RETURN EXISTS (
+        WITH RECURSIVE above(id, is_cancelled) AS (
+            SELECT ltrim(instance_id, '~'), starts_with(instance_id, '~') FROM df._due
+            WHERE state = 'claimed' AND limits IS NOT NULL AND ltrim(instance_id, '~') <> p_id
+            UNION
+            SELECT r.parent_id, is_cancelled OR r.cancel_reason IS NOT NULL FROM above a, LATERAL (
+                SELECT parent_id, cancel_reason FROM df._runs WHERE id = a.id AND id <> p_id OFFSET 0) r
+        )
+        SELECT FROM above WHERE id = p_id AND is_cancelled
+    );
+END $$;
+
 -- Act on a locked row that df._leave_word has written. False if a bucket cannot be locked now.
 CREATE OR REPLACE FUNCTION df._see_to(p_due df._due) RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -280,10 +312,7 @@ BEGIN
     IF w.name IS NOT NULL THEN
         PERFORM df._leave_word(namespace, json_build_object('buckets', ARRAY[id])) FROM df._buckets
         WHERE (submitted_by, namespace, name) = (w.role, p_due.namespace, w.name) AND has_waiters AND w.key IN ('', '=' || key);
-    ELSIF w.last IS NOT NULL AND EXISTS (
-        SELECT FROM df._due
-        WHERE instance_id = '~' || w.run AND anchor BETWEEN w.first AND w.last AND item BETWEEN w.item AND w.item || 2147483647
-    ) THEN  -- A structure keeps its place for as long as a task that it abandoned is running.
+    ELSIF w.last IS NOT NULL AND df._has_abandoned_work(w.run, w.first, w.last, w.item) THEN
         PERFORM df._leave_word(p_due.namespace, p_due.payload, clock_timestamp() + '0.2 s');
     ELSIF NOT df._lock_buckets(w.buckets) THEN
         RETURN false;

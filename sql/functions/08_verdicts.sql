@@ -96,7 +96,7 @@ BEGIN
     IF NOT FOUND THEN  -- If it was deleted during the wait, it may live on: see df._on_limited_deleted.
         SELECT * INTO v_due FROM df._due WHERE id = p_id FOR UPDATE;
     END IF;
-    IF starts_with(v_due.instance_id, '~') THEN
+    IF starts_with(v_due.instance_id, '~') AND NOT (v.kind = 'hand_over' AND v_due.is_opaque) THEN  -- Else its message is out.
         DELETE FROM df._due WHERE id = p_id AND token = p_token;
         RETURN df._refuse(v.is_atomic);
     END IF;

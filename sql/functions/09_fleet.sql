@@ -198,19 +198,32 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     WHERE (namespace, workflow) = (p_namespace, p_workflow);
 $$;
 
--- Let any slot take the starts that wait on a queue whose workers have gone: their work may be routed elsewhere by now.
-CREATE OR REPLACE FUNCTION df._free_starts(p_namespace text) RETURNS void LANGUAGE sql
+-- For the queues whose workers have gone: let any slot take the starts that wait there, since their work may be routed
+-- elsewhere by now, and free the places of work that was sent there, which takes them again if it ever runs.
+CREATE OR REPLACE FUNCTION df._free_unserved(p_namespace text) RETURNS void LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-    UPDATE df._due SET queue = '', written_by = pg_current_xact_id() WHERE id = ANY (ARRAY(
-        SELECT start.id FROM (
-            SELECT name FROM (SELECT expires_at, jsonb_array_elements_text(profile -> 'queues') FROM df._workers WHERE namespace = p_namespace) q(expires_at, name)
-            GROUP BY name HAVING max(expires_at) < now()
-        ) unserved, LATERAL (
-            SELECT id FROM df._due WHERE state = 'ready' AND namespace = p_namespace AND queue = unserved.name AND line = 'new' AND kind = 'wake'
+DECLARE
+    v_queue text;
+    v_due df._due;
+BEGIN
+    FOR v_queue IN
+        SELECT name FROM (SELECT expires_at, jsonb_array_elements_text(profile -> 'queues') FROM df._workers WHERE namespace = p_namespace) q(expires_at, name)
+        GROUP BY name HAVING max(expires_at) < now()
+    LOOP
+        UPDATE df._due SET queue = '', written_by = pg_current_xact_id() WHERE id = ANY (ARRAY(
+            SELECT id FROM df._due WHERE state = 'ready' AND namespace = p_namespace AND queue = v_queue AND line = 'new' AND kind = 'wake'
             FOR UPDATE SKIP LOCKED
-        ) start
-    ));
-$$;
+        ));
+        FOR v_due IN
+            SELECT * FROM df._due
+            WHERE blocked_on IS NULL AND holds IS NOT NULL AND namespace = p_namespace AND queue = v_queue AND state <> 'claimed' AND NOT is_opaque
+            FOR UPDATE SKIP LOCKED
+        LOOP
+            UPDATE df._due SET holds = NULL WHERE id = v_due.id;
+            PERFORM df._leave_word(p_namespace, json_build_object('buckets', v_due.holds, 'frees', true));
+        END LOOP;
+    END LOOP;
+END $$;
 
 -- Delete one batch of the runs that ended more than p_age seconds ago, and say how many.
 CREATE OR REPLACE FUNCTION df._purge(p_age double precision, p_limit integer, p_namespace text) RETURNS integer

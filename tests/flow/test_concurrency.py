@@ -55,7 +55,9 @@ def test_a_tasks_own_retry_passes_the_limit_again(fleet, one, tag):
 
 
 @pytest.mark.parametrize(
-    "around", [lambda step: step, lambda step: step >> "SELECT 1"], ids=["work", "structure"]
+    "around",
+    [lambda step: step, lambda step: step >> "SELECT 1", lambda step: child(child(step))],
+    ids=["work", "structure", "child"],
 )
 @pytest.mark.parametrize("how", ["cancel", "timeout", "race", "delete"])
 def test_an_abandoned_task_keeps_its_place_until_it_returns(fleet, one, tag, how, around):
@@ -64,6 +66,8 @@ def test_an_abandoned_task_keeps_its_place_until_it_returns(fleet, one, tag, how
     first = fleet.durable.start(graph)
     until(lambda: fleet.marks(tag))
     if how == "delete":
+        first.cancel()
+        first.wait(PATIENCE)
         fleet.rows("DELETE FROM df.instances WHERE id = %s", first.id)
     else:
         {
@@ -141,6 +145,42 @@ def test_several_limits_are_taken_together_or_not_at_all(fleet, one, tag):
     crossed = map_(range(10), step.limit(one, other) & step.limit(other).limit(one) & step.limit(one))
     assert finish([both, fleet.durable.start(crossed)]) == ["completed"] * 2
     assert most_at_once(spans(fleet, tag)) == 1
+
+
+def test_a_backlog_on_two_limits_does_not_go_back_and_forth_between_them(fleet, one, tag):
+    rate = Limit(f"{tag} rate", rate=(1, 0.1))
+    runs = fleet.durable.start_many(task("timed", tag, ref("input")).limit(one, rate), [0.01, 0.15] * 150)
+    until(lambda: len(fleet.marks(tag)) >= 20)
+    xmins = "SELECT array_agg(xmin::text) FROM df._due WHERE blocked_on IS NOT NULL"
+    before, seen = fleet.value(xmins), len(fleet.marks(tag))
+    until(lambda: len(fleet.marks(tag)) >= seen + 6)
+    untouched = set(fleet.value(xmins))
+    assert sum(each in untouched for each in before) > len(runs) / 2
+
+
+def test_a_new_run_takes_its_turn_at_a_limit_beside_anothers_wide_map(fleet, one, tag):
+    step = task("mark", tag, ref("input")).limit(one)
+    wide, single = (
+        fleet.durable.workflow(f"{tag} {n}", graph, fair_by=ref("input"))
+        for n, graph in enumerate([sleep(0.01) >> map_(range(20), step), step])
+    )
+    fleet.durable.set_limit(one, concurrency=0)
+    runs = wide.start("wide"), single.start("single")
+    until(lambda: [each.waiting for each in fleet.durable.limits(one)] == [21])
+    fleet.durable.reset_limit(one)
+    finish(runs)
+    assert "single" in fleet.marks(tag)[:2]
+
+
+def test_a_message_for_a_queue_that_has_lost_its_worker_gives_its_place_up(own_fleet, one):
+    fleet = own_fleet(run_ahead=0, lease=2)
+    fleet.worker(concurrency=1)
+    leaving = fleet.worker("--queues=other", concurrency=1, setup="app.tasks['echo'].rate_limit = '1/h'")
+    fleet.result(elsewhere := task("echo").set(queue="other").limit(one))
+    fleet.durable.start(elsewhere)
+    until(lambda: fleet.rows("SELECT FROM df._due WHERE state = 'sent'"))
+    leaving.kill()
+    assert fleet.result(task("add", 1, 2).limit(one)) == 3
 
 
 def test_waiters_are_served_by_priority_then_in_turns_then_by_age(fleet, one, tag):

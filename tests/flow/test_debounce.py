@@ -113,8 +113,18 @@ def test_no_webhook_of_concurrent_transactions_is_lost(fleet, tag):
     assert most_at_once(spans(fleet, tag)) == 1
 
 
+def test_batches_in_opposite_orders_do_not_deadlock_and_no_signal_is_lost(site):
+    flow = site.durable.workflow("w", wait_for_signal("go"), debounce=Debounce(600, per=ref("input")))
+    run = flow.start(0)
+    with ThreadPoolExecutor(3) as threads:
+        batches = threads.map(flow.start_many, [range(30), range(29, -1, -1)] * 10)
+        assert all(run.signal("go") for _ in range(200))
+    assert len({each for batch in batches for each in batch}) == 30
+
+
 def test_from_sql(fleet, tag):
-    start = "SELECT df.start_with('SELECT $input AS n', %s::text::jsonb, workflow => %s, debounce => 600, debounce_per => 'a', max_wait => 1)"
+    start = """SELECT df.start_with(
+        'SELECT $input AS n', %s::text::jsonb, workflow => %s, debounce => 600, debounce_per => 'a', max_wait => 1)"""
     with fleet.connect() as connection:
         (run_id,) = {connection.execute(start, [str(number), tag]).fetchone()[0] for number in (1, 2)}
     assert fleet.durable.get(run_id).result(PATIENCE) == [{"n": 2}]

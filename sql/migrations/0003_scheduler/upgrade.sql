@@ -7,7 +7,8 @@ ALTER INDEX df.new_runs_by_end RENAME TO runs_by_end;
 ALTER INDEX df.new_runs_by_graph RENAME TO runs_by_graph;
 
 ALTER TABLE df._runs ADD COLUMN level smallint NOT NULL DEFAULT 1, ALTER COLUMN graph DROP NOT NULL,
-    ADD COLUMN priority integer NOT NULL DEFAULT 0, ADD COLUMN turn bigint NOT NULL DEFAULT 0, ADD COLUMN not_before timestamptz;
+    ADD COLUMN priority integer NOT NULL DEFAULT 0, ADD COLUMN turn bigint NOT NULL DEFAULT 0, ADD COLUMN not_before timestamptz,
+    ADD COLUMN edition uuid;
 GRANT INSERT (namespace, priority, turn, not_before) ON df._runs TO PUBLIC;
 
 ALTER TABLE df._attempts
@@ -109,7 +110,7 @@ CREATE TABLE df._due (
         WHEN 'ready' THEN token IS NULL WHEN 'waiting' THEN token IS NULL ELSE false END)
 ) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000);
 CREATE INDEX due_in_order ON df._due (namespace, queue, line, rank, priority, turn DESC, ready_at) WHERE state = 'ready';
-CREATE INDEX due_by_bucket ON df._due (blocked_on, state, is_undo DESC, rank, priority, line, turn DESC, ready_at)
+CREATE INDEX due_by_bucket ON df._due (blocked_on, state, is_undo DESC, rank, priority, turn DESC, line, ready_at)
     WHERE blocked_on IS NOT NULL OR holds IS NOT NULL;
 CREATE INDEX due_by_time ON df._due (namespace, due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX due_by_writer ON df._due (written_by) WHERE state <> 'claimed';
@@ -164,6 +165,7 @@ CREATE TABLE df._buckets (
     paused_until double precision,
     has_waiters boolean NOT NULL DEFAULT false,
     last_turn bigint,
+    passed_over text[],
     look_at double precision
 ) WITH (fillfactor = 50);
 CREATE INDEX buckets_by_name ON df._buckets (submitted_by, namespace, name);
@@ -194,7 +196,8 @@ ALTER TABLE df._limit_settings ENABLE ROW LEVEL SECURITY;
 ALTER TABLE df._debounces ENABLE ROW LEVEL SECURITY;
 CREATE POLICY own ON df._buckets FOR SELECT USING (submitted_by = (SELECT df._current_role()));
 CREATE POLICY own ON df._limit_settings USING (submitted_by = (SELECT df._current_role()));
-CREATE POLICY own ON df._debounces USING (submitted_by = (SELECT df._current_role()));
+CREATE POLICY own ON df._debounces USING (submitted_by = (SELECT df._current_role()))
+WITH CHECK (submitted_by = df._current_role() AND (instance_id IS NULL OR (SELECT true FROM df._runs WHERE id = instance_id)));
 GRANT SELECT ON df._buckets TO PUBLIC;
 GRANT SELECT, INSERT, UPDATE, DELETE ON df._limit_settings, df._debounces TO PUBLIC;
 
