@@ -1,6 +1,8 @@
 """Durable workflows on the Celery workers and the PostgreSQL that you already run."""
 
-from pgdurable_celery.durable import Durable, Workflow
+from pgdurable_celery.client.durable import Durable
+from pgdurable_celery.client.runs import Run
+from pgdurable_celery.client.starts import Workflow
 from pgdurable_celery.engine.loop_metrics import LoopMetrics
 from pgdurable_celery.errors import (
     BadValue,
@@ -38,7 +40,6 @@ from pgdurable_celery.graph.envelope import child
 from pgdurable_celery.graph.flow import Debounce, Limit
 from pgdurable_celery.graph.nodes import Node
 from pgdurable_celery.graph.refs import Ref, ref
-from pgdurable_celery.runs import Run
 from pgdurable_celery.worker.attempts import current_step
 from pgdurable_celery.worker.schedules import Schedule
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import types
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import billiard
@@ -36,6 +36,17 @@ def retries_by_itself(task: Any) -> bool:
 def options_of(task: Any) -> dict[str, Any]:
     """What `apply_async` takes from the task itself."""
     return {name: option for name, option in task._get_exec_options().items() if option is not None}
+
+
+def task_in(signature: Any) -> Any:
+    """The task that a signature was made from, or None. Its public `type` would finalize the app to look for one."""
+    return signature._type
+
+
+def wrap_retried_body(task: Any, wrap: Callable[[Any], Any]) -> None:
+    """Go around the function whose errors `autoretry_for` catches."""
+    if retries_by_itself(task):
+        task._orig_run = wrap(task._orig_run)
 
 
 def signature_of(task: Any) -> Any:

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from typing import Any
 
 from msgspec import Struct
 
+from pgdurable_celery.client.runs import LIVE, Run
 from pgdurable_celery.reporting import explain
-from pgdurable_celery.reporting.inference import NodeReport, children, config_of
-from pgdurable_celery.runs import LoopReport, MapReport, Run
-from pgdurable_celery.store import operations
+from pgdurable_celery.reporting.inference import NodeReport, children, config_of, infer
+from pgdurable_celery.reporting.reports import LoopReport, MapReport
+from pgdurable_celery.store import operations, queries
 from pgdurable_celery.store.operations import Overview, Wait
 
 _MAX_ROWS = 2000
@@ -54,14 +56,18 @@ class RunView(Struct):
 
 
 def view(run: Run) -> RunView:
-    root, status, label, output, nodes = run._snapshot()
+    def ask(query: queries.Query[Any]) -> Any:
+        return run._found(run._gateway.ask(query))
+
+    root, status, label, output, nodes = ask(queries.snapshot(run.id, NodeReport, is_brief=False))
+    nodes = infer(nodes, root, has_ended=status not in LIVE)
     waits, loops, maps = (
-        run._ask(operations.first_rows(function, run.id, row, _MAX_ROWS))
-        for function, row in (("node_waits", Wait), ("loop_metrics", LoopReport), ("map_progress", MapReport))
+        ask(operations.first_rows(function, run.id, row, _MAX_ROWS))
+        for function, row in (("waits", Wait), ("loop_metrics", LoopReport), ("map_progress", MapReport))
     )
     steps = _Tree(nodes, waits, loops, maps).steps(root)
     return RunView(
-        run.id, status, label, output and output[:2000], run._ask(operations.overview(run.id)), waits, steps
+        run.id, status, label, output and output[:2000], ask(operations.overview(run.id)), waits, steps
     )
 
 
@@ -77,27 +83,30 @@ class _Tree:
             self.waits[wait.node_id].append(wait)
 
     def steps(self, node_id: str) -> list[StepView]:
-        node = self.nodes[node_id]
-        if node.node_type == "THEN":
-            return [step for _, child in children(node) for step in self.steps(child)]
-        slots = list(children(node))
-        return [
-            StepView(
-                node_id,
-                node.node_type,
-                explain.text_of(node),
-                node.result_name,
-                node.inferred_status,
-                self._note(node),
-                node.inferred_status_from_ancestor_id,
-                config_of(node).get("signal_name"),
-                self.maps.get(node_id) if node.inferred_status != "pending" else None,
-                [
-                    Branch(explain.heading(node.node_type, slot)[2:-1], self.steps(child))
-                    for slot, child in (slots[::-1] if node.node_type == "LOOP" else slots)
-                ],
-            )
-        ]
+        steps, pending = [], [node_id]
+        while pending:
+            node = self.nodes[pending.pop()]
+            slots = list(children(node))
+            if node.node_type == "THEN" or explain.is_flat(node):
+                pending += [child for _, child in reversed(slots)]
+                slots = []
+            if node.node_type != "THEN":
+                steps.append(self._step(node, slots[::-1] if node.node_type == "LOOP" else slots))
+        return steps
+
+    def _step(self, node: NodeReport, slots: list[tuple[int, str]]) -> StepView:
+        return StepView(
+            node.node_id,
+            node.node_type,
+            explain.text_of(node),
+            node.result_name,
+            node.inferred_status,
+            self._note(node),
+            node.inferred_status_from_ancestor_id,
+            config_of(node).get("signal_name"),
+            self.maps.get(node.node_id) if node.inferred_status != "pending" else None,
+            [Branch(explain.heading(node.node_type, slot)[2:-1], self.steps(child)) for slot, child in slots],
+        )
 
     def _note(self, node: NodeReport) -> str:
         status, waits = node.inferred_status, self.waits[node.node_id]
@@ -109,7 +118,11 @@ class _Tree:
         if status == "failed" and not node.left_node:
             notes.append(str(node.result).partition("\n")[0][:300])
         elif status == "running" and node.node_type == "SIGNAL":
-            notes.append("waiting for the signal" + (f" until {_time(waits[0].until)}" if waits else ""))
+            notes.append(
+                "waiting for the signal"
+                + _matches(waits)
+                + (f" until {_time(waits[0].until)}" if waits and waits[0].until else "")
+            )
         elif status == "running" and waits:
             notes.append(
                 _waiting(node, waits[0]) + (f" (and {len(waits) - 1} more items)" if waits[1:] else "")
@@ -138,6 +151,8 @@ class _Tree:
                 f"skipped: an earlier step {'failed' if decider.status == 'failed' else 'broke off'} ({name})"
             )
         hows = {"IF": "chose the other arm", "RACE": "was won by another"}
+        if decider.node_type == "JOIN" and (decider.status_details or {}).get("skipped"):
+            return "skipped: a branch that it comes after did not complete"
         return f"skipped: {name} {'failed' if decider.status == 'failed' else hows.get(decider.node_type, 'ended')}"
 
 
@@ -145,7 +160,7 @@ def _waiting(node: NodeReport, wait: Wait) -> str:
     until = _time(wait.until)
     timers = {"LOOP": f"next at {until}", "TIMEOUT": f"times out at {until}"}
     return {
-        "worker": f"running on {wait.detail or 'a worker'}",
+        "worker": f"running on {wait.detail or 'a worker'}" + (f": {wait.progress}" if wait.progress else ""),
         "slot": f"waiting for a worker on the queue {wait.detail}" if wait.detail else "waiting for a worker",
         "deploy": "no worker knows this task yet: check its name, and that a worker imports it",
         "limit": f"waiting for the limit {wait.detail}",
@@ -155,6 +170,12 @@ def _waiting(node: NodeReport, wait: Wait) -> str:
         "child": f"waiting for run {wait.detail}",
         "report": f"waiting for a report from the queue {wait.detail or 'it went to'} until {until}",
     }[wait.waits_for]
+
+
+def _matches(waits: list[Wait]) -> str:
+    matches = [each.match for each in waits if each.match is not None]
+    more = f" and {len(matches) - 5} more" if matches[5:] else ""
+    return f" with the match {', '.join(matches[:5])}{more}" if matches else ""
 
 
 def _time(moment: datetime | None) -> str:

@@ -14,8 +14,8 @@ ALTER TABLE df._values ENABLE ROW LEVEL SECURITY;
 ALTER TABLE df._buckets ENABLE ROW LEVEL SECURITY;
 ALTER TABLE df._limit_settings ENABLE ROW LEVEL SECURITY;
 ALTER TABLE df._debounces ENABLE ROW LEVEL SECURITY;
--- These have no policy, so that not even a careless GRANT ON ALL TABLES opens them.
 ALTER TABLE df._bindings ENABLE ROW LEVEL SECURITY;
+-- A table with no policy stays shut even after a careless GRANT ON ALL TABLES.
 ALTER TABLE df._graphs ENABLE ROW LEVEL SECURITY;
 ALTER TABLE df._due ENABLE ROW LEVEL SECURITY;
 ALTER TABLE df._workers ENABLE ROW LEVEL SECURITY;
@@ -44,6 +44,16 @@ GRANT INSERT (submitted_by, label, database, graph, input, workflow, key, attemp
 ON df._runs TO PUBLIC;
 GRANT SELECT ON df._buckets TO PUBLIC;
 GRANT SELECT, INSERT, UPDATE, DELETE ON df._limit_settings, df._debounces TO PUBLIC;
+
+ALTER TABLE df._returned ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._signal_keys ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._workflows ENABLE ROW LEVEL SECURITY;
+CREATE POLICY own ON df._bindings FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
+-- A graph may hold credentials, so it is shown only to roles that could run it.
+CREATE POLICY usable ON df._workflows FOR SELECT USING (
+    (NOT 'TASK' = ANY (kinds) OR has_function_privilege('df.task(text, jsonb, jsonb, jsonb)', 'EXECUTE'))
+    AND (NOT kinds && '{HTTP,HTTP_MULTIPART}' OR has_function_privilege('df.http(text, text, text, jsonb, integer)', 'EXECUTE')));
+GRANT SELECT ON df._bindings, df._workflows TO PUBLIC;
 
 REVOKE EXECUTE ON FUNCTION
     df.http, df.http_multipart, df.task, df.metrics, df.grant_usage, df.grant_tasks, df.revoke_usage

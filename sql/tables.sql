@@ -169,6 +169,7 @@ CREATE TABLE df._bindings (
     name text NOT NULL,
     generation bigint[] NOT NULL,
     value json NOT NULL,
+    bound_at timestamptz,
     PRIMARY KEY (instance_id, node, item, name)
 );
 
@@ -229,6 +230,7 @@ CREATE TABLE df._due (
     state text NOT NULL,
     ready_at timestamptz NOT NULL DEFAULT clock_timestamp(),  -- from when it could be acted on
     due_at timestamptz,  -- when a relay makes a waiting or sent row ready
+    waiting_since timestamptz,  -- for a row that was made to wait for its time
     written_by xid8 NOT NULL DEFAULT pg_current_xact_id(),  -- which lets an idle relay skip its look
 
     queue text NOT NULL DEFAULT '',  -- whose slots may take it; '' is everyone's
@@ -244,7 +246,7 @@ CREATE TABLE df._due (
     race integer[],  -- the node and item of the outermost race that it is in
     deadline timestamptz,  -- of the nearest timeout, so that it holds while no slot is free
     is_undo boolean NOT NULL DEFAULT false,
-    signal text,  -- the name that a node waits for; with a timeout, the row is its timer
+    signal text,  -- the address that a node waits at; with a timeout, the row is its timer
     child_id text,
 
     sends integer NOT NULL DEFAULT 0,  -- how often it has been handed out to no effect
@@ -265,6 +267,7 @@ CREATE TABLE df._due (
     pid integer,
     token uuid,  -- only this can record a verdict
     claimed_at timestamptz,
+    progress json,  -- what its task has said of itself
 
     -- The last of its steps that no advance has folded in, and the bytes of their results.
     last_node integer,
@@ -381,7 +384,9 @@ CREATE TABLE df._workers (
     -- When its last heartbeat came, and on which session of which server. Behind a pooler there is no pid.
     beat_at timestamptz,
     backend_pid integer,
-    server_started_at timestamptz
+    server_started_at timestamptz,
+    started_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    workflows jsonb  -- by name, the digests of its definitions
 );
 
 CREATE TABLE df._markers (
@@ -397,6 +402,37 @@ CREATE TABLE df._schedules (
     last_run text,
     namespace text NOT NULL DEFAULT 'default',
     PRIMARY KEY (namespace, workflow)
+);
+
+-- The graphs that tasks have returned. Their nodes are numbered on from 10,001, each graph's in a range of its own.
+CREATE TABLE df._returned (
+    instance_id text NOT NULL,
+    first integer NOT NULL,
+    last integer NOT NULL,
+    task integer NOT NULL,  -- with the next two, the execution that returned it
+    item integer[] NOT NULL,
+    generation bigint[] NOT NULL,
+    has_undo boolean NOT NULL,
+    graph text NOT NULL,
+    mount json NOT NULL,  -- see Mount in pgdurable_celery/graph/plan.py
+    PRIMARY KEY (instance_id, last)
+);
+CREATE INDEX returned_by_task ON df._returned (instance_id, task, item);
+
+-- The keys of the signals that a run has been sent.
+CREATE TABLE df._signal_keys (
+    instance_id text NOT NULL,
+    digest bytea NOT NULL,
+    PRIMARY KEY (instance_id, digest)
+);
+
+-- Each definition of a workflow that some worker has. df._workers says which.
+CREATE TABLE df._workflows (
+    digest text PRIMARY KEY,
+    graph jsonb NOT NULL,
+    settings jsonb NOT NULL,
+    kinds text[] NOT NULL,  -- of its nodes and its children's
+    published_at timestamptz NOT NULL DEFAULT now()
 );
 
 -- Counters for the metrics. Sequences, because rows would be locked until each commit.

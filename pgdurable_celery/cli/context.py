@@ -10,7 +10,7 @@ import click
 import msgspec
 from celery.app.utils import find_app
 
-from pgdurable_celery.durable import Durable
+from pgdurable_celery.client.durable import Durable
 from pgdurable_celery.errors import ConfigurationError
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")

@@ -11,7 +11,7 @@ import click
 
 from pgdurable_celery.cli.context import json_option, load_durable, print_json
 from pgdurable_celery.cli.drawing import coloured, printable
-from pgdurable_celery.durable import Durable
+from pgdurable_celery.client.durable import Durable
 from pgdurable_celery.errors import DurableError
 from pgdurable_celery.store import advice, limits, migrations, operations, queries
 from pgdurable_celery.worker import census

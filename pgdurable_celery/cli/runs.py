@@ -14,9 +14,11 @@ import click
 
 from pgdurable_celery.cli import drawing
 from pgdurable_celery.cli.context import Json, json_option, load_durable, print_json
-from pgdurable_celery.durable import Durable, Workflow
+from pgdurable_celery.client.durable import Durable
+from pgdurable_celery.client.runs import LIVE, NOT_GIVEN, Run
+from pgdurable_celery.client.starts import Workflow
 from pgdurable_celery.errors import DurableError, GraphError, RunFailed, RunNotFound, WaitTimeout
-from pgdurable_celery.runs import LIVE, NOT_GIVEN, Run
+from pgdurable_celery.graph.envelope import is_name
 from pgdurable_celery.store import operations
 from pgdurable_celery.views import RunView, view
 from pgdurable_celery.worker.retention import BATCH
@@ -62,15 +64,13 @@ def _find(durable: Durable, id_or_key: str) -> Run:
 
 
 def _graph(durable: Durable, target: str) -> Workflow | str:
-    if target in durable.workflows:
-        return durable.workflows[target]
     if _EXPRESSION.match(target):
         envelope = durable._gateway.ask(operations.envelope_of(target.strip().rstrip(";")))
         return Workflow("", envelope, durable)
-    if len(target.split()) == 1 and target.upper() not in {"VACUUM", "ANALYZE"}:
-        close = difflib.get_close_matches(target, durable.workflows, n=1)
-        cure = f"did you mean {close[0]!r}?" if close else "give the app that defines it with -A"
-        raise GraphError(f"there is no workflow {target!r}; {cure}")
+    is_unknown = is_name(target) and target not in durable.workflows
+    close = is_unknown and difflib.get_close_matches(target, durable.workflows, n=1)
+    if close and target not in durable._gateway.ask(operations.published_names()):
+        raise GraphError(f"there is no workflow {target!r}; did you mean {close[0]!r}?")
     return target
 
 
@@ -181,6 +181,8 @@ def show(run: str, watch: bool, mermaid: bool, as_json: bool) -> None:
 def _acted(run: Run, accepted: bool, done: str, as_json: bool) -> None:
     if as_json:
         print_json({"id": run.id, "accepted": accepted, "status": run.status()})
+    if not accepted and run.status() in LIVE:
+        raise DurableError("nothing was sent: the key has been used, or no node is waiting")
     if not accepted:
         raise DurableError(f"run {run.id} has ended already ({run.status()})")
     if not as_json:
@@ -191,11 +193,14 @@ def _acted(run: Run, accepted: bool, done: str, as_json: bool) -> None:
 @click.argument("run")
 @click.argument("name")
 @click.argument("data", type=Json(), required=False)
+@click.option("--match", help="Only for a node that waits with this match.")
+@click.option("--key", help="Send nothing if this signal has been sent with this key.")
+@click.option("--keep/--no-keep", default=True, help="Keep it until a node waits for it.  [default: keep]")
 @json_option
-def signal(run: str, name: str, data: object, as_json: bool) -> None:
+def signal(run: str, name: str, data: object, as_json: bool, **how: Any) -> None:
     """Send RUN the signal NAME, with JSON as its DATA."""
     found = _find(load_durable(), run)
-    _acted(found, found.signal(name, data), "Signalled", as_json)
+    _acted(found, found.signal(name, data, **how), "Signalled", as_json)
 
 
 @click.command()

@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 
 from pgdurable_celery.cli.context import load_durable
-from pgdurable_celery.durable import Durable
+from pgdurable_celery.client.durable import Durable
 from pgdurable_celery.errors import DurableError
 from pgdurable_celery.local import processes
 from pgdurable_celery.local.stack import stack

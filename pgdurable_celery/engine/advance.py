@@ -28,9 +28,8 @@ from pgdurable_celery.engine.state import (
     Woken,
 )
 from pgdurable_celery.engine.turn import Entry, Turn, encloses
-from pgdurable_celery.errors import NodeError
-from pgdurable_celery.graph import configs
-from pgdurable_celery.graph.plan import WORK
+from pgdurable_celery.errors import GraphError, NodeError
+from pgdurable_celery.graph.plan import RETURNED, WORK
 from pgdurable_celery.graph.values import NULL, Value, ascii_text, storable_text
 
 BEHAVIOURS: dict[str, type[Behaviour]] = {
@@ -114,6 +113,8 @@ class _Advance:
             elif isinstance(event, Woken) and event.signal:
                 self.mailbox.announce(event.signal, event.serial)
                 self._deliver_signals()
+                if event.is_fleeting:
+                    self.mailbox.discard(event.signal, event.serial)
         if self.stop:
             turn.abandon(turn.plan.root, ())
             self.ending = self.stop
@@ -134,7 +135,7 @@ class _Advance:
         if not isinstance(event, Outcome):
             self._open([event])
         elif turn.is_live(line := turn.line(event.key, event.generation)):
-            turn.complete(line[0], event.value or NULL)
+            self._succeed(line[0], event.value or NULL)
             self._settle()
         return turn.finish()
 
@@ -178,9 +179,17 @@ class _Advance:
             if outcome.error:
                 turn.fail(line[0], outcome.error)
             else:
-                turn.complete(line[0], outcome.value or NULL)
+                self._succeed(line[0], outcome.value or NULL)
             self._settle()
         turn.is_halted = False
+
+    def _succeed(self, work: Execution, value: Value) -> None:
+        if not (value.is_graph and self.turn.place(work.node).kind == "TASK"):
+            self.turn.complete(work, value)
+        elif self.is_local:  # Its nodes are numbered under the run's lock.
+            raise _NotLocal
+        elif not self.turn.is_halted:
+            self._react(work, operator.methodcaller("go_on_with", value.data))
 
     def _fire(self, timer: TimerFired) -> None:
         if self.turn.is_live(line := self.turn.line(timer.key, timer.generation)):
@@ -205,7 +214,7 @@ class _Advance:
                 self._report(step)
 
     def _enter(self, entry: Entry) -> None:
-        turn, place = self.turn, self.turn.plan[entry.node]
+        turn, place = self.turn, self.turn.place(entry.node)
         execution = turn.new_execution(place, entry.item, entry.generation, "running")
         (earlier,) = turn.executions([execution.key]) if entry.is_resumed else [None]
         fixed = len(entry.generation) - (place.kind == "LOOP")  # A loop goes on in its last iteration.
@@ -221,12 +230,10 @@ class _Advance:
         if execution.key in self.supplied:
             turn.complete(execution, self.supplied.pop(execution.key))
         else:
-            if isinstance(place.config, configs.Signal):
-                self.mailbox.expect(place.config.signal_name, execution)
             self._react(execution, lambda behaviour: behaviour.enter())
 
     def _report(self, ended: Execution) -> None:
-        turn, place = self.turn, self.turn.plan[ended.node]
+        turn, place = self.turn, self.turn.place(ended.node)
         if place.parent is None:
             if turn.is_halted:
                 return
@@ -237,13 +244,15 @@ class _Advance:
         elif place.parent is place.undo_of:
             if not turn.is_halted:
                 undo.step_ended(turn, ended)
+        elif self.is_local and place.slot == RETURNED:  # A claim stays in the graph that it was made for.
+            raise _NotLocal
         else:
             parent = turn.execution(place.parent, ended.item)
             if parent.status == "running" and encloses(parent, ended.generation):
                 self._react(parent, lambda behaviour: behaviour.child_ended(ended))
 
     def _react(self, execution: Execution, hook: Callable[[Behaviour], None]) -> None:
-        kind = (place := self.turn.plan[execution.node]).kind
+        kind = (place := self.turn.place(execution.node)).kind
         if self.is_local and kind not in _LOCAL and not (kind == "LIMIT" and place.limited_work):
             raise _NotLocal
         behaviour = BEHAVIOURS[kind](self.turn, execution)
@@ -255,7 +264,9 @@ class _Advance:
             if behaviour.place.children:
                 behaviour.abandon()
             text = ascii_text if self.turn.run.is_careful else storable_text
-            behaviour.fail(NodeError("BadValue", text(str(error))))
+            behaviour.fail(
+                NodeError("GraphError" if isinstance(error, GraphError) else "BadValue", text(str(error)))
+            )
 
 
 def _stop_of(run: Situation) -> Ending | None:

@@ -25,7 +25,7 @@ class Behaviour:
     def __init__(self, turn: Turn, execution: Execution) -> None:
         self.turn = turn
         self.execution = execution
-        self.place = turn.plan[execution.node]
+        self.place = turn.place(execution.node)
 
     def enter(self) -> None:
         """It has just begun. On a resume, it still has the progress that it had made."""
@@ -44,7 +44,7 @@ class Behaviour:
     @property
     def race(self) -> Key | None:
         """The outermost race that it is in."""
-        if "RACE" not in self.turn.plan.by_kind:
+        if "RACE" not in self.place.plan.kinds:
             return None
         races = [above for above in self.place.ancestors() if above.kind == "RACE"]
         return (races[-1].number, self.execution.item[: races[-1].maps]) if races else None
@@ -52,12 +52,12 @@ class Behaviour:
     @property
     def deadline(self) -> float | None:
         """That of the nearest timeout."""
-        if "TIMEOUT" not in self.turn.plan.by_kind:
+        if "TIMEOUT" not in self.place.plan.kinds:
             return None
         keys = [
             key
             for key in self.turn.keys_of_line(self.execution.key)
-            if self.turn.plan[key[0]].kind == "TIMEOUT"
+            if self.turn.place(key[0]).kind == "TIMEOUT"
         ]
         return min(
             (each.progress.until for each in self.turn.executions(keys) if each and each.progress.until),
@@ -66,7 +66,7 @@ class Behaviour:
 
     @property
     def limits_around(self) -> list[Place]:
-        if "LIMIT" not in self.turn.plan.by_kind:
+        if "LIMIT" not in self.place.plan.kinds:
             return []
         return [up for up in self.place.ancestors() if up.kind == "LIMIT"]
 

@@ -74,6 +74,7 @@ class TaskCall(Call, frozen=True, kw_only=True):
     failed_call: tuple[str, Value] | None = None
     canvas: configs.Membership | None = None
     has_intervals: bool = False
+    is_atomic: bool = False
     #: Learnt when it first does so.
     retries_itself: bool = False
 
@@ -155,6 +156,7 @@ def task_call(place: Place, scope: Scope, previous: Value | None, **common: Any)
                 name=config.task,
                 arguments=arguments,
                 canvas=config.canvas,
+                is_atomic=config.is_atomic,
                 has_intervals=has_intervals,
                 **common,
             )

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
+from typing import Any
 
 import msgspec
 
 from pgdurable_celery.engine import calls
 from pgdurable_celery.engine.behaviour import Behaviour, seconds_of
 from pgdurable_celery.engine.state import ChildRun, Limits
-from pgdurable_celery.errors import BadValue, NodeError
-from pgdurable_celery.graph import codec, configs, cron, http_text, placeholders, secrets
+from pgdurable_celery.errors import BadValue, GraphError, NodeError
+from pgdurable_celery.graph import codec, configs, cron, flow, http_text, placeholders, secrets
+from pgdurable_celery.graph.plan import MAX_RECURSION
 from pgdurable_celery.graph.values import NULL, Input, Shape, Value
 
 _BUILDERS = {"HTTP": "df.http()", "HTTP_MULTIPART": "df.http_multipart()", "TASK": "df.task()"}
+
+_MAX_MATCH = 250
 
 #: The children whose success is their parent's, in the same branch.
 _SUCCEEDS_WITH = {
@@ -31,7 +35,9 @@ class Work(Behaviour):
         if self.turn.is_replaying:
             return
         rights = self.turn.run.rights
-        if rights and rights.role is None:
+        if returned := self.execution.progress.returned:  # It is being resumed, and has run.
+            self.enter_child(self.turn.place(returned))
+        elif rights and rights.role is None:
             self.refuse("the role that started this run no longer exists")
         elif rights and self.place.kind in rights.denied:
             grant = (
@@ -49,6 +55,12 @@ class Work(Behaviour):
             waits_for = {"due_at": self._due_at(), "limits": self._limits()}
             self.turn.wait(self.execution, call=call, deadline=self.deadline, race=self.race, **waits_for)
 
+    def go_on_with(self, envelope: str) -> None:
+        """The task has returned a graph, and ends as that does."""
+        root = self.turn.mount(self.execution, envelope)
+        self.remember(returned=root.number, is_resumed=False)
+        self.enter_child(root)
+
     def refuse(self, message: str) -> None:
         self.fail(NodeError("PermissionDenied", message, sqlstate="42501"))
 
@@ -61,9 +73,7 @@ class Work(Behaviour):
             "idempotency_key": "" if place.kind == "SQL" else self.turn.idempotency_key(self.execution),
             "retry": calls.retry_for(place, run.facts.attempts),
             "options": {
-                name: given
-                for name, given in place.options.celery.items()
-                if name not in {"countdown", "eta"}
+                name: given for name, given in self._options().items() if name not in {"countdown", "eta"}
             },
             "trace": run.facts.trace,
             "context": run.facts.context,
@@ -85,14 +95,25 @@ class Work(Behaviour):
 
     def _call_that_failed(self, failure: NodeError) -> tuple[str, Value] | None:
         with contextlib.suppress(BadValue):  # It may have failed for want of its arguments.
-            failed = self.turn.execution(self.turn.plan[int(failure.node or "", 16)], failure.item)
+            failed = self.turn.execution(self.turn.place(int(failure.node or "", 16)), failure.item)
             if isinstance(call := Work(self.turn, failed).call(), calls.TaskCall):
                 return call.name, call.arguments
         return None
 
+    def _options(self) -> dict[str, Any]:
+        options = self.place.options
+        if not options.celery_refs:
+            return options.celery
+        filled = {name: given.resolve(self.names) for name, given in options.celery_refs.items()}
+        return options.celery | {
+            name: _option(name, value.first_cell() or value)
+            for name, value in filled.items()
+            if value.data is not None
+        }
+
     def _due_at(self) -> float | None:
         """A delay is waited out in the database, not in a message."""
-        options = self.place.options.celery
+        options = self._options()
         if "eta" in options:
             return _timestamp(options["eta"])
         return self.turn.run.now + seconds_of(options["countdown"]) if "countdown" in options else None
@@ -111,12 +132,19 @@ class Work(Behaviour):
 class Child(Behaviour):
     def enter(self) -> None:
         config = self.place.settings(configs.Child)
-        key = config.key.resolve(self.names).data
+        key, facts = config.key.resolve(self.names).data, self.turn.run.facts
+        if facts.depth >= MAX_RECURSION:
+            raise GraphError(
+                f"child runs are nested over the limit of {MAX_RECURSION} deep; does the workflow ever stop?"
+            )
         child = ChildRun(
             graph=config.graph,
             workflow=config.workflow,
             input=Input.of(
-                config.input.resolve(self.names), self.turn.run.facts.context, is_limited=self.is_in_limit
+                config.input.resolve(self.names),
+                facts.context,
+                is_limited=self.is_in_limit,
+                depth=facts.depth + 1,
             ),
             # With a key of its own making, a resumed parent finds its child again.
             key=f"child:{self.turn.idempotency_key(self.execution)}"
@@ -162,7 +190,12 @@ class Signal(Behaviour):
         config = self.place.settings(configs.Signal)
         if config.timeout_seconds is not None:
             self.remember(until=self.turn.run.now + self.seconds(config.timeout_seconds))
-        self.turn.wait(self.execution, signal=config.signal_name, due_at=self.execution.progress.until)
+        address = config.signal_name
+        if config.match:
+            if len(match := flow.text_of(config.match.resolve(self.names))) > _MAX_MATCH:
+                raise BadValue(f"match is over the limit of {_MAX_MATCH} characters")
+            self.turn.vet(address := f"{address}\x1f{match}")  # As `df._address` writes it.
+        self.turn.wait(self.execution, signal=address, due_at=self.execution.progress.until)
 
     def receive(self, data: Value | BadValue | None) -> None:
         self.abandon()  # Its own wait.
@@ -205,6 +238,15 @@ class Fail(Behaviour):
 class Constant(Behaviour):
     def enter(self) -> None:
         self.complete(self.place.settings(configs.Constant).value.resolve(self.names))
+
+
+def _option(name: str, value: Value) -> object:
+    given = value.to_python()
+    if isinstance(given, timedelta | Decimal):
+        return seconds_of(given)
+    if name == "queue" and not (isinstance(given, str) and given):
+        raise BadValue(f"a queue's name must be text, not {given!r:.60}")
+    return value.data
 
 
 def _timestamp(given: object) -> float:

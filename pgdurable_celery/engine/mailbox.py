@@ -32,9 +32,10 @@ class Mailbox:
         cursor.announced = max(cursor.announced, serial)
         self._unchecked.add(name)
 
-    def expect(self, name: str, waiter: Execution) -> None:
-        self._new_waiters[name].append(Waiter(*waiter.key, waiter.generation))
-        self._unchecked.add(name)
+    def discard(self, name: str, serial: int) -> None:
+        """Drop a signal, unless it has been delivered."""
+        if self._cursors[name].taken < serial:
+            self._turn.state.take_signal(name, serial)
 
     def deliveries(self) -> Iterator[tuple[Value | BadValue, list[Execution]]]:
         """Each signal that has waiters, the oldest first. What they lead to may wait for the next."""
@@ -42,6 +43,10 @@ class Mailbox:
         kept: list[tuple[int, str]] = []
         queued: set[str] = set()
         while True:
+            for name, waiter in self._turn.new_waiters:
+                self._new_waiters[name].append(Waiter(*waiter.key, waiter.generation))
+                self._unchecked.add(name)
+            self._turn.new_waiters.clear()
             if cursors := {name: self._cursors[name] for name in self._unchecked - queued}:
                 for name, serial in state.oldest_signals(cursors).items():
                     heapq.heappush(kept, (serial, name))

@@ -8,18 +8,34 @@ generation that made it, so a failed iteration's names are discarded by doing no
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from pgdurable_celery.engine.lineage import Generation
-from pgdurable_celery.engine.state import Binding, Execution
+from pgdurable_celery.engine.state import Binding, Execution, Item, NameKey, RunProgress, Situation
 from pgdurable_celery.errors import NodeError
 from pgdurable_celery.graph import configs, secrets
-from pgdurable_celery.graph.plan import Place
+from pgdurable_celery.graph.plan import RETURNED, Mount, Place
 from pgdurable_celery.graph.values import NULL, Value
 
-if TYPE_CHECKING:
-    from pgdurable_celery.engine.turn import Turn
+
+class RunSoFar(Protocol):
+    """What names need of a `Turn`."""
+
+    run: Situation
+
+    @property
+    def progress(self) -> RunProgress: ...
+
+    def place(self, node: int) -> Place: ...
+
+    def execution(self, place: Place, item: Item) -> Execution: ...
+
+    def bindings(self, keys: Sequence[NameKey]) -> list[Binding | None]: ...
+
+    def write_binding(self, binding: Binding) -> None: ...
+
+    def without_resumes(self, generation: Generation) -> Generation: ...
 
 
 def error_value(error: NodeError) -> Value:
@@ -33,28 +49,45 @@ def _opened_in(scope: Place, generation: Generation) -> Generation:
     return generation[: len(scope.parent.scopes)] if scope.parent else ()
 
 
+def _scopes_in_plan(place: Place, name: str) -> Iterator[Place]:
+    binders = place.plan.binders.get(name, [])
+    scope: Place | None = place.name_scope
+    while scope:
+        above = scope.parent if scope.slot != RETURNED else None
+        first = bisect.bisect_left(binders, scope.number, key=lambda binder: binder.number)
+        is_item = above and isinstance(above.config, configs.Map) and above.config.item_name == name
+        if is_item or (first < len(binders) and scope.contains(binders[first])):
+            yield scope
+        if scope.waits_for:
+            branches = {up for each in binders for up in (each, *each.ancestors()) if up.parent is above}
+            # A branch has more upstream of it than those that it comes after.
+            yield from sorted(
+                filter(scope.comes_after, branches), key=lambda up: (-up.upstream.bit_count(), -up.number)
+            )
+        scope = above and above.name_scope
+
+
 class Names:
-    def __init__(self, turn: Turn, execution: Execution) -> None:
-        self.turn = turn
-        self.execution = execution
-        self.place = turn.plan[execution.node]
+    def __init__(self, turn: RunSoFar, place: Place, item: Item, generation: Generation) -> None:
+        self.turn, self.place, self.item, self.generation = turn, place, item, generation
 
     def bind(self, name: str, value: Value) -> None:
-        scope, here = self.place.name_scope, self.execution
+        scope = self.place.name_scope
         self.turn.write_binding(
-            Binding(scope.number, here.item, name, _opened_in(scope, here.generation), value)
+            Binding(scope.number, self.item, name, _opened_in(scope, self.generation), value)
         )
 
     def adopt(self, scopes: list[Place]) -> None:
         """Take over what these children bound. Of two that bound one name, the later wins."""
-        here, places = self.execution, self.turn.plan.places
+        plan = self.place.plan
         keys = [
-            (scope.number, here.item, name)
+            (scope.number, self.item, name)
             for scope in scopes
-            for name in {place.name for place in places[scope.number - 1 : scope.last] if place.name}
+            for name in {plan[number].name for number in range(scope.number, scope.last + 1)}
+            if name
         ]
         for binding in self.turn.bindings(keys):
-            if binding and binding.generation == here.generation:
+            if binding and binding.generation == self.generation:
                 self.bind(binding.name, binding.value)
 
     def variable(self, name: str) -> str | None:
@@ -64,7 +97,9 @@ class Names:
         return {"sys_instance_id": facts.id, "sys_label": facts.label or ""}.get(name, facts.vars.get(name))
 
     def binds(self, name: str) -> bool:
-        return name in self.turn.plan.binders
+        plan = self.place.plan
+        is_outer = plan.mount and (name in plan.mount.names or name in self.turn.run.facts.plan.binders)
+        return name in plan.binders or bool(is_outer)
 
     def lookup(self, name: str) -> Value | None:
         step = self.place.undo_of
@@ -81,6 +116,8 @@ class Names:
         """What a `.s()` signature here receives."""
         below = self.place
         for above in below.ancestors():
+            if below.slot == RETURNED:
+                break
             if isinstance(above.config, configs.Map):
                 return self.lookup(above.config.item_name)
             if below.slot == "right" and above.kind in {"THEN", "CATCH", "COMPENSATE"}:
@@ -102,39 +139,31 @@ class Names:
         return ending.error if ending else None
 
     def _ended(self, place: Place) -> Execution:
-        return self.turn.execution(place, self.execution.item)
+        return self.turn.execution(place, self.item)
 
     def _scopes(self, name: str) -> Iterator[Place]:
         """Innermost first, those in which something could have bound the name."""
-        binders = self.turn.plan.binders.get(name, [])
-        scope: Place | None = self.place.name_scope
-        while scope:
-            above = scope.parent
-            first = bisect.bisect_left(binders, scope.number, key=lambda binder: binder.number)
-            is_item = above and isinstance(above.config, configs.Map) and above.config.item_name == name
-            if is_item or (first < len(binders) and scope.contains(binders[first])):
-                yield scope
-            scope = above and above.name_scope
+        place: Place | None = self.place
+        while place:
+            yield from _scopes_in_plan(place, name)
+            mount: Mount | None = place.plan.mount
+            place = self.turn.place(mount.names.get(name, mount.origin)) if mount else None
 
     def _bound(self, name: str) -> Value | None:
-        scopes, here = list(self._scopes(name)), self.execution
-        if not scopes:
-            return None
-        found = self.turn.bindings([(scope.number, here.item[: scope.maps], name) for scope in scopes])
-        for scope, binding in zip(scopes, found, strict=True):
-            if binding and binding.generation == _opened_in(scope, here.generation):
+        for scope in self._scopes(name):
+            (binding,) = self.turn.bindings([(scope.number, self.item[: scope.maps], name)])
+            if binding and binding.generation == _opened_in(scope, self.generation):
                 return binding.value
         return None
 
     def _provided(self, name: str) -> Value | None:
-        here, run = self.execution, self.turn.run
         if name == "input":
-            return run.facts.input
-        if name == "map" and here.item:
-            return Value({"index": here.item[-1]})
+            return self.turn.run.facts.input
+        if name == "map" and self.item:
+            return Value({"index": self.item[-1]})
         if name == "loop":
             loop = next((up for up in (self.place, *self.place.ancestors()) if up.kind == "LOOP"), None)
-            counts = self.turn.without_resumes(here.generation)
+            counts = self.turn.without_resumes(self.generation)
             return Value({"index": counts[len(loop.scopes) - 1] - 1}) if loop else None
         error = self.caught() if name == "error" else None
         return error_value(error) if error else None

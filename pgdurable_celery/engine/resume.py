@@ -11,7 +11,7 @@ from pgdurable_celery.engine.turn import Turn
 
 def carry_over(turn: Turn) -> None:
     """The run is then entered again from its root, and passes over what had completed."""
-    executions = turn.executions_of(turn.plan.places)
+    executions = turn.executions_of(None)
     if not executions:
         return
     # More than 1 if the last resume failed before its advance. A loop at the root counts its iterations here too.
@@ -22,7 +22,7 @@ def carry_over(turn: Turn) -> None:
 
     for each in executions:
         generation = carried(each.generation)
-        stamp = lineage.stamp(turn.run.facts.id, turn.plan[each.node], generation)
+        stamp = lineage.stamp(turn.run.facts.id, turn.place(each.node), generation)
         # Not terminal any more, or the fence would refuse to let it run again.
         status = each.status if each.status == "completed" else "pending"
         turn.write(replace(each, generation=generation, stamp=stamp, status=status))

@@ -12,7 +12,7 @@ from pgdurable_celery.engine.calls import AnyCall
 from pgdurable_celery.engine.lineage import Generation
 from pgdurable_celery.engine.loop_metrics import LoopMetrics
 from pgdurable_celery.errors import BadValue, NodeError
-from pgdurable_celery.graph.plan import Plan
+from pgdurable_celery.graph.plan import MAX_NODES, Plan
 from pgdurable_celery.graph.values import Value
 
 #: One index for each enclosing map.
@@ -37,6 +37,9 @@ class Progress(Struct, frozen=True, omit_defaults=True):
     broke: bool = False  # completed by a break passing through
     is_resumed: bool = False  # its children may have work to keep
     unfinished: int = 0  # JOIN: branches
+    met: dict[int, int] = {}  # JOIN: for a branch that waits for several, how many of those have completed
+    skipped: tuple[int, ...] = ()  # JOIN: the branches that wait for one that did not complete
+    returned: int | None = None  # TASK: the root of the graph that it returned
     arm: int | None = None  # IF, CATCH: the child that was chosen
     started_at: float = 0  # LOOP: this iteration
     waiting_since: float | None = None  # a sleep, schedule, signal or child, for timelines
@@ -105,6 +108,7 @@ class Ending(Struct, frozen=True, omit_defaults=True):
 class RunProgress(Struct, frozen=True, omit_defaults=True):
     clock: int = 0  # orders the steps that can be undone
     undo_begun: Ending | None = None  # how the run will end once they are
+    last_node: int = MAX_NODES  # the last number that a returned graph has been given
 
 
 class Facts(Struct, frozen=True):
@@ -123,6 +127,7 @@ class Facts(Struct, frozen=True):
     #: Its parent holds a limit for it.
     is_limited: bool = False
     edition: UUID | None = None
+    depth: int = 0
 
 
 class Rights(Struct, frozen=True):
@@ -155,7 +160,14 @@ class State(Protocol):
 
     def executions(self, keys: Sequence[Key]) -> Sequence[Execution | None]: ...
 
-    def executions_of(self, nodes: Sequence[int]) -> Sequence[Execution]: ...
+    def executions_of(self, nodes: Sequence[int] | None) -> Sequence[Execution]:
+        """With None, all of the run's."""
+
+    def returned_plan(self, node: int) -> Plan | None:
+        """The returned graph that has this node, unless a later iteration's has replaced it."""
+
+    def returned_with_undo(self) -> Sequence[int]:
+        """The roots of those that have steps with an undo."""
 
     def bindings(self, keys: Sequence[NameKey]) -> Sequence[Binding | None]: ...
 
@@ -200,6 +212,8 @@ class Woken(Struct, frozen=True):
 
     signal: str | None = None
     serial: int = 0
+    #: The signal is only for a node that is waiting.
+    is_fleeting: bool = False
 
 
 class Resumed(Struct, frozen=True):
@@ -214,7 +228,7 @@ Event = Outcome | Begun | TimerFired | Woken | Resumed
 
 
 class ChildRun(Struct, frozen=True):
-    graph: str
+    graph: str | None
     workflow: str | None
     input: Value
     key: str
@@ -271,9 +285,18 @@ class Pruned(Subtree, frozen=True):
     before: Generation
 
 
+class Returned(Struct, frozen=True):
+    """A graph that a task has returned."""
+
+    task: Execution
+    envelope: str
+    plan: Plan
+
+
 class Changes(Struct):
     """To be saved in one transaction, removals first."""
 
+    returned: list[Returned] = []
     abandoned: list[Subtree] = []  # void what is due there
     cleared: list[Subtree] = []  # delete its executions and bindings
     pruned: list[Pruned] = []  # delete its old attempts

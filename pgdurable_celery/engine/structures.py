@@ -11,6 +11,7 @@ from pgdurable_celery.engine.names import error_value
 from pgdurable_celery.engine.state import Binding, Execution, MapProgress, Progress, Pruned
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec, configs
+from pgdurable_celery.graph.plan import Place
 from pgdurable_celery.graph.values import NULL, Value
 
 MAX_ITEMS = 1_000_000
@@ -50,7 +51,7 @@ class If(Behaviour):
             self._choose(self._has_rows(config.result_name))
 
     def child_ended(self, child: Execution) -> None:
-        if self.turn.plan[child.node] is self.place.condition and child.value and _goes_on(child):
+        if self.turn.place(child.node) is self.place.condition and child.value and _goes_on(child):
             self._choose(child.value.is_true())
         else:
             super().child_ended(child)
@@ -74,27 +75,53 @@ class If(Behaviour):
 
 class Join(Behaviour):
     def enter(self) -> None:
-        self.remember(unfinished=len(self.place.children))
+        self.remember(unfinished=len(self.place.children), met={}, skipped=())
         for branch in self.place.children:
-            self.enter_child(branch)
+            if not branch.waits_for:
+                self.enter_child(branch)
 
     def child_ended(self, child: Execution) -> None:
         self.remember(unfinished=self.execution.progress.unfinished - 1)
         if child.error and self.place.settings(configs.Join).fail_fast:
             self.abandon()
             self._fail_for(child)
-        elif not self.execution.progress.unfinished:
+            return
+        if followers := self.turn.place(child.node).followers:
+            self._let_go(followers) if _goes_on(child) else self._skip(list(followers))
+        if not self.execution.progress.unfinished:
             self._gather()
 
+    def _let_go(self, followers: tuple[Place, ...]) -> None:
+        met = dict(self.execution.progress.met)
+        for branch in followers:
+            if (count := met.pop(branch.number, 0) + 1) < len(branch.waits_for):
+                met[branch.number] = count
+            else:
+                self.enter_child(branch)
+        self.remember(met=met)
+
+    def _skip(self, followers: list[Place]) -> None:
+        progress = self.execution.progress
+        skipped = set(progress.skipped)
+        while followers:
+            if (branch := followers.pop()).number not in skipped:
+                skipped.add(branch.number)
+                followers += branch.followers
+        unfinished = progress.unfinished - (len(skipped) - len(progress.skipped))
+        self.remember(unfinished=unfinished, skipped=tuple(sorted(skipped)))
+
     def _gather(self) -> None:
-        found = self.turn.executions([(branch.number, self.execution.item) for branch in self.place.children])
+        skipped, item = set(self.execution.progress.skipped), self.execution.item
+        found = self.turn.executions(
+            [(each.number, item) for each in self.place.children if each.number not in skipped]
+        )
         branches = [branch for branch in found if branch]
         if failed := next((branch for branch in branches if branch.error), None):
             assert failed.error
             is_spent = any(branch.error and branch.error.is_spent for branch in branches)
             self._fail_for(replace(failed, error=replace(failed.error, is_spent=is_spent)))
             return
-        self.names.adopt(self.place.children)
+        self.names.adopt(sorted(self.place.children, key=lambda branch: branch.upstream.bit_count()))
         if broken := next((branch for branch in branches if branch.progress.broke), None):
             self.turn.end_as(self.execution, broken)
         else:
@@ -106,7 +133,7 @@ class Join(Behaviour):
             self.complete(gathered)
 
     def _fail_for(self, branch: Execution) -> None:
-        position = self.place.children.index(self.turn.plan[branch.node]) + 1
+        position = self.place.children.index(self.turn.place(branch.node)) + 1
         self.turn.end_as(self.execution, branch, f"JOIN branch {position} failed: ")
 
 
@@ -116,7 +143,7 @@ class Race(Behaviour):
             self.enter_child(branch)
 
     def child_ended(self, child: Execution) -> None:
-        winner = self.turn.plan[child.node]
+        winner = self.turn.place(child.node)
         self.abandon()
         if not child.error:
             self.names.adopt([winner])
@@ -130,7 +157,7 @@ class Loop(Behaviour):
         super().enter()
 
     def child_ended(self, child: Execution) -> None:
-        if self.turn.plan[child.node] is not self.place.condition:
+        if self.turn.place(child.node) is not self.place.condition:
             self._body_ended(child)
         elif child.error:
             self.fail(child.error)
@@ -279,7 +306,7 @@ class Timeout(Behaviour):
         super().enter()
 
     def child_ended(self, child: Execution) -> None:
-        self.abandon()  # Its timer.
+        self.turn.release(self.execution)
         super().child_ended(child)
 
     def timer_fired(self) -> None:
@@ -302,7 +329,7 @@ class Limit(Behaviour):
 
     def child_ended(self, child: Execution) -> None:
         if not self.place.limited_work:
-            self.abandon()  # Its places.
+            self.turn.release(self.execution)
         super().child_ended(child)
 
 

@@ -23,6 +23,7 @@ from pgdurable_celery.engine.state import (
     Item,
     Key,
     NameKey,
+    Returned,
     RunProgress,
     Situation,
     State,
@@ -30,9 +31,14 @@ from pgdurable_celery.engine.state import (
     Subtree,
 )
 from pgdurable_celery.engine.subtrees import Subtrees
-from pgdurable_celery.errors import NodeError
-from pgdurable_celery.graph.plan import Place
+from pgdurable_celery.errors import GraphError, NodeError
+from pgdurable_celery.graph import codec
+from pgdurable_celery.graph.checks import check
+from pgdurable_celery.graph.plan import MAX_NODES, Mount, Place, Plan
 from pgdurable_celery.graph.values import Value
+
+_LAST_NUMBER = 2**31 - 2
+_COPIED_BYTES = 4096
 
 
 class Entry(Struct, frozen=True):
@@ -59,12 +65,27 @@ class Turn:
         self._agenda: deque[tuple[int, Entry | Execution]] = deque()
         self._commands: list[tuple[int, Command]] = []
         self._written_after: dict[Key | NameKey, int] = {}
+        self._returned: dict[int, Place] = {}
+        #: The executions that have begun to wait for a signal, each with its address, until the mailbox has seen them.
+        self.new_waiters: list[tuple[str, Execution]] = []
 
     @property
     def progress(self) -> RunProgress:
         return self.changes.progress or self.run.progress
 
     # Reading
+
+    def find(self, node: int) -> Place | None:
+        if node <= MAX_NODES:
+            return self.plan[node]
+        if node not in self._returned and (plan := self.state.returned_plan(node)):
+            self._returned[node] = plan[node]
+        return self._returned.get(node)
+
+    def place(self, node: int) -> Place:
+        found = self.find(node)
+        assert found, f"the run has no node {node}"
+        return found
 
     def executions(self, keys: Sequence[Key]) -> list[Execution | None]:
         written = self.changes.executions
@@ -80,10 +101,12 @@ class Turn:
         assert found, f"node {place.id} has not been entered"
         return found
 
-    def executions_of(self, places: Sequence[Place]) -> list[Execution]:
-        nodes = {place.number for place in places}
-        found = {each.key: each for each in self.state.executions_of(sorted(nodes))}
-        found |= {key: each for key, each in self.changes.executions.items() if each.node in nodes}
+    def executions_of(self, places: Sequence[Place] | None) -> list[Execution]:
+        nodes = None if places is None else {place.number for place in places}
+        found = {each.key: each for each in self.state.executions_of(sorted(nodes) if nodes else None)}
+        found |= {
+            key: each for key, each in self.changes.executions.items() if not nodes or each.node in nodes
+        }
         return [found[key] for key in sorted(found)]
 
     def bindings(self, keys: Sequence[NameKey]) -> list[Binding | None]:
@@ -92,12 +115,12 @@ class Turn:
         return [written[key] if key in written else next(stored) for key in keys]
 
     def names(self, execution: Execution) -> Names:
-        return Names(self, execution)
+        return Names(self, self.place(execution.node), execution.item, execution.generation)
 
     def keys_of_line(self, key: Key) -> list[Key]:
         """A node and the ancestors that it runs under. An undo runs under none outside itself."""
-        node, item = key
-        return [(number, item[:maps]) for number, maps in self.plan[node].line]
+        place, item = self.find(key[0]), key[1]
+        return [(number, item[:maps]) for number, maps in place.line] if place else []
 
     def line(self, key: Key, generation: Generation) -> list[Execution]:
         """Their executions, or none if that generation of the node is over."""
@@ -110,13 +133,13 @@ class Turn:
         if (
             not line
             or self.changes.ending
-            or (self.progress.undo_begun and not self.plan[line[0].node].undo_of)
+            or (self.progress.undo_begun and not self.place(line[0].node).undo_of)
         ):
             return False
         return all(each.status == "running" for each in line)
 
     def has_timed_out(self, execution: Execution) -> bool:
-        place = self.plan[execution.node]
+        place = self.place(execution.node)
         return execution.error is not None and place.kind == "TIMEOUT" and execution.error.node == place.id
 
     def without_resumes(self, generation: Generation) -> Generation:
@@ -139,6 +162,7 @@ class Turn:
 
     def write_binding(self, binding: Binding) -> None:
         key = binding.key
+        self.changes.bindings.pop(key, None)  # They are saved in the order in which they were bound.
         self.changes.bindings[key], self._written_after[key] = binding, len(self._cleared)
 
     def new_execution(self, place: Place, item: Item, generation: Generation, status: Status) -> Execution:
@@ -163,7 +187,7 @@ class Turn:
             abandoned.add(Subtree(RUNS_PLACES, RUNS_PLACES, ()))
         changes.abandoned, changes.cleared = abandoned.in_order, cleared.in_order
         changes.commands = [
-            each for since, each in self._commands if not abandoned.hold(*each.execution.key, since)
+            each for since, each in self._commands if not self._is_void(*each.execution.key, since)
         ]
         if cleared:
             stale = {key for key, since in self._written_after.items() if cleared.hold(*key[:2], since)}
@@ -180,8 +204,30 @@ class Turn:
     def steps(self) -> Iterator[Entry | Execution]:
         while self._agenda:
             since, step = self._agenda.popleft()
-            if not self._abandoned.hold(step.node, step.item, since):
+            if not self._is_void(step.node, step.item, since):
                 yield step
+
+    def _is_void(self, node: int, item: Item, since: int) -> bool:
+        if since == len(self._abandoned):
+            return False
+        # A subtree's range leaves out the graphs that were returned in it.
+        place = self.place(node)
+        outer = [each for each in place.line if each[0] < place.plan.root_number]
+        return any(self._abandoned.hold(up, item[:maps], since) for up, maps in [place.line[0], *outer])
+
+    def mount(self, task: Execution, envelope: str) -> Place:
+        """Make the graph that a task has returned a part of the run, and give its root."""
+        plan = Plan(envelope, Mount.at(self.place(task.node), self.progress.last_node + 1))
+        assert plan.mount
+        check(plan, {*self.plan.binders, *plan.mount.names})
+        if plan.root.last > _LAST_NUMBER:
+            raise GraphError(
+                "the run's returned graphs have had 2 billion nodes in all; go on in a child run"
+            )
+        self.changes.progress = replace(self.progress, last_node=plan.root.last)
+        self.changes.returned.append(Returned(task, envelope, plan))
+        self._returned |= {place.number: place for place in plan.places}
+        return plan.root
 
     def enter(self, parent: Execution, child: Place, index: int | None = None) -> None:
         """Enter a child, for one item if the parent is a map."""
@@ -194,7 +240,7 @@ class Turn:
             )
 
     def complete(self, execution: Execution, value: Value, *, broke: bool = False) -> None:
-        name = self.plan[execution.node].name
+        name = self.place(execution.node).name
         if broke:
             execution = self.remember(execution, broke=True)
         elif name:
@@ -203,7 +249,7 @@ class Turn:
 
     def fail(self, execution: Execution, error: NodeError, prefix: str = "") -> None:
         if error.node is None:
-            place, message = self.plan[execution.node], error.original_message or error.message
+            place, message = self.place(execution.node), error.original_message or error.message
             step = error.step or place.title
             error = replace(error, node=place.id, item=execution.item, step=step, original_message=message)
         error = replace(error, message=prefix + error.message)
@@ -211,7 +257,16 @@ class Turn:
 
     def _end(self, ended: Execution) -> None:
         was_waiting = ended.progress.waiting_since is not None
-        self.schedule(self.remember(ended, waited_until=self.run.now) if was_waiting else self.write(ended))
+        ended = self.remember(ended, waited_until=self.run.now) if was_waiting else self.write(ended)
+        self.schedule(ended)
+        # The last result of a long recursion passes through every turn, and no step reads it there.
+        place = self.place(ended.node)
+        if (
+            place.is_tail
+            and (place.children or ended.progress.returned)
+            and codec.size(ended.value) > _COPIED_BYTES
+        ):
+            self.write(replace(ended, value=None))
 
     def end_as(self, execution: Execution, child: Execution, prefix: str = "") -> None:
         """End in the way that a child did."""
@@ -224,8 +279,10 @@ class Turn:
     def wait(self, execution: Execution, **command: Any) -> None:
         if not self.is_halted:
             self.vet(command.get("child"))
-            is_undo = self.plan[execution.node].undo_of is not None
+            is_undo = self.place(execution.node).undo_of is not None
             self._commands.append((len(self._abandoned), Command(execution, is_undo=is_undo, **command)))
+            if address := command.get("signal"):
+                self.new_waiters.append((address, execution))
 
     def set_timer(self, execution: Execution, until: float, **progress: Any) -> Execution:
         execution = self.remember(execution, until=until, **progress)
@@ -240,6 +297,11 @@ class Turn:
         """
         if not self.is_halted:  # Else it is void already, and what is due there now may be an undo.
             self._abandoned.add(Subtree(place.number, place.last, item))
+
+    def release(self, execution: Execution) -> None:
+        """Void only what a structure itself waits for or holds, now that its child has ended."""
+        if not self.is_halted:
+            self._abandoned.add(Subtree(execution.node, execution.node, execution.item))
 
     def clear(self, place: Place, item: Item) -> None:
         """Delete what an earlier generation left. This turn may still read it, and go by its generation."""

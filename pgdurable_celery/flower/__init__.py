@@ -8,7 +8,7 @@ import prometheus_client
 from flower import urls
 from tornado import template, web
 
-from pgdurable_celery.durable import Durable
+from pgdurable_celery.client.durable import Durable
 from pgdurable_celery.flower import pages
 from pgdurable_celery.flower.metrics import Collector
 

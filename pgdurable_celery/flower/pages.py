@@ -13,9 +13,9 @@ import msgspec
 from flower.views import BaseHandler
 from tornado import web
 
-from pgdurable_celery.durable import Durable
+from pgdurable_celery.client.durable import Durable
 from pgdurable_celery.errors import DatabaseUnavailable, DurableError, RunNotFound
-from pgdurable_celery.runs import AttemptReport
+from pgdurable_celery.reporting.reports import AttemptReport
 from pgdurable_celery.store import operations, queries
 from pgdurable_celery.views import view
 

@@ -59,7 +59,8 @@ def task(target: celery.Task[Any, Any] | Signature[Any] | str, /, *args: object,
             warnings.warn(
                 f"{name} will get the text {given!r}; for its value, pass ref({given[1:]!r})", stacklevel=2
             )
-    return _node("TASK", task=name, arguments=Template.of_arguments(name, args, kwargs))
+    node = _node("TASK", task=name, arguments=Template.of_arguments(name, args, kwargs))
+    return node if isinstance(target, str) else node.model_copy(update={"target": target})
 
 
 def http(
@@ -125,9 +126,13 @@ def wait_for_schedule(cron: str, tz: str | None = None) -> Node:
     return _node("WAIT_SCHEDULE", cron_expr=cron, tz=tz and str(tz))
 
 
-def wait_for_signal(name: str, timeout: DurationLike | None = None) -> Node:
-    """Wait for `Run.signal(name)`. The result has `data`, and `timed_out` if none came in time."""
-    return _node("SIGNAL", signal_name=name, timeout_seconds=duration(timeout))
+def wait_for_signal(name: str, timeout: DurationLike | None = None, *, match: object = None) -> Node:
+    """Wait for `Run.signal(name)`. The result has `data`, and `timed_out` if none came in time.
+
+    With `match`, a value or a ref, only a signal that is sent with the same `match` will do.
+    """
+    address = None if match is None else Template.of(match, "match")
+    return _node("SIGNAL", signal_name=name, timeout_seconds=duration(timeout), match=address)
 
 
 def break_(value: object = None) -> Node:

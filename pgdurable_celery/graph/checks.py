@@ -5,9 +5,11 @@ from __future__ import annotations
 import difflib
 import graphlib
 from collections import defaultdict
+from collections.abc import Collection, Iterator
 
 from pgdurable_celery.graph import configs, sql_text
-from pgdurable_celery.graph.plan import Place, Plan, invalid
+from pgdurable_celery.graph.plan import WORK, Place, Plan, invalid
+from pgdurable_celery.graph.refs import name_in
 
 TRANSACTION_CONTROL = (
     "a SQL node cannot control its transaction: it is one statement, which the engine commits"
@@ -17,16 +19,24 @@ TRANSACTION_CONTROL = (
 _Place = tuple[str, tuple[int, str] | None]
 
 
-def check(plan: Plan) -> None:
+def check(plan: Plan, outer_names: Collection[str] = ()) -> None:
+    """`outer_names` are those of the graphs that a returned graph stands in."""
     for place in plan.places:
         if place.kind == "BREAK" and not _in_loop(place):
             raise invalid(place.path, "break_() is outside of a loop")
         if isinstance(place.config, configs.Sql) and sql_text.controls_transaction(place.config.text):
             raise invalid(place.path, TRANSACTION_CONTROL)
-        for name in place.config.names():
-            _check_name(plan, place, name)
+        for name in map(name_in, paths_read_by(place)):
+            if name not in outer_names:
+                _check_name(plan, place, name)
     if "LIMIT" in plan.by_kind or "CHILD" in plan.by_kind:
         _check_nesting(plan)
+
+
+def paths_read_by(place: Place) -> Iterator[str]:
+    yield from place.config.paths()
+    for option in place.options.celery_refs.values() if place.kind in WORK else ():
+        yield from option.paths()
 
 
 def _check_nesting(plan: Plan) -> None:
@@ -35,9 +45,8 @@ def _check_nesting(plan: Plan) -> None:
 
     def walk(plan: Plan, depth: int, by_parents: set[_Place]) -> None:
         def held_around(place: Place) -> set[_Place]:
-            around = [plan[number] for number, _ in place.line[1:]] + [
-                up for up in place.ancestors() if up.limits_run
-            ]
+            line = {number for number, _ in place.line}
+            around = [up for up in place.ancestors() if up.number in line or up.limits_run]
             structures = (up for up in around if up.kind == "LIMIT" and not up.limited_work)
             return by_parents.union(*(_places(up, depth) for up in structures))
 
@@ -45,7 +54,7 @@ def _check_nesting(plan: Plan) -> None:
             for outer in held_around(place):
                 taken_inside[outer] |= _places(place, depth)
         for place in plan.by_kind.get("CHILD", ()):
-            if '"LIMIT"' in (graph := place.settings(configs.Child).graph):
+            if '"LIMIT"' in (graph := place.settings(configs.Child).graph or ""):
                 walk(Plan(graph), depth + 1, held_around(place))
 
     walk(plan, 0, set())
@@ -105,9 +114,15 @@ def _provided(reader: Place) -> set[str]:
 
 
 def _can_see(reader: Place, binder: Place) -> bool:
-    if any(up.kind == "MAP" and not up.children[0].contains(reader) for up in binder.ancestors()):
+    maps = (up for up in binder.ancestors() if up.kind == "MAP" and up.plan is reader.plan)
+    if any(not up.children[0].contains(reader) for up in maps):
         return False
-    common = next(up for up in (reader, *reader.ancestors()) if up.contains(binder))
+    line = (reader, *reader.ancestors())
+    common = next(up for up in line if up.contains(binder))
+    if common.kind == "JOIN" and common is not reader:
+        branch = line[line.index(common) - 1]
+        if any(up.parent is common and branch.comes_after(up) for up in (binder, *binder.ancestors())):
+            return True
     if reader.undo_of or common.kind == "LOOP" or _in_loop(common):
         return True
     if common.kind == "IF":

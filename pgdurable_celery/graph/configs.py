@@ -50,6 +50,10 @@ class Options(Model):
 
     retry: RetryPolicy | None = None
     celery: dict[str, Any] = {}
+    #: The Celery options that have refs in them.
+    celery_refs: dict[str, Template] = {}
+    #: The names of the branches that its own branch of a join waits for. This one is not passed on.
+    after: tuple[str, ...] = ()
     #: In a canvas, what the later steps of a sequence are. A task can call either off: see `Value.stops`.
     sequel: Literal["chain", "callbacks"] | None = None
 
@@ -59,7 +63,7 @@ class Options(Model):
          "soft_time_limit", "serializer", "compression", "shadow", "headers", "delivery_mode"}
     )  # fmt: skip
 
-    @field_validator("celery")
+    @field_validator("celery", "celery_refs")
     @classmethod
     def _known(cls, options: dict[str, Any]) -> dict[str, Any]:
         for name in options.keys() - cls.CELERY:
@@ -84,11 +88,11 @@ class Config(Model):
         fields |= self.model_dump(mode="json", exclude_defaults=True, by_alias=True)
         return json.dumps(fields, separators=(",", ":"), ensure_ascii=False) if fields else None
 
-    def names(self) -> Iterator[str]:
-        """The names that the node cannot run without."""
+    def paths(self) -> Iterator[str]:
+        """What the node reads, such as `order.id`. One that may lead nowhere is cut to `order?`."""
         for _, field in self:
             if isinstance(field, Template | Expression):
-                yield from field.names()
+                yield from field.paths()
 
 
 class Sql(Config):
@@ -101,8 +105,8 @@ class Sql(Config):
     def to_query(self) -> str:
         return self.text
 
-    def names(self) -> Iterator[str]:
-        return iter(sql_text.referenced_names(self.text))
+    def paths(self) -> Iterator[str]:
+        return sql_text.referenced_paths(self.text)
 
 
 class Part(Model):
@@ -124,8 +128,8 @@ class Http(Config):
     parts: tuple[Part, ...] | None = None
     raise_for_status: bool = False
 
-    def names(self) -> Iterator[str]:
-        yield from super().names()
+    def paths(self) -> Iterator[str]:
+        yield from super().paths()
         # Elsewhere a $word may be plain text, as in OData's ?$top=5 or a GraphQL variable.
         yield from re.findall(rf"(?:^|[/=])\$({NAME})\.\w", self.url)
 
@@ -158,6 +162,8 @@ class Task(Config):
     #: Called as Celery calls a `link_error` callback.
     is_errback: bool = False
     canvas: Membership | None = None
+    #: It runs in a transaction that also records its outcome.
+    is_atomic: bool = False
     #: Used when the node has no retry policy, in place of the run's number.
     attempts: int | None = Field(None, ge=1, le=100)
 
@@ -198,6 +204,7 @@ class Signal(Config):
 
     signal_name: str = Field(min_length=1, max_length=250)
     timeout_seconds: Duration | None = None
+    match: Template | None = None
 
 
 class Break(Config):
@@ -223,8 +230,8 @@ class If(Conditional):
     condition_type: Literal["result_has_rows"] | None = None
     result_name: str = ""
 
-    def names(self) -> Iterator[str]:
-        yield from super().names()
+    def paths(self) -> Iterator[str]:
+        yield from super().paths()
         if self.condition_type:
             yield self.result_name
 
@@ -252,8 +259,14 @@ class Child(Config):
     input: Template = Template()
     key: Template = Template()
     #: It is written among the node's options. In the query, which is text, it would be escaped anew at each
-    #: level of nesting. The first release wrote it there.
-    graph: str = Field(exclude=True)
+    #: level of nesting. The first release wrote it there. Without it, the workflow is found by its name.
+    graph: str | None = Field(None, exclude=True)
+
+    @model_validator(mode="after")
+    def _says_what_to_start(self) -> Self:
+        if not (self.graph or self.workflow):
+            raise ValueError("a child needs a graph, or a workflow's name")
+        return self
 
     def to_query(self) -> str:
         return super().to_query() or "{}"
@@ -289,9 +302,9 @@ class Rule(Model):
 class Limits(Config):
     limits: tuple[Rule, ...] = Field(min_length=1, max_length=16)
 
-    def names(self) -> Iterator[str]:
+    def paths(self) -> Iterator[str]:
         for rule in self.limits:
-            yield from rule.per.names() if rule.per else ()
+            yield from rule.per.paths() if rule.per else ()
 
 
 class Compensate(Config):

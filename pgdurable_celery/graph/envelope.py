@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import json
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeGuard, runtime_checkable
 
-from pgdurable_celery.errors import GraphError
 from pgdurable_celery.graph import configs
 from pgdurable_celery.graph.checks import check
 from pgdurable_celery.graph.nodes import Node, NodeLike, as_node
@@ -16,28 +15,43 @@ from pgdurable_celery.graph.templates import Template
 
 def to_envelope(graph: NodeLike) -> str:
     """Check a graph and write it out. Raises `GraphError` with the path of a bad node."""
-    envelope = json.dumps(_Writer().write(as_node(graph), "root"), separators=(",", ":"), ensure_ascii=False)
-    check(Plan(envelope))
+    check(Plan(envelope := write(as_node(graph))))
     return envelope
+
+
+def write(node: Node) -> str:
+    """Only its size is checked."""
+    return json.dumps(_Writer().write(node, "root"), separators=(",", ":"), ensure_ascii=False)
+
+
+def is_name(text: object) -> TypeGuard[str]:
+    """Where a workflow or a graph is taken, one word is a workflow's name, unless it is a whole statement."""
+    is_word = isinstance(text, str) and len(text.split()) == 1
+    return is_word and str(text).strip().rstrip(";").upper() not in {"VACUUM", "ANALYZE", "CHECKPOINT"}
 
 
 @runtime_checkable
 class Named(Protocol):
     """A workflow."""
 
-    name: str
-    envelope: str
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def envelope(self) -> str: ...
 
 
 def child(workflow: Named | NodeLike, input: object = None, *, key: str | Ref | None = None) -> Node:
-    """Start a run of its own and wait for its result. It is cancelled with its parent."""
-    name, graph = (
-        (workflow.name, workflow.envelope) if isinstance(workflow, Named) else (None, to_envelope(workflow))
-    )
-    if isinstance(workflow, str) and len(workflow.split()) == 1:
-        raise GraphError(
-            f"child() takes the workflow itself, not its name: pass durable.workflows[{workflow!r}]"
-        )
+    """Start a run of its own and wait for its result. It is cancelled with its parent.
+
+    A workflow that is given by its name is looked up when the node is reached, so it can be the caller's own.
+    """
+    name: str | None
+    graph: str | None
+    if isinstance(workflow, Named):
+        name, graph = workflow.name, workflow.envelope
+    else:
+        name, graph = (workflow.strip(), None) if is_name(workflow) else (None, to_envelope(workflow))
     config = configs.Child(
         workflow=name, graph=graph, input=Template.of(input, "the input"), key=Template.of(key, "the key")
     )
@@ -65,7 +79,7 @@ class _Writer:
             written.setdefault("extra_nodes", []).append(self.write(extra, f"{path}.extra_nodes[{index}]"))
         is_lone_branch = node.kind == "JOIN" and not node.children[1:]
         options = node.options.model_dump(mode="json", exclude_defaults=True)
-        if isinstance(node.config, configs.Child):
+        if isinstance(node.config, configs.Child) and node.config.graph:
             options["graph"] = json.loads(node.config.graph)
         optional = {
             "query": node.config.to_query() or ("{}" if is_lone_branch else None),

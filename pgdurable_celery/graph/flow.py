@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from pgdurable_celery.errors import BadValue, GraphError
 from pgdurable_celery.graph import configs, placeholders
-from pgdurable_celery.graph.refs import Expression, Ref, Scope
+from pgdurable_celery.graph.refs import Expression, Ref, Scope, name_in
 from pgdurable_celery.graph.values import Value
 
 #: `"10/s"`, `"100/m"`, `"5/30s"`, a number for each second, or a count and a period.
@@ -76,17 +77,29 @@ class Flow:
             )
             self._keys["debounce_per"] = _of_input(debounce.per, "a debounce's per")
 
+    def paths(self) -> Iterator[str]:
+        for per in self._keys.values():
+            yield from per.paths() if per else ()
+
+    def to_publish(self) -> dict[str, Any]:
+        """As `df._start_workflow` takes it."""
+        keys = {name: per.model_dump(exclude_defaults=True) for name, per in self._keys.items() if per}
+        return {"flow": {name: each for name, each in self._fixed.items() if each is not None}, "keys": keys}
+
     def of_start(self, given: Value, priority: int | None = None) -> dict[str, Any] | None:
         """As `df._start_in` takes it."""
         flow = self._fixed | {name: key_of(per, _Input(given)) for name, per in self._keys.items() if per}
-        flow["priority"] = (flow["priority"] if priority is None else _priority(priority)) or None
+        flow["priority"] = (flow["priority"] or None) if priority is None else _priority(priority)
         return {name: each for name, each in flow.items() if each is not None} or None
 
 
-def key_of(per: Expression, scope: Scope) -> str:
+def text_of(key: Value) -> str:
     """7 and "7" are one key, as they are in SQL and on the command line."""
-    value = per.evaluate(scope)
-    if len(key := placeholders.as_text((value.first_cell() or value).data)) > _MAX_KEY:
+    return placeholders.as_text((key.first_cell() or key).data)
+
+
+def key_of(per: Expression, scope: Scope) -> str:
+    if len(key := text_of(per.evaluate(scope))) > _MAX_KEY:
         raise BadValue(
             f"the value of {per.path or 'per'} is over {_MAX_KEY} characters, which is too long for a key"
         )
@@ -130,7 +143,7 @@ def _expression(given: object, what: str) -> Expression | None:
 
 
 def _of_input(given: object, what: str) -> Expression | None:
-    if (expression := _expression(given, what)) and {*expression.names()} - {"input"}:
+    if (expression := _expression(given, what)) and {*map(name_in, expression.paths())} - {"input"}:
         raise GraphError(
             f'{what} is read at the start, so it can only be of the input, such as ref("input.tenant")'
         )

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, TypedDict, Unpack
 
 import celery
 from celery.canvas import Signature
-from pydantic import BaseModel, ConfigDict
+from kombu import Exchange, Queue
+from pydantic import BaseModel, ConfigDict, Field
 
+from pgdurable_celery import internals
 from pgdurable_celery.errors import GraphError
 from pgdurable_celery.graph import configs
 from pgdurable_celery.graph.flow import Limit
 from pgdurable_celery.graph.plan import WRAPPERS
 from pgdurable_celery.graph.refs import NAME, Ref
 from pgdurable_celery.graph.templates import Template
-from pgdurable_celery.graph.values import Value
 
 #: A string stands for SQL, and a signature for its task.
 NodeLike: TypeAlias = "Node | str | Signature[Any]"
@@ -31,6 +32,23 @@ _ABOUT_ONE_MESSAGE = frozenset(
     {"task_id", "root_id", "parent_id", "group_id", "group_index", "reply_to", "ignore_result", "add_to_parent",
      "producer", "route_name", "retry", "retry_policy", "chain", "chord", "immutable"}
 )  # fmt: skip
+
+
+class CeleryOptions(TypedDict, total=False):
+    queue: str | Queue | Ref | None
+    exchange: str | Exchange | Ref | None
+    routing_key: str | Ref | None
+    priority: int | Ref | None
+    countdown: DurationLike | None
+    eta: datetime | Ref | None
+    expires: DurationLike | datetime | None
+    time_limit: DurationLike | None
+    soft_time_limit: DurationLike | None
+    serializer: str | None
+    compression: str | None
+    shadow: str | Ref | None
+    headers: Mapping[str, object] | Ref | None
+    delivery_mode: int | str | None
 
 
 class Node(BaseModel):
@@ -46,6 +64,8 @@ class Node(BaseModel):
     options: configs.Options = configs.Options()
     #: Nodes of the kinds in `WRAPPERS`, each still without the node that it goes around.
     wrappers: tuple[Node, ...] = ()
+    #: The Celery task itself, if it was given. Its annotation says which refs can read its result.
+    target: Any = Field(default=None, exclude=True, repr=False)
 
     def named(self, name: str) -> Node:
         """Bind this node's result, for `$name` and `ref("name")` in later steps."""
@@ -80,10 +100,29 @@ class Node(BaseModel):
         }
         return self._with_options(retry=configs.RetryPolicy.checked(policy))
 
-    def set(self, **options: Any) -> Node:
-        """Set Celery options, such as `queue` or `priority`, for this node or the work below it."""
-        plain = {name: _plain_option(option) for name, option in options.items() if option is not None}
-        return self._with_options(celery=self.options.celery | plain)
+    def set(self, **options: Unpack[CeleryOptions]) -> Node:
+        """Set Celery options, such as `queue` or `priority`, for this node or the work below it. They may hold refs."""
+        plain, with_refs = dict(self.options.celery), dict(self.options.celery_refs)
+        for name, given in options.items():
+            if given is not None:
+                option = Template.of(_plain_option(given), "the option")
+                (plain if option.refs else with_refs).pop(name, None)
+                (with_refs if option.refs else plain)[name] = option if option.refs else option.value
+        return self._with_options(celery=plain, celery_refs=with_refs)
+
+    def after(self, *names: str) -> Node:
+        """In a join, wait for the branches with these names, and see their results."""
+        if not names or not all(isinstance(name, str) for name in names):
+            raise GraphError(
+                f'after() takes the names of other branches, such as after("a", "b"), not {names!r:.80}'
+            )
+        return self._with_options(after=(*self.options.after, *names))
+
+    def atomic(self) -> Node:
+        """Run this task in a transaction of the `Durable`'s connection, which also records its outcome."""
+        if not isinstance(self.config, configs.Task):
+            raise GraphError("atomic() is for one task; a SQL node is atomic already")
+        return self.model_copy(update={"config": self.config.model_copy(update={"is_atomic": True})})
 
     def timeout(self, seconds: DurationLike) -> Node:
         """Fail if this node has not ended so long after it became ready, retries included."""
@@ -168,7 +207,10 @@ def signature_node(signature: Signature[Any], **config: object) -> Node:
         raise GraphError("a chain, group, chord or linked signature becomes a node with from_canvas()")
     arguments = Template.of_arguments(str(signature.task), signature.args, signature.kwargs)
     fields = {"task": signature.task, "arguments": arguments, "takes_previous": not signature.immutable}
-    return Node(kind="TASK", config=configs.Task.checked(fields | config)).set(**_options_of(signature))
+    node = Node(
+        kind="TASK", config=configs.Task.checked(fields | config), target=internals.task_in(signature)
+    )
+    return node.set(**_options_of(signature))
 
 
 def _options_of(signature: Signature[Any]) -> dict[str, Any]:
@@ -210,4 +252,4 @@ def _error_names(errors: Errors) -> tuple[str, ...]:
 def _plain_option(option: object) -> object:
     if isinstance(option, datetime):
         return option.isoformat()
-    return Value.from_python(getattr(option, "name", duration(option)), "the option").data
+    return option if isinstance(option, Ref) else getattr(option, "name", duration(option))

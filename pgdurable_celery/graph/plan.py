@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import graphlib
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pgdurable_celery.errors import GraphError
@@ -12,13 +14,21 @@ from pgdurable_celery.graph import configs
 
 MAX_DEPTH = 256
 MAX_NODES = 10_000
+#: Of graphs that tasks return inside one another, and of runs that are children of one another.
+MAX_RECURSION = 10_000
 #: Innermost first.
 WRAPPERS = ("COMPENSATE", "LIMIT", "TIMEOUT", "CATCH")
 WORK = frozenset({"SQL", "HTTP", "HTTP_MULTIPART", "TASK"})
 #: What the names that `from_canvas` makes up begin with.
 CANVAS_NAME = "_canvas_"
 
+#: The slot of a returned graph's root.
+RETURNED = "returned"
+#: These can end, or go on, while a node below them is running, or else they hold something for it.
+_BEARING = frozenset({"JOIN", "RACE", "MAP", "LOOP", "TIMEOUT", "LIMIT"})
+
 C = TypeVar("C", bound=configs.Config)
+T = TypeVar("T")
 
 
 def invalid(path: str, problem: object) -> GraphError:
@@ -37,11 +47,14 @@ class Place:
     """
 
     __slots__ = (
-        "children", "condition", "config", "is_fanned_out", "kind", "last", "line", "maps", "name", "name_scope",
-        "number", "options", "parent", "scopes", "slot", "undo_of",
+        "children", "condition", "config", "followers", "is_fanned_out", "is_tail", "kind", "last", "line", "maps", "name",
+        "name_scope", "number", "options", "parent", "plan", "scopes", "slot", "undo_of", "upstream", "waits_for",
     )  # fmt: skip
 
-    def __init__(self, number: int, written: dict[str, Any], parent: Place | None, slot: str) -> None:
+    def __init__(
+        self, plan: Plan, number: int, written: dict[str, Any], parent: Place | None, slot: str
+    ) -> None:
+        self.plan = plan
         self.number = self.last = number
         self.parent = parent
         self.slot = slot  # the last part of its path
@@ -49,6 +62,11 @@ class Place:
         self.name: str | None = written.get("result_name")
         self.condition: Place | None = None
         self.children: list[Place] = []
+        #: For a branch of a join: the branches that it waits for, those that wait for it, and a bit for each that
+        #: it comes after, however far back.
+        self.waits_for: tuple[Place, ...] = ()
+        self.followers: tuple[Place, ...] = ()
+        self.upstream = 0
         inner = self.kind == "CHILD" and (written.get("options") or {}).get("graph")
         more = {"graph": json.dumps(inner, ensure_ascii=False)} if inner else {}
         try:
@@ -69,7 +87,7 @@ class Place:
         if is_branch or self.kind == "LOOP":
             self.scopes += (number,)
         #: The root of the subtree that shares its names: a branch, an iteration or an item.
-        opens_names = is_branch or (above in {"LOOP", "MAP"} and slot == "left")
+        opens_names = is_branch or slot == RETURNED or (above in {"LOOP", "MAP"} and slot == "left")
         self.name_scope: Place = parent.name_scope if parent and not opens_names else self
         #: The COMPENSATE node whose undo it is part of.
         self.undo_of: Place | None = (
@@ -79,6 +97,12 @@ class Place:
         self.line: tuple[tuple[int, int], ...] = ((number, self.maps),)
         if parent and parent is not self.undo_of:
             self.line += parent.line
+        #: It is in a returned graph, whose result is its own.
+        self.is_tail: bool = slot == RETURNED or bool(
+            parent
+            and parent.is_tail
+            and (above, slot) in {("THEN", "right"), ("IF", "left"), ("IF", "right")}
+        )
 
     @property
     def id(self) -> str:
@@ -95,7 +119,8 @@ class Place:
 
     @property
     def path(self) -> str:
-        return ".".join(reversed([place.slot for place in (self, *self.ancestors())]))
+        own = [place.slot for place in (self, *self.ancestors()) if self.plan.root_number <= place.number]
+        return ".".join(reversed(own))
 
     @property
     def limited_work(self) -> Place | None:
@@ -118,11 +143,15 @@ class Place:
         return self.config
 
     def ancestors(self) -> Iterator[Place]:
-        """From the parent up."""
+        """From the parent up. Outside a returned graph, these are only its task and `Mount.around`."""
         place = self.parent
         while place:
             yield place
             place = place.parent
+        yield from self.plan.mount.around if self.plan.mount else ()
+
+    def comes_after(self, sibling: Place) -> bool:
+        return bool(self.upstream >> (sibling.number - self.plan.root_number) & 1)
 
     def contains(self, other: Place) -> bool:
         return self.number <= other.number <= self.last
@@ -131,7 +160,7 @@ class Place:
 def _inherit(parent: Place | None, written: dict[str, Any] | None) -> configs.Options:
     inherited = parent.options if parent else configs.Options()
     if not written:
-        return inherited
+        return inherited.model_copy(update={"after": ()}) if inherited.after else inherited
     if isinstance(written.get("retry"), dict):  # df.retry() writes null for what it was not given.
         written = written | {
             "retry": {key: given for key, given in written["retry"].items() if given is not None}
@@ -139,25 +168,111 @@ def _inherit(parent: Place | None, written: dict[str, Any] | None) -> configs.Op
     own = configs.Options.checked(written)
     return configs.Options(
         retry=own.retry or inherited.retry,
-        celery=inherited.celery | own.celery,
+        celery=_without(inherited.celery, own.celery_refs) | own.celery,
+        celery_refs=_without(inherited.celery_refs, own.celery) | own.celery_refs,
+        after=own.after,
         sequel=own.sequel or inherited.sequel,
     )
+
+
+def _without(options: Mapping[str, T], others: Mapping[str, object]) -> dict[str, T]:
+    return {name: option for name, option in options.items() if name not in others}
+
+
+@dataclass(frozen=True)
+class Mount:
+    """Where a returned graph stands in its run. It says all that the graph needs of those around it, so that a step
+    a thousand graphs deep reads no more than one at the top."""
+
+    #: The number of the task that returned it, and the first of its own.
+    task: int
+    first: int
+    depth: int
+    #: The ancestors that bear on what runs below them, innermost first.
+    around: tuple[Place, ...]
+    # As on the task's `Place`.
+    maps: int
+    scopes: tuple[int, ...]
+    line: tuple[tuple[int, int], ...]
+    is_fanned_out: bool
+    undo_of: Place | None
+    options: configs.Options
+    #: The task of the run's own graph under which it stands.
+    origin: int
+    #: For each name that an enclosing returned graph binds, the nearest task of such a graph.
+    names: Mapping[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def at(cls, task: Place, first: int) -> Mount:
+        outer = task.plan.mount
+        around = tuple(
+            up
+            for up in task.ancestors()
+            if up.kind in _BEARING and not (up.kind == "LIMIT" and up.limited_work)
+        )
+        kept = {task.number, 1, *(up.number for up in around)}
+        mount = cls(
+            task.number,
+            first,
+            outer.depth + 1 if outer else 1,
+            around,
+            task.maps,
+            task.scopes,
+            tuple(each for each in task.line if each[0] in kept),
+            task.is_fanned_out,
+            task.undo_of,
+            task.parent.options if task.parent else configs.Options(),
+            outer.origin if outer else task.number,
+            {**outer.names, **dict.fromkeys(task.plan.names, task.number)} if outer else {},
+        )
+        if mount.depth > MAX_RECURSION:
+            raise GraphError(
+                f"returned graphs are nested over the limit of {MAX_RECURSION} deep; does the task ever stop?"
+            )
+        if len(around) > MAX_DEPTH:
+            raise GraphError(
+                f"a returned graph is inside over {MAX_DEPTH} joins, races, maps, loops, timeouts and limits; "
+                "put those around single steps, and not around the task that returns the next graph"
+            )
+        return mount
 
 
 class Plan:
     """Built from an envelope whose structure `df._flatten` or the builders have vouched for."""
 
-    def __init__(self, envelope: str) -> None:
+    def __init__(self, envelope: str, mount: Mount | None = None) -> None:
+        self.mount = mount
+        self.root_number = mount.first if mount else 1
         self.places: list[Place] = []
         self.binders: dict[str, list[Place]] = defaultdict(list)
         self.by_kind: dict[str, list[Place]] = defaultdict(list)
-        self.root = self._add(json.loads(envelope), None, "root")
+        self.root = self._add(
+            json.loads(envelope), self._stand_in(mount) if mount else None, RETURNED if mount else "root"
+        )
+        #: Of its nodes, and of those that it stands in.
+        self.kinds = {*self.by_kind, *(up.kind for up in (mount.around if mount else ()))}
+        self._order_branches()
 
     def __getitem__(self, number: int) -> Place:
-        return self.places[number - 1]
+        return self.places[number - self.root_number]
+
+    @property
+    def names(self) -> set[str]:
+        """Those that its nodes and its maps bind."""
+        return {
+            *self.binders,
+            *(each.settings(configs.Map).item_name for each in self.by_kind.get("MAP", ())),
+        }
+
+    def _stand_in(self, mount: Mount) -> Place:
+        """For the task that returned the graph, whose own plan need not be at hand."""
+        task = Place(self, mount.task, {"node_type": "TASK", "query": '{"task": "?"}'}, None, "root")
+        for name in ("maps", "scopes", "line", "is_fanned_out", "undo_of", "options"):
+            setattr(task, name, getattr(mount, name))
+        return task
 
     def _add(self, written: dict[str, Any], parent: Place | None, slot: str) -> Place:
-        place = Place(len(self.places) + 1, written, parent, slot)
+        place = Place(self, self.root_number + len(self.places), written, parent, slot)
         self.places.append(place)
         self.by_kind[place.kind].append(place)
         if place.name:
@@ -176,5 +291,34 @@ class Plan:
                 place.children.append(self._add(written[f"{side}_node"], place, side))
         for index, extra in enumerate(written.get("extra_nodes") or ()):
             place.children.append(self._add(extra, place, f"extra_nodes[{index}]"))
-        place.last = len(self.places)
+        place.last = self.places[-1].number
         return place
+
+    def _order_branches(self) -> None:
+        graphs: dict[Place, dict[Place, set[Place]]] = defaultdict(lambda: defaultdict(set))
+        for place in (each for each in self.places if each.options.after):
+            branch = place
+            while branch.slot == "left" and branch.parent and branch.parent.kind in {*WRAPPERS, "THEN"}:
+                branch = branch.parent
+            if not (branch.parent and branch.parent.kind == "JOIN"):
+                raise invalid(place.path, "after() is for a branch of a join, and this is not one")
+            for name in place.options.after:
+                graphs[branch.parent][branch] |= self._branches_named(name, branch.parent, place)
+        for join, graph in graphs.items():
+            try:
+                order = list(graphlib.TopologicalSorter(graph).static_order())
+            except graphlib.CycleError:
+                raise invalid(
+                    join.path, "its branches wait for each other in a cycle, so none could begin"
+                ) from None
+            for branch in order:
+                branch.waits_for = tuple(sorted(graph[branch], key=lambda each: each.number))
+                for earlier in branch.waits_for:
+                    earlier.followers += (branch,)
+                    branch.upstream |= earlier.upstream | 1 << (earlier.number - self.root_number)
+
+    def _branches_named(self, name: str, join: Place, asker: Place) -> set[Place]:
+        binders = self.binders.get(name, ())
+        if found := {up for each in binders for up in (each, *each.ancestors()) if up.parent is join}:
+            return found
+        raise invalid(asker.path, f"after() waits for {name!r}, but no branch of its join has that name")

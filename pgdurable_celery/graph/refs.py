@@ -49,11 +49,11 @@ class Expression(BaseModel):
     value: dict[str, Any] | None = None  # a stored `Value`: the constant, or the ref's default
     operands: tuple[Expression, ...] = ()
 
-    def names(self) -> Iterator[str]:
+    def paths(self) -> Iterator[str]:
         if self.op == "ref":
-            yield self.path.partition(".")[0]
+            yield self.path if self.value is None else f"{name_in(self.path)}?"
         for operand in self.operands:
-            yield from operand.names()
+            yield from operand.paths()
 
     def evaluate(self, scope: Scope) -> Value:
         if self.op == "constant":
@@ -81,6 +81,10 @@ class Expression(BaseModel):
         if value is None and self.value is None:
             raise BadValue(f"ref({self.path!r}): {problem}")
         return value or msgspec.convert(self.value, Value)
+
+
+def name_in(path: str) -> str:
+    return path.partition(".")[0].removesuffix("?")
 
 
 def describe_missing(parent: Value, key: str) -> str:

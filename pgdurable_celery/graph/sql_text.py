@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
+from collections.abc import Iterator
 from decimal import Decimal
 
 from pgdurable_celery.errors import BadValue
@@ -14,6 +15,7 @@ from pgdurable_celery.graph.refs import NAME, Scope
 from pgdurable_celery.graph.values import Column, Value
 
 _BARE_REFERENCE = re.compile(rf"\s*\${NAME}(\.\w+)*\??\s*")
+_PATH = re.compile(rf"\$({NAME})(?:(?:\.\w+)*(\?)|(\.\w+))?")
 _ORDINARY = re.compile(r"\s*(select|insert|update|delete|with)\s", re.IGNORECASE)
 _JSON_TYPES = {"json", "jsonb"}
 _TRANSACTION_CONTROL = {"BEGIN", "START", "COMMIT", "END", "ROLLBACK", "ABORT", "SAVEPOINT", "RELEASE"}
@@ -41,12 +43,11 @@ def _as_expression(placeholder: Placeholder) -> str:
     return f" {_row_set(placeholder) if placeholder.is_row_set else literal(placeholder.value)} "
 
 
-def referenced_names(sql: str) -> list[str]:
-    """The names that the statement cannot run without. Those in strings may be plain text."""
-    if "$" not in sql:
-        return []
-    found = (sql[t.start : t.end] for t in sql_lexer.tokens(sql) if t.kind == "placeholder")
-    return [written[1:] for written in found if written.startswith("$")]
+def referenced_paths(sql: str) -> Iterator[str]:
+    """What the statement reads, down to the first key. References in strings may be plain text."""
+    for token in sql_lexer.tokens(sql) if "$" in sql else ():
+        if token.kind == "placeholder" and (found := _PATH.match(sql, token.start)):
+            yield "".join(found.groups(""))
 
 
 def controls_transaction(sql: str) -> bool:

@@ -44,9 +44,9 @@ class Template(BaseModel):
     def of_arguments(cls, task: str, args: Iterable[object], kwargs: Mapping[str, object]) -> Template:
         return cls.of([list(args), kwargs], f"an argument of {task}", exact=True)
 
-    def names(self) -> Iterator[str]:
+    def paths(self) -> Iterator[str]:
         for _, expression in self.refs:
-            yield from expression.names()
+            yield from expression.paths()
 
     def resolve(self, scope: Scope) -> Value:
         if self.is_text:

@@ -67,6 +67,8 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True):
     stops: tuple[str, ...] = ()
     #: That task has added others to its chord, and this is a list of all their results.
     is_spread: bool = False
+    #: It is the envelope of a graph that a task has returned. Only a task's outcome is read so.
+    is_graph: bool = False
 
     @classmethod
     def from_python(cls, given: object, what: str = "the value", *, exact: bool = False) -> Value:
@@ -183,10 +185,12 @@ class Input(Value, frozen=True, omit_defaults=True):
 
     context: Value | None = None
     is_limited: bool = False
+    #: How many runs it is a descendant of.
+    depth: int = 0
 
     @classmethod
-    def of(cls, value: Value, context: Value | None, *, is_limited: bool = False) -> Input:
-        return cls(value.data, value.shape, context=context, is_limited=is_limited)
+    def of(cls, value: Value, context: Value | None, *, is_limited: bool = False, depth: int = 0) -> Input:
+        return cls(value.data, value.shape, context=context, is_limited=is_limited, depth=depth)
 
 
 def read_json(text: str) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
+from pgdurable_celery.graph.plan import MAX_NODES
 from pgdurable_celery.reporting.inference import CONDITION, LEFT, RIGHT, NodeReport, children, config_of
 
 MARKERS = {"completed": "✓", "failed": "✗", "running": "⏳", "pending": "○", "skipped": "⊘", "cancelled": "⊘"}
@@ -16,6 +17,7 @@ _HEADINGS = {
     ("IF", RIGHT): "✗ else:",
     ("LOOP", CONDITION): "? while:",
     ("LOOP", LEFT): "↻ body:",
+    ("TASK", LEFT): "↳ returned:",
     ("MAP", LEFT): "↻ each:",
     ("TIMEOUT", LEFT): "▸ do:",
     ("LIMIT", LEFT): "▸ do:",
@@ -42,21 +44,34 @@ def explain(
 
 def _draw(by_id: Mapping[str, NodeReport], root: str) -> list[str]:
     lines: list[str] = []
-
-    def add(node: NodeReport, indent: str, connector: str, below: str) -> None:
+    pending: list[tuple[str, str | None, str, str, str]] = [(root, None, "", "", "    ")]
+    while pending:
+        node_id, title, indent, connector, below = pending.pop()
+        node = by_id[node_id]
         slots = list(children(node)) if node.left_node else []
+        lines += [title] if title else []
         if node.node_type == "THEN":
-            for slot, child in slots:
-                add(by_id[child], indent, connector if slot == LEFT else "→ ", "    ")
-            return
+            pending += [
+                (child, None, indent, connector if slot == LEFT else "→ ", "    ")
+                for slot, child in slots[::-1]
+            ]
+            continue
         lines.append(f"{indent}{connector}{describe(node)} {MARKERS[node.inferred_status]}")
-        for slot, child in reversed(slots) if node.node_type == "LOOP" else slots:
-            lines.append(indent + below + heading(node.node_type, slot))
+        for slot, child in slots if node.node_type == "LOOP" else slots[::-1]:
             is_last = node.node_type not in {"JOIN", "RACE"} or slot == slots[-1][0]
-            add(by_id[child], f"{indent}{below}  ", "└─" if is_last else "├─", "    " if is_last else "│   ")
-
-    add(by_id[root], "", "", "    ")
+            arms = ("└─", "    ") if is_last else ("├─", "│   ")
+            if is_flat(node):
+                pending.append((child, None, indent, "↳ ", "    "))
+            else:
+                pending.append(
+                    (child, indent + below + heading(node.node_type, slot), f"{indent}{below}  ", *arms)
+                )
     return lines
+
+
+def is_flat(node: NodeReport) -> bool:
+    """A task of a returned graph has its own drawn after it and not inside it, or a long recursion would run off the page."""
+    return node.node_type == "TASK" and int(node.node_id, 16) > MAX_NODES
 
 
 def heading(node_type: str, slot: int) -> str:

@@ -3,8 +3,8 @@
 Walking down from the root, the first rule that fits a node wins:
 
 1. Terminal in the current generation: its stored status.
-2. Under an ancestor that is terminal in the current generation, on an IF's unchosen arm, or in a
-   run that has ended: `skipped`.
+2. Under an ancestor that is terminal in the current generation, on an IF's unchosen arm, in a child
+   that its parent lists as skipped, or in a run that has ended: `skipped`.
 3. Stamped by an earlier iteration: `pending`, since it will run again.
 4. Its stored status.
 
@@ -98,7 +98,9 @@ def _descend(
     if node.left_node is None:
         return
     chosen: list[str] = []
+    skipped: set[str] = set()
     if not _is_stale(own, above):
+        skipped.update((node.status_details or {}).get("skipped", ()))
         if own:
             above = replace(above, current=own)
             if own[-1] >= above.lead:
@@ -115,7 +117,7 @@ def _descend(
     for slot, child in children(node):
         if node.node_type == "COMPENSATE" and slot == RIGHT:
             yield child, replace(above, decider=None)
-        elif len(chosen) == 1 and slot != CONDITION and child not in chosen:
+        elif child in skipped or (len(chosen) == 1 and slot != CONDITION and child not in chosen):
             yield child, replace(above, decider=node.node_id)
         else:
             yield child, above

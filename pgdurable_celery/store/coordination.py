@@ -36,10 +36,11 @@ from pgdurable_celery.engine.state import (
 )
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec
-from pgdurable_celery.graph.plan import MAX_NODES, Plan
+from pgdurable_celery.graph.plan import MAX_NODES, Place, Plan
 from pgdurable_celery.graph.values import Input, Value, read_json
 from pgdurable_celery.store.connections import InTransaction, Statements
 from pgdurable_celery.store.due import UNREADABLE, DueRow, Locked, events_of
+from pgdurable_celery.store.returned import ReturnedRow, row_of
 from pgdurable_celery.store.work import Work
 
 logger = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ logger = logging.getLogger(__name__)
 _CACHED_BYTES = 8 * 2**20
 _MAX_CALL_BYTES = 64 * 1024
 _OVERTAKEN = "DF004"
-_MAYBE_LOCKED = Locked | None
+_MAYBE_LOCKED, _MAYBE_RETURNED = Locked | None, ReturnedRow | None
 
 
 class Remedy(enum.IntEnum):
@@ -98,12 +99,37 @@ class StoredRun:
         self._bindings: dict[NameKey, Binding | None] = {}
         #: What this slot has followed since it was last read. An advance replays that from the step log.
         self._followed = Changes()
+        self._unsaved: dict[int, Plan] = {}
         #: It has been read since the slot came by its claim, or by one that was passed on to that.
         self.is_current = False
 
     @property
     def plan(self) -> Plan:
         return self._read_facts().plan
+
+    def place(self, node: int) -> Place:
+        plan = self.plan if node <= MAX_NODES else self.returned_plan(node)
+        assert plan
+        return plan[node]
+
+    def returned_plan(self, node: int) -> Plan | None:
+        plan: Plan | None = self._unsaved.get(node) or _recall(self._key_of(node))[0]
+        if not plan and (row := self._caller.call("_read_returned", self.id, node, into=_MAYBE_RETURNED)):
+            self._keep_plan(plan := row.plan(self.place), len(row.graph))
+        return plan
+
+    def returned_with_undo(self) -> list[int]:
+        roots: list[int] = self._caller.call("_read_returned_with_undo", self.id)
+        return roots
+
+    def _key_of(self, node: int) -> str:
+        """A number that has been committed is never given to another node."""
+        facts = self._read_facts()
+        return f"{facts.edition or facts.handle}:{node}"
+
+    def _keep_plan(self, plan: Plan, size: int) -> None:
+        for place in plan.places:
+            _remember(self._key_of(place.number), plan, size // len(plan.places) + 200)
 
     def lock(
         self,
@@ -163,7 +189,7 @@ class StoredRun:
         return changes.commands[0], now
 
     def unfollow(self) -> None:
-        self._followed = Changes()
+        self._followed, self._unsaved = Changes(), {}
 
     def whole_call(self, work: Work) -> AnyCall | None:
         """None if its node has been abandoned since it was read."""
@@ -173,6 +199,7 @@ class StoredRun:
     def fill_in(self, command: Command, changes: Changes) -> AnyCall | None:
         """The same, for a command of an advance that has not been saved."""
         self._followed, at = changes, command.execution
+        self._unsaved = {place.number: each.plan for each in changes.returned for place in each.plan.places}
         try:
             return whole_call(self._situation(self._last.now), self, at.key, at.generation)
         finally:
@@ -203,6 +230,8 @@ class StoredRun:
             *(list(changes.executions.values()), list(changes.bindings.values()), rows, changes.ending),
         )
         ids = "{" + ",".join(map(str, consumed)) + "}"
+        if changes.returned:
+            self._caller.call("_mount", self.id, [row_of(each) for each in changes.returned])
         try:
             return bool(self._caller.call("_save", self.id, ids, *(part or None for part in parts), queue))
         except psycopg.Error as error:
@@ -216,6 +245,8 @@ class StoredRun:
         self._last = replace(self._last, version=self._version, progress=progress, due=[])
         self._executions |= changes.executions
         self._bindings |= changes.bindings
+        for each in changes.returned:
+            self._keep_plan(each.plan, len(each.envelope))
         if changes.ending:
             with _cache_lock:
                 _cache.pop(self.id, None)
@@ -247,6 +278,7 @@ class StoredRun:
                 given.context,
                 given.is_limited,
                 stored.edition,
+                given.depth,
             )
             _remember(self.id, self._known, size + len(stored.input or "") + 1000)
             self._last.facts = None
@@ -274,8 +306,9 @@ class StoredRun:
             cache |= dict.fromkeys(missing) | {each.key: each for each in found}
         return [followed.get(key) or cache.get(key) for key in keys]
 
-    def executions_of(self, nodes: Sequence[int]) -> list[Execution]:
-        found: list[Execution] = self._caller.call("_read_nodes", self.id, nodes, into=list[Execution])
+    def executions_of(self, nodes: Sequence[int] | None) -> list[Execution]:
+        asked = ("_read_all_executions", self.id) if nodes is None else ("_read_nodes", self.id, nodes)
+        found: list[Execution] = self._caller.call(*asked, into=list[Execution])
         self._executions |= {each.key: each for each in found}
         return found
 

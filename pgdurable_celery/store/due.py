@@ -41,6 +41,7 @@ class Recorded(Struct, omit_defaults=True):
     link: UUID | None = None  # the row by which the node waited for that child
     signal: str | None = None
     serial: int = 0
+    is_fleeting: bool = False
     carries: bool = False
 
 
@@ -181,7 +182,7 @@ def _event(due: Due, recorded: Recorded) -> Event:
             return Resumed(((int(error.node, 16), error.item), recorded.value), recorded.carries)
         return Resumed(carries=recorded.carries)
     if due.node is None or due.item is None or due.generation is None:
-        return Woken(recorded.signal, recorded.serial)
+        return Woken(recorded.signal, recorded.serial, recorded.is_fleeting)
     if due.kind == "timer":
         return TimerFired((due.node, due.item), due.generation)
     if error and recorded.child:

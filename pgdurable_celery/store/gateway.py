@@ -31,7 +31,7 @@ class Gateway:
     ) -> None:
         #: The Celery app, whose handlers and serializers bear on a start and on a result.
         self.app = app
-        self._database = database
+        self.database = database
         self.default = default
         self._namespace = namespace
         self._version = 0
@@ -39,17 +39,17 @@ class Gateway:
     def ask(self, query: Query[T], connection: object = None) -> T:
         connection = self.choose(connection)
         if connection is None:
-            with self._database().session() as session:
+            with self.database().session() as session:
                 return self.ask(query, session.connection)
-        if _is_async(connection):
+        if is_async(connection):
             raise TypeError("this connection is asynchronous: pass it to `await durable.aio...` instead")
         with _translated():
             if self._version < migrations.LATEST:
-                self._accept(_fetch(connection, queries.schema_version()))
-            return query.read(_fetch(connection, self._fitted(query)))
+                self._accept(fetch(connection, queries.schema_version()))
+            return query.read(fetch(connection, self._fitted(query)))
 
     async def ask_async(self, query: Query[T], connection: object = None) -> T:
-        if not _is_async(chosen := self.choose(connection)):
+        if not is_async(chosen := self.choose(connection)):
             return await asyncio.to_thread(self.ask, query, connection)
         connection = chosen
         with _translated():
@@ -69,6 +69,8 @@ class Gateway:
         if "{namespace}" in query.sql:
             query = replace(query, arguments=query.arguments | {"namespace": self._namespace})
         if self._version <= released.LAST_VERSION:
+            if query.feature:
+                raise released.needs_migration(query.feature)
             released.refuse_new_features(query.arguments)
             graph = query.arguments.get("graph")
             fitted = {"graph": released.fit_graph(graph)} if isinstance(graph, str) else {}
@@ -80,7 +82,7 @@ def is_sqlalchemy(connection: object) -> bool:
     return any(kind.__module__.startswith("sqlalchemy.") for kind in type(connection).__mro__)
 
 
-def _is_async(connection: object) -> bool:
+def is_async(connection: object) -> bool:
     return inspect.iscoroutinefunction(getattr(connection, "commit", None))
 
 
@@ -111,7 +113,7 @@ def cursor_of(connection: Any) -> Any:
     return connection.cursor()
 
 
-def _fetch(connection: Any, query: Query[Any]) -> Any:
+def fetch(connection: Any, query: Query[Any]) -> Any:
     if is_sqlalchemy(connection):
         return connection.execute(*_for_sqlalchemy(query)).scalar()
     with cursor_of(connection) as cursor:

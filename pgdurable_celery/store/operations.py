@@ -15,19 +15,34 @@ STATUSES = ("pending", "running", "completed", "failed", "cancelled")
 MAX_SPANS = 500
 
 
+class Progress(Struct, frozen=True):
+    """What a running task last said of itself."""
+
+    done: int | float | None = None
+    total: int | float | None = None
+    note: str | None = None
+
+    def __str__(self) -> str:
+        count = " of ".join(f"{number:,}" for number in (self.done, self.total) if number is not None)
+        return ", ".join(filter(None, (count, self.note)))
+
+
 class Wait(Struct, frozen=True):
     """What a running node is waiting for."""
 
     node_id: str
     item: tuple[int, ...]
-    #: `worker` (which is running it), `slot`, `limit`, `debounce`, `retry`, `timer`, `child`, `deploy` or `report`.
+    #: `worker` (which is running it), `slot`, `limit`, `debounce`, `retry`, `timer`, `signal`, `child`, `deploy` or `report`.
     waits_for: str
-    #: The worker's name, the queue, the limit and who holds it, or the child's id.
+    #: The worker's name, the queue, the limit and who holds it, the signal's name, or the child's id.
     detail: str | None
     until: datetime | None
     since: datetime
     task_id: UUID | None
     input: str | None
+    #: What a signal must be sent with.
+    match: str | None = None
+    progress: Progress | None = None
 
 
 class Span(Struct, frozen=True):
@@ -128,6 +143,15 @@ def workflow_names() -> Query[list[str]]:
         SELECT name FROM names, LATERAL (SELECT FROM df._runs r WHERE workflow = name AND r.namespace = {namespace} LIMIT 1) ours
         LIMIT 500))"""
     return Query(sql, {}, list[str])
+
+
+def published_names() -> Query[list[str]]:
+    return Query(
+        "SELECT to_json(ARRAY(SELECT df._workflow_names({namespace})))",
+        {},
+        list[str],
+        feature="a workflow by name",
+    )
 
 
 def health() -> Query[Health]:

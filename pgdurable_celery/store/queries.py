@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from datetime import datetime
 from decimal import Decimal
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -20,15 +20,18 @@ from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.values import Input, Value
 
 T = TypeVar("T")
+Status = Literal["pending", "running", "completed", "failed", "cancelled"]
 
 
 class Query(Struct, Generic[T], frozen=True):
     """`sql` is a scalar subquery, with `{name}` for each argument. The gateway supplies `{namespace}`."""
 
     sql: str
-    arguments: dict[str, object]
+    arguments: dict[str, Any]
     into: Any
     fraction: type = Decimal
+    #: What it is for, if schema versions 1 and 2 cannot do that.
+    feature: str | None = None
 
     def read(self, answer: str | None) -> T:
         return cast(T, codec.load_as(self.into, answer or "null", self.fraction))
@@ -43,7 +46,7 @@ class Start(Struct, frozen=True):
 
 class RunState(Struct, frozen=True):
     id: str
-    status: str
+    status: Status
     workflow: str | None
     key: str | None
     label: str | None
@@ -54,7 +57,7 @@ class RunState(Struct, frozen=True):
 
 
 class RunEnd(Struct, frozen=True):
-    status: str
+    status: Status
     result: Value | None
     error: NodeError | None
     cancel_reason: str | None
@@ -88,6 +91,17 @@ def start(
     )
 
 
+def start_workflow(
+    name: str, starts: Sequence[Start], attempts: int | None, reuse_key: bool, trace: str | None
+) -> Query[list[tuple[str, bool]]]:
+    return Query(
+        "SELECT df._start_workflow({name}, {starts}::json, {reuse_key}::boolean, {attempts}::integer, {trace}, {namespace})",
+        {"name": name, "starts": starts, "reuse_key": reuse_key, "attempts": attempts, "trace": trace},
+        list[tuple[str, bool]],
+        feature=f"starting {name!r} by its name",
+    )
+
+
 def find(run_id: str | None, key: str | None) -> Query[str | None]:
     sql = """SELECT id FROM df.instances WHERE id = coalesce({id}, (
         SELECT id FROM df._runs r WHERE key = {key} AND submitted_by = df._current_role() AND r.namespace = {namespace}))"""
@@ -99,7 +113,7 @@ def about(run_id: str, expression: str, into: Any, **arguments: object) -> Query
     return Query(sql, {"id": run_id, **arguments}, into | None)
 
 
-def status(run_id: str) -> Query[str | None]:
+def status(run_id: str) -> Query[Status | None]:
     return about(run_id, "i.status", str)
 
 
@@ -110,8 +124,19 @@ def end(run_id: str) -> Query[RunEnd | None]:
     return about(run_id, fields, RunEnd)
 
 
-def signal(run_id: str, name: str, data: Value) -> Query[bool | None]:
-    return about(run_id, "df._signal(i.id, r.handle, {name}, {data}::json)", bool, name=name, data=data)
+def signal(
+    run_id: str, name: str, data: Value, match: str | None, key: str | None, keep: bool
+) -> Query[bool | None]:
+    if match is None and key is None and keep:
+        return about(run_id, "df._signal(i.id, r.handle, {name}, {data}::json)", bool, name=name, data=data)
+    sql = "df._send(i.id, r.handle, df._address({name}, {match}), {data}::json, {key}, {keep}::boolean)"
+    query = about(run_id, sql, bool, name=name, data=data, match=match, key=key, keep=keep)
+    return replace(query, feature="a signal's match, key or keep")
+
+
+def value(run_id: str, name: str) -> Query[list[Value | None] | None]:
+    query = about(run_id, "json_build_array(df._value(i.id, {name}))", list[Value | None], name=name)
+    return replace(query, feature="value()")
 
 
 def cancel(run_id: str, reason: str, undo: bool) -> Query[bool | None]:

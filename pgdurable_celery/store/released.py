@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pgdurable_celery.errors import SchemaError
@@ -107,6 +107,7 @@ STAND_INS: dict[str, str | Callable[..., tuple[Any, ...]]] = {
         SELECT df._lock_run($1, $2), $3::text, $4::text, $5::text""",
     "_save": "SELECT to_json(df._save($1, $2, $3, NULL, $4, $5, $6, $7, $8, $9, $10, $11)), $12::text",
     "_start_in": "SELECT to_json(df._start($1, $2, $3, $4, $5, $6, $7, $8, $9))",
+    "_report_progress": "SELECT 'null', $1::text",
     "_free_unserved": "SELECT 'null'",
     "_forget_buckets": "SELECT 0, $1::text, $2::text",
     "_renew_released": "SELECT '[]', $1::text, $2::text",
@@ -150,31 +151,44 @@ def fit_graph(envelope: str) -> str:
 
 def refuse_new_features(arguments: Mapping[str, object]) -> None:
     if arguments.get("namespace", DEFAULT_NAMESPACE) != DEFAULT_NAMESPACE:
-        raise _needs_migration("the namespace setting")
-    if isinstance(graph := arguments.get("graph"), str) and _has_for_each(graph):
-        raise _needs_migration("for_each")  # An older worker would take it for a map.
-    if "limit_name" in arguments or (isinstance(graph, str) and re.search(r'"node_type": ?"LIMIT"', graph)):
-        raise _needs_migration("a limit")
+        raise needs_migration("the namespace setting")
+    if isinstance(graph := arguments.get("graph"), str) and (feature := next(_new_features(graph), None)):
+        raise needs_migration(feature)
+    if "limit_name" in arguments:
+        raise needs_migration("a limit")
     starts: Any = arguments.get("starts", ())
-    if arguments.get("flow") or any(start.flow for start in starts):
-        raise _needs_migration("a run's priority, fairness or debounce")
+    if arguments.get("flow") or any(any(start.flow.values()) for start in starts if start.flow):
+        raise needs_migration("a run's priority, fairness or debounce")
 
 
-def _needs_migration(feature: str) -> SchemaError:
+def needs_migration(feature: str) -> SchemaError:
     return SchemaError(f"{feature} needs schema version {LAST_VERSION + 1}: run `pgdurable migrate`")
 
 
-def _has_for_each(envelope: str) -> bool:
-    return "gather" in envelope and any(
-        (isinstance(place.config, configs.Map) and not place.config.gather)
-        or (isinstance(place.config, configs.Child) and _has_for_each(place.config.graph))
-        for place in Plan(envelope).places
-    )
+def _new_features(envelope: str) -> Iterator[str]:
+    """What a worker of the first release would get wrong."""
+    if not re.search("gather|LIMIT|CHILD|after|celery_refs|is_atomic|match", envelope):
+        return
+    for place in Plan(envelope).places:
+        config = place.config
+        features = {
+            "for_each": isinstance(config, configs.Map) and not config.gather,
+            "a limit": place.kind == "LIMIT",
+            "after()": place.options.after,
+            "a ref in set()": place.options.celery_refs,
+            "atomic()": isinstance(config, configs.Task) and config.is_atomic,
+            "a signal's match": isinstance(config, configs.Signal) and config.match,
+            "a child by name": isinstance(config, configs.Child) and not config.graph,
+        }
+        yield from (name for name, is_used in features.items() if is_used)
+        if isinstance(config, configs.Child) and config.graph:
+            yield from _new_features(config.graph)
 
 
 def fit_query(sql: str) -> str:
     """A client's query, for a schema in which every run has the default namespace and every value is whole."""
     sql = re.sub(r"df\._whole\w*\([\w.]+, ([\w.]+)\)", r"\1", sql)
+    sql = sql.replace("df.waits(", "df.node_waits(")
     sql = re.sub(r"(, )?p_namespace => \{namespace\}", "", sql.replace("_start_many_in", "_start_many"))
     return re.sub(r"\w+\.namespace\b", f"'{DEFAULT_NAMESPACE}'::text", sql)
 

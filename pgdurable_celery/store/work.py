@@ -16,6 +16,7 @@ from pgdurable_celery.engine.lineage import Generation
 from pgdurable_celery.errors import NodeError
 from pgdurable_celery.graph.values import Value
 from pgdurable_celery.store.connections import Caller, Statements
+from pgdurable_celery.store.queries import Query
 
 #: The first part of the order in which slots take rows.
 Line = Literal["advance", "undo", "under way", "unsorted", "new"]
@@ -123,3 +124,21 @@ def settle(
             raise
         return None
     return taken
+
+
+def begin_atomic(work: Work, token: UUID) -> Query[str | None]:
+    return Query(
+        "SELECT df._begin_atomic({id}::uuid, {token}::uuid)", {"id": work.id, "token": token}, str | None
+    )
+
+
+def end_atomic(work: Work, token: UUID, verdict: Verdict, idle: float) -> Query[bool]:
+    sql = "SELECT df._end_atomic({id}::uuid, {token}::uuid, {value}::json, {is_followed}::boolean, {idle}::float8)"
+    given = {
+        "id": work.id,
+        "token": token,
+        "value": verdict.value,
+        "is_followed": verdict.is_followed,
+        "idle": idle,
+    }
+    return Query(sql, given, bool)

@@ -12,17 +12,19 @@ from unittest.mock import Mock
 import celery
 
 from pgdurable_celery import engine
-from pgdurable_celery.durable import Durable, Workflow
+from pgdurable_celery.client.durable import Durable
+from pgdurable_celery.client.runs import LIVE, Run
+from pgdurable_celery.client.starts import Workflow
 from pgdurable_celery.engine.calls import TaskCall
 from pgdurable_celery.errors import DurableError
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.nodes import NodeLike
 from pgdurable_celery.graph.plan import WRAPPERS, Place
-from pgdurable_celery.runs import LIVE, Run
 from pgdurable_celery.store import migrations
 from pgdurable_celery.store.connections import Database
 from pgdurable_celery.store.coordination import Remedy, StoredRun
 from pgdurable_celery.store.due import DueRow
+from pgdurable_celery.store.operations import Progress
 from pgdurable_celery.testing import steps
 from pgdurable_celery.testing.transaction import Transaction
 from pgdurable_celery.worker.attempts import Attempt
@@ -64,7 +66,10 @@ WHERE instance_id IN (TABLE runs) OR kind = 'freed' AND written_by >= pg_current
 
 
 class _Runtime(Runtime):
-    worker_id = uuid.UUID(int=0)
+    worker_id = uuid.uuid4()
+
+    def report_progress(self, work: uuid.UUID, token: uuid.UUID, progress: Progress) -> None:
+        self.database.call("_report_progress", [{"id": work, "token": token, "progress": progress}])
 
 
 class Harness:
@@ -76,6 +81,8 @@ class Harness:
         self._runtime = _Runtime(durable.app, durable.settings, lambda: cast(Database, transaction))
         self._stubs: dict[str, Mock] = {}
         self._skipped = 0.0
+        self._published: object = {}
+        self._publish()
 
     @classmethod
     @contextlib.contextmanager
@@ -131,6 +138,7 @@ class Harness:
         return run.result()
 
     def _go(self, may_skip: Callable[[float, bool], bool]) -> None:
+        self._publish()
         for _ in range(MAX_TURNS):
             if not (found := self._transaction.fetch(_NEXT)):
                 return
@@ -145,6 +153,13 @@ class Harness:
             else:
                 self._advance(StoredRun(run_id))
         raise DurableError(f"still not at rest after {MAX_TURNS} steps: does a loop have no end?")
+
+    def _publish(self) -> None:
+        """As a worker that has just started does."""
+        if (published := dict(self._durable._published)) != self._published:
+            self._published, namespace = published, self._durable.settings.namespace
+            self._transaction.call("_beat", _Runtime.worker_id, "harness", [], {}, 3600, namespace=namespace)
+            self._transaction.call("_publish", _Runtime.worker_id, published)
 
     def _pass(self, seconds: float) -> None:
         """The engine's clock runs ahead of the database's by all that was skipped."""
@@ -174,7 +189,10 @@ class Harness:
             run.take_up(self._transaction)
             attempt.fill_in(run)
             call = attempt.call
-            names = [*_names(run.plan[int(call.node, 16)]), call.name if isinstance(call, TaskCall) else None]
+            names = [
+                *_names(run.place(int(call.node, 16))),
+                call.name if isinstance(call, TaskCall) else None,
+            ]
             steps.perform(
                 attempt,
                 self._transaction,

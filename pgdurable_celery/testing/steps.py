@@ -17,6 +17,7 @@ from pgdurable_celery.graph.values import Shape, Value
 from pgdurable_celery.testing.transaction import Transaction
 from pgdurable_celery.worker import arguments, errbacks, messages
 from pgdurable_celery.worker.attempts import CURRENT_STEP, Attempt
+from pgdurable_celery.worker.coroutines import awaited
 from pgdurable_celery.worker.headers import Headers
 
 
@@ -34,12 +35,31 @@ def perform(attempt: Attempt, transaction: Transaction, stub: Mock | None) -> No
         elif isinstance(call, HttpCall):
             request = {"method": call.method, "url": call.url, "headers": call.headers, "body": call.body}
             attempt.succeed(_response(stub(**request)) if stub else http.run(call, attempt.settings))
+        elif call.is_atomic:
+            _atomic_task(attempt, call, transaction, stub)
         else:
             attempt.succeed(_task(attempt, call, stub))
     except Exception as error:  # noqa: BLE001 - whatever a step raises is its failure
         attempt.end(error)
     finally:
         CURRENT_STEP.reset(step)
+
+
+def _atomic_task(attempt: Attempt, call: TaskCall, transaction: Transaction, stub: Mock | None) -> None:
+    connection = attempt.runtime.connection()
+    hooks: list[Any] = getattr(connection, "run_on_commit", [])  # Django's
+    earlier = len(hooks)
+    try:
+        with transaction.atomically():
+            result = _task(attempt, call, stub)
+            getattr(connection, "flush", lambda: None)()
+    except Exception:
+        del hooks[earlier:]
+        raise
+    attempt.succeed(result)
+    hooks = getattr(connection, "run_on_commit", [])
+    while hooks[earlier:]:
+        hooks.pop(earlier)[1]()
 
 
 def _task(attempt: Attempt, call: TaskCall, stub: Mock | None) -> object:
@@ -68,7 +88,7 @@ def _task(attempt: Attempt, call: TaskCall, stub: Mock | None) -> object:
         ended = task.apply(args, kwargs, task_id=str(attempt.work.task_id), headers=headers, throw=False)
         if not ended.successful():
             raise ended.result
-        return ended.result
+        return awaited(ended.result)
     finally:
         signals.task_retry.disconnect(retried_itself, sender=task)
 

@@ -13,13 +13,14 @@ from pgdurable_celery.errors import NonRetryable
 from pgdurable_celery.graph import codec, sql_text
 from pgdurable_celery.graph.checks import TRANSACTION_CONTROL
 from pgdurable_celery.graph.values import Value
-from pgdurable_celery.store.connections import Statements, as_argument, call_of
+from pgdurable_celery.store.connections import Schema, Statements, as_argument, call_of
 from pgdurable_celery.store.gateway import cursor_of, is_sqlalchemy
 
 
 class Transaction:
     def __init__(self, connection: Any) -> None:
         self._connection = connection
+        self.schema = Schema()
 
     @classmethod
     @contextlib.contextmanager
@@ -76,6 +77,17 @@ class Transaction:
             # Rolled back, since nothing else gives constraints their own modes again.
             self.fetch("SAVEPOINT checked; SET CONSTRAINTS ALL IMMEDIATE; ROLLBACK TO checked")
         return rows.to_value(rows.Fetched(columns, cells, affected), self.first_value)
+
+    @contextlib.contextmanager
+    def atomically(self) -> Iterator[None]:
+        """What an atomic task writes is undone if it fails, and it cannot commit the test's transaction."""
+        self.fetch("SAVEPOINT pgdurable_atomic; SELECT df._forbid_commit()")
+        try:
+            yield
+            self.fetch("CLOSE pgdurable_atomic; RELEASE pgdurable_atomic")
+        except BaseException:
+            self.fetch("ROLLBACK TO pgdurable_atomic; RELEASE pgdurable_atomic")
+            raise
 
     def _raise(self, condition: str, message: str) -> None:
         with self._in_workflow():

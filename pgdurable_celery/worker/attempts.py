@@ -8,6 +8,7 @@ import functools
 import logging
 import random
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -23,10 +24,12 @@ from pgdurable_celery.activities.failures import Abandoned
 from pgdurable_celery.engine.calls import TaskCall
 from pgdurable_celery.errors import BadValue, DatabaseUnavailable, NodeError
 from pgdurable_celery.graph.values import Value, ascii_text
+from pgdurable_celery.store import released
 from pgdurable_celery.store import work as store
 from pgdurable_celery.store.connections import COMMIT, NOTIFY, Session, Statements, is_outage
 from pgdurable_celery.store.coordination import StoredRun
 from pgdurable_celery.store.offers import Offer
+from pgdurable_celery.store.operations import Progress
 from pgdurable_celery.store.work import Slot, Taken, Verdict, Work
 from pgdurable_celery.worker import verdicts
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
@@ -49,6 +52,21 @@ class Step:
     attempt: int
     #: The same across attempts and resumes, and different for each run, iteration and item.
     idempotency_key: str
+
+    def progress(
+        self, done: float | None = None, total: float | None = None, note: str | None = None
+    ) -> None:
+        """Say how far the task has come. It may be called for every row: the latest is written a few times a second."""
+        if report := _reporters.get(self):
+            report(Progress(_number(done), _number(total), None if note is None else str(note)))
+
+
+#: Beside the step and not in it, so that a step stays plain data.
+_reporters: weakref.WeakKeyDictionary[Step, Callable[[Progress], None]] = weakref.WeakKeyDictionary()
+
+
+def _number(given: float | None) -> float | None:
+    return given if given is None or isinstance(given, int) else float(given)
 
 
 CURRENT_STEP: contextvars.ContextVar[Step | None] = contextvars.ContextVar("pgdurable_step", default=None)
@@ -96,9 +114,12 @@ class Attempt:
 
     @property
     def step(self) -> Step:
-        return Step(
-            self.call.run, self.call.node, self.call.item, self.work.attempt, self.call.idempotency_key
-        )
+        call = self.call
+        step = Step(call.run, call.node, call.item, self.work.attempt, call.idempotency_key)
+        if isinstance(call, TaskCall):
+            _reporters.pop(step, None)  # An equal key would be kept, and take the entry with it when it goes.
+            _reporters[step] = functools.partial(self.runtime.report_progress, self.work.id, self.claim.token)
+        return step
 
     def fill_in(self, run: StoredRun) -> None:
         """Make an abridged call whole."""
@@ -128,11 +149,11 @@ class Attempt:
         while (now := time.monotonic()) - asked_at >= is_good_for:
             # This answer can go stale too. It gets longer, or a slow database would be asked for ever.
             asked_at, is_good_for = now, 2 * is_good_for
-            if self._is_unwanted():
+            if self.is_unwanted():
                 return True
         return False
 
-    def _is_unwanted(self) -> bool:
+    def is_unwanted(self) -> bool:
         if self.call.is_limited:  # A rate counts from when the task really starts.
             return not self.database.call("_renew", self.work.id, self.claim.token)
         return bool(self.database.call("_unwanted", {str(self.work.id): self.claim.token}))
@@ -144,7 +165,7 @@ class Attempt:
         with self.database.session() as session:
             self._decide_race(session, before=session.begin(2 * self.settings.lease))
             is_undecided = session.call("_is_undecided", *claim, True, after=COMMIT)
-        return is_undecided or self._is_unwanted()
+        return is_undecided or self.is_unwanted()
 
     def _decide_race(self, session: Session, before: Statements = ()) -> None:
         """Only the engine can tell whether an outcome ends a race, so it is given any that is waiting."""
@@ -177,6 +198,8 @@ class Attempt:
         """Raises `BadValue`, with nothing recorded, if the result cannot be stored."""
         try:
             value = verdicts.value_of(self.work, result, self.settings, exact=self.runtime.keeps_types)
+            if value.is_graph and 0 < self.database.schema.version <= released.LAST_VERSION:
+                raise BadValue(str(released.needs_migration("a returned graph")))
             self.end(replace(value, **marks) if marks else value)
         except psycopg.DataError as error:
             raise BadValue(f"the result cannot be stored: {error.diag.message_primary}") from None

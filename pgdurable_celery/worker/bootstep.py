@@ -22,7 +22,7 @@ from pgdurable_celery.store.connections import Database
 from pgdurable_celery.store.coordination import StoredRun
 from pgdurable_celery.worker import census, guard, logs, reports, routes, service, tasks
 from pgdurable_celery.worker.board import Overseer
-from pgdurable_celery.worker.leases import Keeper
+from pgdurable_celery.worker.leases import Keeper, Published
 from pgdurable_celery.worker.names import COORDINATOR, MARKER
 from pgdurable_celery.worker.relay import Relay
 from pgdurable_celery.worker.retention import Retention, Unserved
@@ -39,10 +39,10 @@ _NO_TIME_LIMIT = 7 * 86_400
 _SETTINGS = "_PGDURABLE_SETTINGS"
 
 
-def install(runtime: Runtime, scheduled: Scheduled) -> None:
+def install(runtime: Runtime, scheduled: Scheduled, workflows: Published) -> None:
     """Nothing here connects or starts until a worker does."""
     tasks.register(runtime)
-    step = type("PgDurable", (_Step,), {"runtime": runtime, "scheduled": scheduled})
+    step = type("PgDurable", (_Step,), {"runtime": runtime, "scheduled": scheduled, "workflows": workflows})
     app: Any = runtime.app
     app.steps["worker"].add(step)
 
@@ -104,6 +104,7 @@ class _Step(bootsteps.StartStopStep):
     requires = ("celery.worker.components:Pool",)
     runtime: Runtime
     scheduled: Scheduled
+    workflows: Published
 
     def __init__(self, worker: Any, **options: Any) -> None:
         """This runs before the pool forks."""
@@ -130,7 +131,7 @@ class _Step(bootsteps.StartStopStep):
         # A solo worker reads no control command while it runs a task.
         self.answers = census.has_remote_control(runtime.app) and worker.pool_cls is not solo.TaskPool
         self.takes_tasks = False
-        self.keeper = Keeper(runtime, worker, self.profile)
+        self.keeper = Keeper(runtime, worker, self.profile, self.workflows)
         self.relay = Relay(runtime, worker, lambda: self.keeper.published if self.takes_tasks else None)
         self.threads: list[list[service.Service]] = [
             [self.relay],

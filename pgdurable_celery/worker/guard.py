@@ -20,9 +20,11 @@ from msgspec.structs import replace
 from pgdurable_celery import internals, tracing
 from pgdurable_celery.activities.failures import Abandoned
 from pgdurable_celery.engine.calls import TaskCall
+from pgdurable_celery.graph.nodes import Node
 from pgdurable_celery.store.work import Verdict
-from pgdurable_celery.worker import arguments, errbacks, locks, messages, reports, rewiring, routes
+from pgdurable_celery.worker import arguments, atomic, errbacks, locks, messages, reports, rewiring, routes
 from pgdurable_celery.worker.attempts import CURRENT_STEP, Attempt
+from pgdurable_celery.worker.coroutines import awaited, in_event_loop
 from pgdurable_celery.worker.rewiring import Wiring
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime
 from pgdurable_celery.worker.tickets import HEADER, Obsolete, Ticket, recognise
@@ -38,6 +40,7 @@ def install(runtime: Runtime, task: Any) -> None:
     if task.name.startswith("celery.") or vars(task).get("_pgdurable_guarded"):
         return
     task._pgdurable_guarded = True
+    internals.wrap_retried_body(task, _awaited_in_nodes)
     if internals.has_custom_call(task):
         # Around the custom call, which may change the result or raise.
         call = type(task).__call__
@@ -49,6 +52,15 @@ def install(runtime: Runtime, task: Any) -> None:
         task.run = functools.wraps(body)(lambda *args, **kwargs: _run(runtime, task, body, args, kwargs))
     for name, around in _AROUND.items():
         setattr(task, name, functools.partial(around, task, getattr(task, name)))
+
+
+def _awaited_in_nodes(body: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(body)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = body(*args, **kwargs)
+        return awaited(result) if CURRENT_STEP.get() and not in_event_loop() else result
+
+    return run
 
 
 def attempt_of(request: Any) -> Attempt | None:
@@ -81,9 +93,8 @@ def _run(runtime: Runtime, task: Any, body: Callable[..., Any], args: Any, kwarg
             args = errbacks.prepare(task, call, args, kwargs)
         span = tracing.span(task.name, call.trace, run=call.run, node=call.node, attempt=attempt.work.attempt)
         with span, wiring.shown():
-            result = body(*args, **kwargs)
-            if isinstance(result, Retry):  # self.retry(throw=False)
-                raise result
+            to_end = functools.partial(_to_end, body, args, kwargs)
+            result = atomic.run(attempt, to_end) if wiring.is_atomic else to_end()
             if not attempt.verdict:
                 wiring.succeed(result)
     except Exception as error:
@@ -92,10 +103,18 @@ def _run(runtime: Runtime, task: Any, body: Callable[..., Any], args: Any, kwarg
     finally:
         CURRENT_STEP.reset(step)
         attempt.close()
+    if isinstance(result, Node):  # The run has it, and Celery's serializers could not carry it.
+        result = f"a graph, which run {attempt.call.run} goes on with"
     if attempt.verdict and attempt.verdict.kind == "release":
         request.chord = None  # Its hooks hear how it ended, but its chord must not.
     elif ignores_result and not request.ignore_result:
         task.backend.store_result(request.id, result, states.SUCCESS, request=request)
+    return result
+
+
+def _to_end(body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if isinstance(result := awaited(body(*args, **kwargs)), Retry):  # self.retry(throw=False)
+        raise result
     return result
 
 

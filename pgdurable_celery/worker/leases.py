@@ -9,18 +9,23 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec import Struct
 
 from pgdurable_celery import engine, internals
+from pgdurable_celery.store import released
 from pgdurable_celery.store.connections import COMMIT
 from pgdurable_celery.worker.runtime import TRANSIENT, Profile, Runtime
 from pgdurable_celery.worker.service import Service
 from pgdurable_celery.worker.tickets import is_work_id
 
 logger = logging.getLogger(__name__)
+
+
+#: By its name, each of the app's workflows, as `df._publish` takes it.
+Published = Mapping[str, Mapping[str, object]]
 
 
 class _Beat(Struct):
@@ -32,10 +37,14 @@ class _Beat(Struct):
 class Keeper(Service):
     outlives_schema = True  # Work that has begun keeps its lease until it is recorded.
 
-    def __init__(self, runtime: Runtime, worker: Any, profile: Callable[[], Profile]) -> None:
+    def __init__(
+        self, runtime: Runtime, worker: Any, profile: Callable[[], Profile], workflows: Published
+    ) -> None:
         super().__init__(runtime)
         self._worker = worker
         self._profile = profile
+        self._workflows = workflows
+        self._workflows_sent = -1
         self._last_beat = self._connected_since = 0.0
         #: The profile that the database has, which is where the worker's slots read it.
         self.published: Profile | None = None
@@ -82,14 +91,20 @@ class Keeper(Service):
                 "_beat",
                 *(runtime.worker_id, worker.hostname, tasks, profile, runtime.settings.lease),
                 into=_Beat | None,
-                before=session.begin(),
-                after=COMMIT,
+                before=session.begin(runtime.settings.lease),
                 is_direct=session.is_direct,
                 namespace=runtime.settings.namespace,
                 level=engine.LEVEL,
                 pids=[os.getpid(), *filter(_is_alive, internals.pool_pids(worker.pool))],
                 held=[each.id for each in waiting if is_work_id(each.id, each.task_name)] or None,
             )
+            # In the same commit, so that no worker is ever seen without its workflows.
+            is_new = tasks is not None or self._workflows_sent != len(self._workflows)
+            count = len(self._workflows) if beat and is_new and beat.version > released.LAST_VERSION else None
+            if count is not None:
+                session.call("_publish", runtime.worker_id, dict(self._workflows))
+            session.execute(*COMMIT)
+        self._workflows_sent = self._workflows_sent if count is None else count
         self.published = profile if beat else self.published
         return beat
 

@@ -38,6 +38,7 @@ class Wiring:
         ) or Membership()
         self._real = {name: getattr(request, name) for name in _WIRING}
         self._has_added = False
+        self.is_atomic = isinstance(attempt.call, TaskCall) and attempt.call.is_atomic
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:
@@ -111,6 +112,10 @@ class Wiring:
 
     def _hand_over(self) -> None:
         attempt = self._attempt
+        if self.is_atomic:
+            raise Final(
+                "AtomicError", "an atomic task cannot be replaced; return the graph that is to follow it"
+            )
         handed_over = Verdict("hand_over", delay=attempt.settings.opaque_deadline)
         while not attempt.verdict:  # It waits out an outage, since the report must not come first.
             with contextlib.suppress(*TRANSIENT):

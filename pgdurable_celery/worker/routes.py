@@ -93,7 +93,9 @@ def route_of(runtime: Runtime, call: AnyCall) -> Route:
     )
     queue = routed["queue"]
     goes_elsewhere = routed.get("routing_key") not in {None, queue.routing_key} and "exchange" in routed
-    is_served = not is_users or (not goes_elsewhere and runtime.is_served(name, queue.name))
+    # An atomic task waits for a worker with this package, since no other would run it in a transaction.
+    needs_guard = not isinstance(call, TaskCall) or call.is_atomic
+    is_served = needs_guard or (not goes_elsewhere and runtime.is_served(name, queue.name))
     if is_served and isinstance(call, TaskCall):
         args, kwargs = arguments.packed(call, [args, kwargs])
     task, serializer = (

@@ -24,6 +24,7 @@ from pgdurable_celery.errors import DatabaseUnavailable
 from pgdurable_celery.internals import ChildLimits
 from pgdurable_celery.settings import Settings
 from pgdurable_celery.store.connections import Database
+from pgdurable_celery.store.operations import Progress
 from pgdurable_celery.store.work import Line, Slot
 from pgdurable_celery.worker.board import Board
 from pgdurable_celery.worker.events import Announcer
@@ -87,6 +88,11 @@ class Runtime:
     def database(self) -> Database:
         return self._database()
 
+    def connection(self) -> Any:
+        """The one that the app has given to its `Durable`, if any."""
+        durable = getattr(self.app, "pgdurable", None)
+        return durable and durable._gateway.choose(None)
+
     @functools.cached_property
     def queue(self) -> str:
         """For the engine's own tasks."""
@@ -144,6 +150,9 @@ class Runtime:
     def unset_priority(self) -> int | None:
         """What a message that was sent with none arrives with."""
         return 0 if self._direction > 0 else None
+
+    def report_progress(self, work: UUID, token: UUID, progress: Progress) -> None:
+        self.watchdog.report(work, token, progress)
 
     def wait_for_outcomes(self) -> None:
         """Until those that this process has kept are written."""

@@ -14,8 +14,9 @@ from msgspec.structs import replace
 from pgdurable_celery.activities.failures import Abandoned, describe
 from pgdurable_celery.activities.http_errors import retry_after
 from pgdurable_celery.engine.calls import HttpCall, SqlCall, TaskCall
-from pgdurable_celery.errors import BadValue, NodeError
-from pgdurable_celery.graph import codec
+from pgdurable_celery.errors import BadValue, GraphError, NodeError
+from pgdurable_celery.graph import codec, envelope
+from pgdurable_celery.graph.nodes import Node
 from pgdurable_celery.graph.values import Value, ascii_text, storable_text
 from pgdurable_celery.settings import Settings
 from pgdurable_celery.store.work import Verdict, Work
@@ -33,12 +34,27 @@ def value_of(work: Work, result: object, settings: Settings, *, exact: bool = Fa
     """Raises `BadValue` if a result cannot be stored."""
     if isinstance(result, AsyncResult | GroupResult):  # As a result backend keeps one.
         result = result.as_tuple()
-    value = result if isinstance(result, Value) else Value.from_python(result, "the result", exact=exact)
+    members = (
+        result.values() if isinstance(result, dict) else result if isinstance(result, list | tuple) else ()
+    )
+    if any(isinstance(each, Node) for each in members):
+        raise BadValue("a graph must be the task's whole result; to run several, return join(*graphs)")
+    if isinstance(result, Node):
+        value = _graph(result)
+    else:
+        value = result if isinstance(result, Value) else Value.from_python(result, "the result", exact=exact)
     if isinstance(work.call, TaskCall) and codec.size(value) > settings.max_result_bytes:
         raise BadValue(
             f"the result is over max_result_bytes ({settings.max_result_bytes}); store it, and return its id"
         )
     return value
+
+
+def _graph(returned: Node) -> Value:
+    try:
+        return replace(Value.from_python(envelope.write(returned), "the returned graph"), is_graph=True)
+    except GraphError as error:
+        raise BadValue(str(error)) from None
 
 
 def judge(
@@ -60,7 +76,9 @@ def judge(
         return _own_retry(work, work.call, ended)
     if isinstance(ended, Abandoned) or (isinstance(ended, Reject) and getattr(ended, "requeue", False)):
         # What has taken effect shows among the attempts. A statement has been rolled back.
-        has_effect = has_begun and not isinstance(work.call, SqlCall)
+        has_effect = has_begun and not (
+            isinstance(work.call, SqlCall) or getattr(work.call, "is_atomic", False)
+        )
         cause = NodeError("Abandoned", ascii_text(str(ended))) if has_effect else None
         max_deaths = settings.max_deaths if isinstance(ended, Abandoned) and ended.died else None
         return Verdict("release", error=cause, delay=0.1, max_deaths=max_deaths)

@@ -11,16 +11,20 @@ from dataclasses import dataclass, field
 from uuid import UUID
 
 import psycopg
+from msgspec.structs import replace
 
 from pgdurable_celery.activities.failures import Abandoned
 from pgdurable_celery.errors import DurableError
+from pgdurable_celery.graph.values import storable_text
 from pgdurable_celery.store.connections import Database, Session
 from pgdurable_celery.store.offers import Offer
+from pgdurable_celery.store.operations import Progress
 
 logger = logging.getLogger(__name__)
 
 #: Two of these and an advance are the most by which statuses lag.
 INTERVAL = 0.2
+_MAX_NOTE = 500
 _LONGEST_COMMIT = 3600  # It can wait for a synchronous replica.
 
 
@@ -39,7 +43,7 @@ class _Disowned:
 
 
 class Watchdog:
-    """Interrupts unwanted statements, offers kept outcomes, gives back claims, and closes idle guest connections."""
+    """Interrupts unwanted statements, offers kept outcomes, gives back claims, writes progress and closes idle connections."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -49,6 +53,7 @@ class Watchdog:
         self._callbacks: list[Callable[[], None]] = []
         self._offers: list[Offer] = []
         self._next_offers = 0.0
+        self._progress: dict[UUID, tuple[UUID, Progress]] = {}
         self._thread = threading.Thread(target=self._run, name="pgdurable-watchdog", daemon=True)
 
     @contextlib.contextmanager
@@ -100,6 +105,11 @@ class Watchdog:
             self._start()
             self._offers.append(offer)
 
+    def report(self, work: UUID, token: UUID, progress: Progress) -> None:
+        with self._lock:
+            self._start()
+            self._progress[token] = work, progress
+
     def wait_for_offers(self) -> None:
         """Before the process exits, which would lose them."""
         if self._offers:
@@ -118,11 +128,31 @@ class Watchdog:
 
     def _do_chores(self) -> None:
         self._database.close(only_idle_guests=True)
-        for chore in (self._interrupt_unwanted, self._offer, self._give_back, *self._callbacks):
+        for chore in (
+            self._interrupt_unwanted,
+            self._offer,
+            self._give_back,
+            self._write_progress,
+            *self._callbacks,
+        ):
             try:
                 chore()
             except (DurableError, psycopg.Error) as error:
                 logger.debug("The watchdog will try again: %s", error)
+
+    def _write_progress(self) -> None:
+        with self._lock:
+            latest, self._progress = self._progress, {}
+        rows = [
+            {
+                "id": work,
+                "token": token,
+                "progress": replace(said, note=said.note and storable_text(said.note[:_MAX_NOTE])),
+            }
+            for token, (work, said) in latest.items()
+        ]
+        if rows:
+            self._database.call("_report_progress", rows)
 
     def _offer(self) -> None:
         if self._next_offers <= time.monotonic():

@@ -115,6 +115,8 @@ BEGIN
     DELETE FROM df._executions WHERE instance_id = ANY (v_ids);
     DELETE FROM df._bindings WHERE instance_id = ANY (v_ids);
     DELETE FROM df._attempts WHERE instance_id = ANY (v_ids);
+    DELETE FROM df._returned WHERE instance_id = ANY (v_ids);
+    DELETE FROM df._signal_keys WHERE instance_id = ANY (v_ids);
     DELETE FROM df._signals WHERE instance_id = ANY (v_ids);
     RETURN NULL;
 END $$;

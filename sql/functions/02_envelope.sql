@@ -98,7 +98,7 @@ END $$;
 
 -- An envelope's nodes as df.nodes holds them, or an error that names the path of the bad one.
 -- Nodes are numbered parent first, then condition, left, right and extras, as the workers do.
-CREATE OR REPLACE FUNCTION df._flatten(p_graph jsonb) RETURNS SETOF df.nodes
+CREATE OR REPLACE FUNCTION df._flatten(p_graph jsonb, p_first integer DEFAULT 1) RETURNS SETOF df.nodes
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
     v_problem text;
@@ -120,7 +120,7 @@ BEGIN
         ) c(slot, step, node)
         WHERE jsonb_typeof(c.node) = 'object' AND cardinality(w.place) <= 256
     ), numbered AS (
-        SELECT df._node_id(row_number() OVER (ORDER BY place)) AS id, *
+        SELECT df._node_id(p_first - 1 + row_number() OVER (ORDER BY place)) AS id, *
         FROM (
             SELECT place, node ->> 'node_type' AS node_type, node ->> 'query' AS query,
                    node ->> 'result_name' AS result_name,
@@ -206,47 +206,3 @@ RETURN (
     )::text
     FROM df._operand(p_operand) n
 );
-
--- Refuse a graph in which one run could hold a place that it, or a run that it holds up, then waits for.
--- It is the twin of `_check_nesting` in pgdurable_celery/graph/checks.py.
-CREATE OR REPLACE FUNCTION df._check_nesting(p_graph jsonb) RETURNS void LANGUAGE plpgsql STABLE
-SET search_path = pg_catalog, pg_temp SET jit = off AS $$
-DECLARE
-    v_name text;
-BEGIN
-    WITH RECURSIVE walk(node, depth, held, by_run, is_top) AS (
-        SELECT p_graph, 0, '[]'::jsonb, '[]'::jsonb, true
-        UNION ALL
-        SELECT c.node, w.depth + c.is_child::integer, CASE WHEN c.is_undo THEN w.by_run ELSE w.held || own END,
-               CASE WHEN c.is_child THEN w.held WHEN w.is_top THEN w.by_run || own ELSE w.by_run END,
-               c.is_child OR w.is_top AND w.node ->> 'node_type' = 'TIMEOUT'
-        FROM walk w, LATERAL (SELECT CASE WHEN df._limits_work(w.node) THEN '[]' ELSE df._places(w.node, w.depth) END) p(own), LATERAL (
-            VALUES (w.node -> 'condition_node', false, false), (w.node -> 'left_node', false, false),
-                   (w.node -> 'right_node', w.node ->> 'node_type' = 'COMPENSATE', false), (w.node #> '{options,graph}', false, true)
-            UNION ALL SELECT jsonb_path_query(w.node, '$.extra_nodes[*]'), false, false
-        ) c(node, is_undo, is_child)
-        WHERE jsonb_typeof(c.node) = 'object'
-    ), reach(outer_place, inner_place) AS (
-        SELECT o, i FROM walk, jsonb_array_elements(held) o, jsonb_array_elements(df._places(node, depth)) i
-        UNION
-        SELECT r.outer_place, i FROM reach r, walk w, jsonb_array_elements(df._places(w.node, w.depth)) i
-        WHERE w.held @> jsonb_build_array(r.inner_place)
-    )
-    SELECT min(outer_place ->> 'name') INTO v_name FROM reach WHERE outer_place = inner_place;
-    IF v_name IS NOT NULL THEN
-        RAISE EXCEPTION 'Invalid durable function graph: root: the limit ''%'' is taken inside itself, or in two orders with '
-            'another, which could deadlock; nest limits in one order, or take them together', v_name USING ERRCODE = 'DF001';
-    END IF;
-END $$;
-
--- The limits on concurrency that a node takes. A key means something else in each child run, which p_depth counts.
-CREATE OR REPLACE FUNCTION df._places(p_node jsonb, p_depth integer) RETURNS jsonb LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN p_node ->> 'node_type' = 'LIMIT' THEN (
-    SELECT coalesce(jsonb_agg(jsonb_build_object('name', l -> 'name', 'per', coalesce(p_depth || (l ->> 'per'), ''))), '[]')
-    FROM jsonb_path_query(df._parse_object(p_node ->> 'query')::jsonb, '$.limits[*] ? (@.concurrency != null)') l
-) ELSE '[]' END;
-
--- Whether a LIMIT node is around one piece of work, so that it holds nothing while any other node runs.
-CREATE OR REPLACE FUNCTION df._limits_work(p_node jsonb) RETURNS boolean LANGUAGE sql IMMUTABLE
-RETURN coalesce(nullif(p_node #>> '{left_node,node_type}', 'COMPENSATE'), p_node #>> '{left_node,left_node,node_type}')
-    IN ('SQL', 'HTTP', 'HTTP_MULTIPART', 'TASK');

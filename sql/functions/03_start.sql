@@ -52,9 +52,7 @@ BEGIN
         INSERT INTO df._graphs AS g (digest, has_undo, graph, nodes)
         SELECT v_digest, bool_or(node_type = 'COMPENSATE'), p_graph, jsonb_agg(jsonb_strip_nulls(to_jsonb(n)))
         FROM df._flatten(p_graph) n RETURNING g.id, g.has_undo INTO id, has_undo;
-        IF strpos(p_graph::text, '"LIMIT"') > 0 THEN
-            PERFORM df._check_nesting(p_graph);
-        END IF;
+        PERFORM df._check_graph(p_graph);
     END IF;
 END $$;
 

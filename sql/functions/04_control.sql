@@ -12,27 +12,48 @@ BEGIN
     RETURN v_handle;
 END $$;
 
--- Only inserts, so a signal held uncommitted blocks nothing. False if the run has ended.
-CREATE OR REPLACE FUNCTION df._signal(p_id text, p_handle uuid, p_name text, p_value json) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+-- Where a signal goes. `Signal` in pgdurable_celery/engine/leaves.py writes the same.
+CREATE OR REPLACE FUNCTION df._address(p_name text, p_match text) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN p_name <> '' THEN concat_ws(E'\x1f', p_name, p_match) END;
+
+-- Says whether the signal was sent. It is not if the run has ended, if the key has been used at this address, or if it is not
+-- to be kept and no node is waiting for it. It locks no row, so a signal held uncommitted holds up no run.
+CREATE OR REPLACE FUNCTION df._send(p_id text, p_handle uuid, p_address text, p_value json, p_key text, p_keep boolean)
+RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 DECLARE
     v_sent record;
 BEGIN
-    PERFORM df._require(p_name <> '', 'signal_name cannot be empty');
-    PERFORM df._require(octet_length(p_name) <= 1000, 'signal_name is over the limit of 1000 bytes');
+    PERFORM df._require(p_address <> '', 'signal_name cannot be empty');
+    PERFORM df._require(octet_length(split_part(p_address, E'\x1f', 1)) <= 1000, 'signal_name is over the limit of 1000 bytes');
+    PERFORM df._require(length(substring(p_address FROM E'\x1f(.*)')) <= 250 IS NOT FALSE, 'match is over the limit of 250 characters');
     PERFORM df._require(octet_length(p_value::text) <= 16 * 1024 * 1024,
         'the signal is over the limit of 16 MiB; store the data in a table and pass its id');
     PERFORM df._check_value(p_value, 'the signal''s data');
-    INSERT INTO df._signals (instance_id, name, data)
-    SELECT r.id, p_name, p_value FROM df._runs r JOIN df.instances i ON i.id = r.id
-    WHERE r.id = p_id AND r.handle = p_handle AND i.status IN ('pending', 'running')
-    RETURNING id, wake INTO v_sent;
+    PERFORM FROM df._runs r JOIN df.instances i ON i.id = r.id WHERE r.id = p_id AND r.handle = p_handle AND i.status IN ('pending', 'running');
     IF NOT FOUND THEN
         RETURN false;
     END IF;
-    PERFORM df._wake(p_id, 'wake', json_build_object('signal', p_name, 'serial', v_sent.id), v_sent.wake);
+    IF NOT p_keep THEN
+        -- Of two senders, the second must see that the first one's signal is on its way to the waiter.
+        PERFORM pg_advisory_xact_lock(hashtextextended(p_address, uuid_hash_extended(p_handle, 0)));
+        IF NOT EXISTS (SELECT FROM df._due WHERE instance_id = p_id AND signal = p_address
+                       AND NOT EXISTS (SELECT FROM df._signals WHERE instance_id = p_id AND name = p_address)) THEN
+            RETURN false;
+        END IF;
+    END IF;
+    IF p_key IS NOT NULL THEN
+        INSERT INTO df._signal_keys VALUES (p_id, sha256(convert_to(json_build_array(p_address, p_key)::text, 'UTF8'))) ON CONFLICT DO NOTHING;
+        IF NOT FOUND THEN
+            RETURN false;
+        END IF;
+    END IF;
+    INSERT INTO df._signals (instance_id, name, data) VALUES (p_id, p_address, p_value) RETURNING id, wake INTO v_sent;
+    PERFORM df._wake(p_id, 'wake', json_build_object('signal', p_address, 'serial', v_sent.id, 'is_fleeting', p_keep IS FALSE), v_sent.wake);
     RETURN true;
 END $$;
+
+CREATE OR REPLACE FUNCTION df._signal(p_id text, p_handle uuid, p_name text, p_value json) RETURNS boolean
+LANGUAGE sql RETURN df._send(p_id, p_handle, p_name, p_value, NULL, true);
 
 CREATE OR REPLACE FUNCTION df.signal(instance_id text, signal_name text, signal_data text DEFAULT '{}') RETURNS text
 LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
@@ -44,12 +65,20 @@ BEGIN
     RETURN 'OK';
 END $$;
 
+CREATE OR REPLACE FUNCTION df.signal_with(
+    instance_id text, name text, data jsonb DEFAULT NULL, match text DEFAULT NULL, key text DEFAULT NULL, keep boolean DEFAULT true
+) RETURNS boolean LANGUAGE sql
+RETURN df._send(instance_id, df._handle(instance_id), df._address(name, match), json_build_object('data', data), key, keep);
+
 -- Record a cancel. Returns whether the run ends at once, which it does unless it may have steps
 -- to undo; NULL if there is no such live run.
 CREATE OR REPLACE FUNCTION df._request_cancel(p_id text, p_handle uuid, p_reason text, p_undo boolean) RETURNS boolean
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     v_has_undo boolean;
+    v_parents text[] := ARRAY[p_id];
+    v_cancelled text[] := '{}';
+    v_child record;
 BEGIN
     -- FOR UPDATE waits for outcomes that are committing, and turns away those that come later.
     PERFORM FROM df.instances
@@ -58,12 +87,23 @@ BEGIN
     SET cancel_reason = coalesce(cancel_reason, p_reason, ''), has_undo = has_undo AND p_undo,
         cancelled_by = coalesce(cancelled_by, pg_current_xact_id())
     WHERE id = p_id AND handle = p_handle AND ended_at IS NULL RETURNING has_undo INTO v_has_undo;
-    IF FOUND THEN
-        PERFORM df._wake(p_id);
-        PERFORM df._cancel(child_id, format('its parent %s was cancelled', p_id), p_undo)
-        FROM df._due d JOIN df._runs c ON c.id = d.child_id
-        WHERE d.instance_id = p_id AND c.parent_id = p_id AND NOT (d.is_undo AND v_has_undo);
+    IF NOT FOUND THEN
+        RETURN NULL;
     END IF;
+    PERFORM df._wake(p_id);
+    -- The first cancel goes through all the generations. If each called the next, a deep family would overflow the stack.
+    WHILE cardinality(v_parents) > 0 AND pg_trigger_depth() <= 1 LOOP
+        FOR v_child IN
+            SELECT c.id, c.parent_id FROM unnest(v_parents) parent JOIN df._runs r ON r.id = parent
+            JOIN df._due d ON d.instance_id = parent JOIN df._runs c ON c.id = d.child_id
+            WHERE c.parent_id = parent AND NOT (d.is_undo AND r.has_undo)
+        LOOP
+            PERFORM df._cancel(v_child.id, format('its parent %s was cancelled', v_child.parent_id), p_undo);
+            v_cancelled := v_cancelled || v_child.id;
+        END LOOP;
+        v_parents := v_cancelled;
+        v_cancelled := '{}';
+    END LOOP;
     RETURN NOT v_has_undo;
 END $$;
 

@@ -237,7 +237,12 @@ END $$;
 
 CREATE OR REPLACE FUNCTION df._read_all_bindings(p_id text) RETURNS json LANGUAGE sql STABLE
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
-    SELECT coalesce(json_agg(df._binding_json(b)), '[]') FROM df._bindings b WHERE instance_id = p_id;
+    SELECT coalesce(json_agg(df._binding_json(b) ORDER BY bound_at NULLS FIRST), '[]') FROM df._bindings b WHERE instance_id = p_id;
+$$;
+
+CREATE OR REPLACE FUNCTION df._read_all_executions(p_id text) RETURNS json LANGUAGE sql STABLE
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+    SELECT coalesce(json_agg(df._execution_json(e)), '[]') FROM df._executions e WHERE instance_id = p_id;
 $$;
 
 CREATE OR REPLACE FUNCTION df._read_waiters(p_id text, p_signal text) RETURNS json LANGUAGE plpgsql STABLE

@@ -286,7 +286,8 @@ CREATE OR REPLACE FUNCTION df._has_abandoned_work(p_id text, p_first integer, p_
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM FROM df._due
-    WHERE instance_id = '~' || p_id AND anchor BETWEEN p_first AND p_last AND item BETWEEN p_item AND p_item || 2147483647;
+    WHERE instance_id = '~' || p_id AND item BETWEEN p_item AND p_item || 2147483647 AND (anchor BETWEEN p_first AND p_last
+        OR anchor > 10000 AND EXISTS (SELECT FROM df._returned_in(p_id, p_first, p_last, p_item) WHERE anchor BETWEEN first AND last));
     IF FOUND OR NOT EXISTS (SELECT FROM df._runs WHERE parent_id = p_id) THEN
         RETURN FOUND;
     END IF;

@@ -12,12 +12,20 @@ BEGIN
     UPDATE df.nodes n
     SET status = CASE WHEN e.error IS NULL THEN e.status ELSE 'failed' END, result = df._shown_result(e),
         updated_at = clock_timestamp(), error = e.error ->> 'message',
-        status_details = jsonb_build_object('execution_id', e.stamp)
+        status_details = jsonb_build_object('execution_id', e.stamp) || CASE WHEN e.progress -> 'skipped' IS NULL THEN '{}' ELSE df._skipped(e) END
     FROM unnest(p_executions) e
     WHERE n.instance_id = ANY (ARRAY[e.instance_id]) AND n.id BETWEEN df._node_id(e.node) AND df._node_id(e.node)
-      AND (n.status <> e.status OR e.error IS NOT NULL OR n.status_details ->> 'execution_id' IS DISTINCT FROM e.stamp)
+      AND (n.status <> e.status OR e.error IS NOT NULL OR n.status_details ->> 'execution_id' IS DISTINCT FROM e.stamp
+           OR e.progress -> 'skipped' IS NOT NULL OR n.status_details ? 'skipped')
       AND (e.item = '{}' OR df._is_last_item(e.instance_id, e.node, e.item));
     RETURN coalesce(cardinality(p_executions), 0);
+END $$;
+
+-- The children that a structure will not enter, though it is still running.
+CREATE OR REPLACE FUNCTION df._skipped(p_execution df._executions) RETURNS jsonb LANGUAGE plpgsql IMMUTABLE
+SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN jsonb_build_object('skipped', ARRAY(SELECT df._node_id(n::bigint) FROM json_array_elements_text(p_execution.progress -> 'skipped') n));
 END $$;
 
 CREATE OR REPLACE FUNCTION df._shown_result(p_execution df._executions) RETURNS jsonb LANGUAGE sql IMMUTABLE
@@ -66,22 +74,27 @@ END;
 
 -- Void whatever is due in some subtrees. Raises if an outcome was recorded there since the run was
 -- locked: it has taken effect, so the advance must be redone with it.
-CREATE OR REPLACE FUNCTION df._abandon(p_id text, p_subtrees json) RETURNS void LANGUAGE plpgsql
+CREATE OR REPLACE FUNCTION df._abandon(p_id text, p_subtrees json, p_has_returned boolean) RETURNS void LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    v_ids uuid[] := ARRAY(
+    v_ids uuid[];
+    v_overtaken boolean;
+    v_children text[];
+BEGIN
+    IF p_has_returned THEN
+        SELECT json_agg(s) INTO p_subtrees FROM json_to_recordset(p_subtrees) own(first integer, last integer, item integer[]), LATERAL (
+            SELECT own.* UNION ALL SELECT first, last, own.item FROM df._returned_in(p_id, own.first, own.last, own.item)) s;
+    END IF;
+    v_ids := ARRAY(
         SELECT DISTINCT d.id FROM df._members(p_subtrees) m, LATERAL (
             SELECT id FROM df._due
             WHERE instance_id = p_id AND anchor = m.node AND item BETWEEN m.first_item AND m.last_item OFFSET 0
         ) d
     );
-    v_overtaken boolean;
-    v_children text[];
-BEGIN
     WITH voided AS (
         DELETE FROM df._due v WHERE id = ANY (v_ids)
         -- A statement is rolled back, but a task or a request that has begun takes effect all the same.
-        RETURNING kind, last_node, child_id, CASE WHEN state = 'claimed' AND payload ->> 'type' <> 'SqlCall' THEN df._log(
+        RETURNING kind, last_node, child_id, CASE WHEN state = 'claimed' AND df._has_effect(payload) THEN df._log(
             v, clock_timestamp(), NULL, '{"type": "Abandoned", "message": "the run went on, or ended, without its outcome"}',
             true, NULL) END
     )
@@ -136,7 +149,10 @@ SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_parent df._runs;
     v_child record;
+    v_graph jsonb;
+    v_input json := p_child -> 'input';
 BEGIN
+    v_graph := p_child ->> 'graph';
     SELECT * INTO v_parent FROM df._runs WHERE id = p_parent;
     IF v_parent.resumes > 0 THEN
         -- A resumed parent resumes its failed child, or replaces one that cannot go on.
@@ -146,8 +162,12 @@ BEGIN
         PERFORM df._resume(r.id, r.handle, NULL) FROM df._runs r JOIN df.instances i ON i.id = r.id
         WHERE r.key = p_child ->> 'key' AND r.parent_id = p_parent AND i.status = 'failed';
     END IF;
+    IF v_graph IS NULL THEN
+        SELECT graph, df._with_settings(p_child, settings - 'keys') -> 'input' INTO v_graph, v_input
+        FROM df._workflow(v_parent.namespace, p_child ->> 'workflow');
+    END IF;
     SELECT * INTO v_child FROM df._start_in(
-        (p_child ->> 'graph')::jsonb, v_parent.label, v_parent.database, p_child -> 'input', p_child ->> 'key',
+        v_graph, v_parent.label, v_parent.database, v_input, p_child ->> 'key',
         false, v_parent.attempts, p_child ->> 'workflow', v_parent.trace, v_parent.submitted_by, v_parent.namespace
     );
     IF v_child.created THEN
@@ -246,7 +266,7 @@ DECLARE
 BEGIN
     SET LOCAL df.in_workflow = true;
     UPDATE df._runs SET version = version + 1, progress = coalesce(p_progress, progress)
-    WHERE id = p_id RETURNING version, handle, namespace, graph_id, priority, turn, not_before INTO v_run;
+    WHERE id = p_id RETURNING version, handle, namespace, graph_id, priority, turn, not_before, progress INTO v_run;
     IF v_run.version = 1 AND p_end IS NULL THEN
         UPDATE df.instances SET status = 'running', updated_at = v_now WHERE id = p_id AND status = 'pending';
     END IF;
@@ -255,18 +275,18 @@ BEGIN
         PERFORM df._sort_graph(v_run.graph_id, p_queue, v_run.namespace);
     END IF;
     IF p_abandoned IS NOT NULL THEN
-        PERFORM df._abandon(p_id, p_abandoned);
+        PERFORM df._abandon(p_id, p_abandoned, v_run.progress -> 'last_node' IS NOT NULL);
     END IF;
     IF p_due IS NOT NULL THEN
         INSERT INTO df._due (
             id, instance_id, namespace, kind, state, ready_at, due_at, queue, line, priority, anchor, item, race, deadline,
-            is_undo, signal, task_id, node, generation, stamp, payload, limits, rank, turn
+            is_undo, signal, task_id, node, generation, stamp, payload, limits, rank, turn, waiting_since
         )
         SELECT id, p_id, v_run.namespace, kind, CASE WHEN kind IN ('work', 'limit') AND due_at IS NULL THEN 'ready' ELSE 'waiting' END,
                to_timestamp(ready_at), to_timestamp(due_at), coalesce(queue, ''), coalesce(line, 'advance'), coalesce(priority, 0),
                node, item, race, to_timestamp(deadline), is_undo IS TRUE, signal, CASE WHEN kind = 'work' THEN id END,
                node, generation, stamp, payload, limits, CASE WHEN line IS NULL THEN 0 ELSE v_run.priority END,
-               CASE WHEN line IS NULL THEN 0 ELSE v_run.turn END
+               CASE WHEN line IS NULL THEN 0 ELSE v_run.turn END, CASE WHEN due_at IS NOT NULL THEN v_now END
         FROM json_to_recordset(p_due) r(
             id uuid, kind text, ready_at float8, due_at float8, queue text, line df._line, priority smallint, node integer,
             item integer[], race integer[], deadline float8, is_undo boolean, signal text, generation bigint[], stamp text,
@@ -283,9 +303,10 @@ BEGIN
     v_count := df._write_executions(p_id, p_executions, p_end ->> 'status' IS NOT DISTINCT FROM 'completed');
     IF p_bindings IS NOT NULL THEN
         INSERT INTO df._bindings
-        SELECT p_id, node, item, name, generation, df._keep(p_id, value)
+        SELECT p_id, node, item, name, generation, df._keep(p_id, value), clock_timestamp()
         FROM json_populate_recordset(NULL::df._bindings, p_bindings)
-        ON CONFLICT (instance_id, node, item, name) DO UPDATE SET generation = excluded.generation, value = excluded.value;
+        ON CONFLICT (instance_id, node, item, name) DO UPDATE
+        SET generation = excluded.generation, value = excluded.value, bound_at = excluded.bound_at;
     END IF;
     IF p_pruned IS NOT NULL THEN
         PERFORM df._prune(p_id, p_pruned);

@@ -46,7 +46,7 @@ BEGIN
     END IF;
     UPDATE df._due
     SET state = 'claimed', token = p_slot.token, worker = p_slot.worker, pid = p_slot.pid, claimed_at = clock_timestamp(),
-        due_at = NULL, lost_at = NULL, is_opaque = false, kind = 'work', queue = p_due.queue, line = p_due.line,
+        due_at = NULL, lost_at = NULL, is_opaque = false, progress = NULL, kind = 'work', queue = p_due.queue, line = p_due.line,
         priority = p_due.priority, anchor = p_due.anchor, item = p_due.item, task_id = p_due.task_id, node = p_due.node,
         generation = p_due.generation, stamp = p_due.stamp, payload = p_due.payload, attempt = p_due.attempt,
         retries = p_due.retries, deaths = p_due.deaths, sends = p_due.sends, last_node = p_due.last_node,
@@ -299,4 +299,11 @@ SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS 
         SELECT d.token = c.value::uuid AND (SELECT df._is_wanted(d, r) FROM df._runs r WHERE r.id = d.instance_id)
         FROM df._due d WHERE d.id = c.key::uuid
     ) IS NOT TRUE;
+$$;
+
+CREATE OR REPLACE FUNCTION df._report_progress(p_reports json) RETURNS void LANGUAGE sql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+    SET LOCAL synchronous_commit = off;
+    UPDATE df._due d SET progress = r.progress FROM json_to_recordset(p_reports) r(id uuid, token uuid, progress json)
+    WHERE d.id = (SELECT id FROM df._due WHERE id = r.id AND token = r.token FOR UPDATE SKIP LOCKED);
 $$;

@@ -7,6 +7,10 @@ RETURN left(coalesce(
     (p_call ->> 'method') || ' ' || regexp_replace(p_call ->> 'url', '(?<=//)[^/?#]*@|[?#].*', '', 'g')
 ), 500);
 
+-- Whether an attempt at a call that has not succeeded may have taken effect all the same.
+CREATE OR REPLACE FUNCTION df._has_effect(p_call json) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN p_call ->> 'type' <> 'SqlCall' AND p_call -> 'is_atomic' IS NULL;
+
 -- Append an attempt to the step log.
 CREATE OR REPLACE FUNCTION df._log(
     p_due df._due, p_at timestamptz, p_value json, p_error json, p_at_least_once boolean, p_passed_at double precision
@@ -53,7 +57,7 @@ BEGIN
     END IF;
     UPDATE df._due
     SET id = task_id, state = CASE WHEN v_is_sent THEN 'sent' ELSE 'waiting' END, written_by = pg_current_xact_id(),
-        ready_at = CASE WHEN v.kind = 'retry' THEN v_until ELSE ready_at END,
+        ready_at = CASE WHEN v.kind = 'retry' THEN v_until ELSE ready_at END, waiting_since = p_now,
         due_at = CASE WHEN v.kind = 'hand_over' OR NOT v_is_sent THEN v_until END,
         -- A marker can overtake a live message, so resends back off.
         lost_at = CASE WHEN v_is_sent AND NOT v_is_opaque THEN v_until + interval '1 s' * 2 ^ least(sends, 8) END,
@@ -148,9 +152,8 @@ BEGIN
     END IF;
 
     IF v.kind = 'succeed' OR v.error IS NOT NULL THEN
-        -- A statement that did not succeed has been rolled back.
         v_is_done := df._log(
-            v_due, v_now, p_value, v.error, v.is_atomic IS NOT TRUE AND (v.error IS NULL OR v_due.payload ->> 'type' <> 'SqlCall'),
+            v_due, v_now, p_value, v.error, v.is_atomic IS NOT TRUE AND (v.error IS NULL OR df._has_effect(v_due.payload)),
             CASE WHEN v_has_passed THEN v.passed_at END);
     END IF;
     IF v_has_passed THEN
@@ -177,6 +180,41 @@ CREATE OR REPLACE FUNCTION df._record(
         'is_racing', true, 'is_followed', p_queue IS NOT NULL
     ), p_outcome -> 'value', NULL, NULL), df._refuse(true)) IS NOT NULL;
 $$;
+
+CREATE OR REPLACE FUNCTION df._refuse_commit() RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RAISE SQLSTATE 'DF005' USING MESSAGE = 'an atomic task cannot commit by itself';
+END $$;
+
+-- A commit runs the query of every held cursor, so it fails until this one is closed.
+CREATE OR REPLACE FUNCTION df._forbid_commit() RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE 'DECLARE pgdurable_atomic NO SCROLL CURSOR WITH HOLD FOR SELECT df._refuse_commit()';
+END $$;
+
+-- The app's own connection calls these two, before and after an atomic task. The first says what is wrong, if anything.
+CREATE OR REPLACE FUNCTION df._begin_atomic(p_id uuid, p_token uuid) RETURNS text
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM df._due WHERE id = p_id AND token = p_token) THEN
+        RETURN 'elsewhere';
+    ELSIF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+        RETURN 'isolation';
+    END IF;
+    PERFORM df._forbid_commit();
+    RETURN NULL;
+END $$;
+
+CREATE OR REPLACE FUNCTION df._end_atomic(p_id uuid, p_token uuid, p_value json, p_is_followed boolean, p_idle double precision)
+RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    EXECUTE 'CLOSE pgdurable_atomic';  -- It is gone if the task has ended the transaction.
+    -- Deferred triggers are the app's code, and must run before the engine's rows are locked. So this keeps the app's search_path.
+    SET CONSTRAINTS ALL IMMEDIATE;
+    PERFORM pg_catalog.set_config('idle_in_transaction_session_timeout', (p_idle * 1000)::integer::text, true);
+    PERFORM pg_catalog.set_config('df.in_workflow', 'true', true);
+    RETURN df._record(p_id, p_token, pg_catalog.json_build_object('value', p_value), NULL, true, CASE WHEN p_is_followed THEN '' END, false);
+END $$;
 
 -- Give back a claim that is known only by its token, spending no attempt. With p_max_deaths, what ran it has died.
 -- A claim whose outcome did commit has no token any more, which settles a commit whose answer was lost.

@@ -231,6 +231,8 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     DELETE FROM df._workers WHERE id IN (
         SELECT id FROM df._workers WHERE expires_at < now() - interval '1 day' FOR UPDATE SKIP LOCKED
     );
+    DELETE FROM df._workflows WHERE published_at < now() - interval '1 hour'
+      AND digest NOT IN (SELECT value FROM df._workers, jsonb_each_text(workflows));
     WITH purged AS (
         DELETE FROM df.instances WHERE id = ANY (ARRAY(
             SELECT i.id FROM df._runs r JOIN df.instances i ON i.id = r.id

@@ -77,27 +77,37 @@ $$;
 CREATE OR REPLACE FUNCTION df._cron_number(p_end text, p_words text, p_low integer) RETURNS integer LANGUAGE sql IMMUTABLE
 RETURN coalesce(substring(p_end FROM '\d+')::integer, array_position(string_to_array(p_words, '|'), p_end) - 1 + p_low);
 
--- What is wrong with a five-field cron expression, or NULL.
+-- What is wrong with a cron expression, or NULL. It is the twin of pgdurable_celery/graph/cron.py.
 CREATE OR REPLACE FUNCTION df._cron_problem(p_cron text) RETURNS text
 LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
-    WITH fields AS (
-        SELECT * FROM unnest(
-            regexp_split_to_array(upper(regexp_replace(p_cron, '^\s+|\s+$', '', 'g')), '\s+'),
-            '{minute,hour,day,month,weekday}'::text[], '{0,0,1,1,0}'::integer[], '{59,23,31,12,7}'::integer[],
-            ARRAY['', '', 'LW?', 'JAN|FEB|MAR|APR|MAY|JUN|JUL|AUG|SEP|OCT|NOV|DEC', 'SUN|MON|TUE|WED|THU|FRI|SAT']
+    WITH written AS (
+        SELECT CASE WHEN cardinality(parts) = 5 THEN '0'::text || parts ELSE parts END AS parts
+        FROM regexp_split_to_array(translate(upper(regexp_replace(p_cron, '^\s+|\s+$', '', 'g')), '?$', '*L'), '\s+') parts
+    ), fields AS (
+        SELECT f.* FROM written, unnest(
+            parts, '{second,minute,hour,day,month,weekday}'::text[], '{0,0,0,1,1,0}'::integer[], '{59,59,23,31,12,7}'::integer[],
+            ARRAY['', '', '', 'LW?', 'JAN|FEB|MAR|APR|MAY|JUN|JUL|AUG|SEP|OCT|NOV|DEC', 'SUN|MON|TUE|WED|THU|FRI|SAT']
         ) f(field, name, low, high, words)
+    ), terms AS (
+        SELECT fields.*, ends, first, last, substring(term FROM '/(\d{1,9})')::integer AS step
+        FROM fields, unnest(string_to_array(CASE WHEN name = 'weekday' THEN regexp_replace(field, '^\+', '') ELSE field END, ',')) term,
+             regexp_match(term, format('^(?:\*|(\d{1,2}|%1$s)(?:-(\d{1,2}|%1$s))?)(?:/0*[1-9]\d*%2$s)?$',
+                 coalesce(nullif(words, ''), '\d'), CASE WHEN name = 'weekday' THEN '|L|#[1-5]' END)) ends,
+             df._cron_number(ends[1], words, low) first, df._cron_number(ends[2], words, low) last
     )
-    SELECT CASE WHEN (SELECT bool_or(field IS NULL OR name IS NULL) FROM fields)
-        THEN 'it needs five fields: minute, hour, day, month and weekday'
-        ELSE (
-            SELECT format('''%s'' is not a valid %s', field, name)
-            FROM fields, unnest(string_to_array(field, ',')) term,
-                 regexp_match(term, format('^(?:\*|(\d{1,2}|%1$s)(?:-(\d{1,2}|%1$s))?)(?:/0*[1-9]\d*%2$s)?$',
-                     coalesce(nullif(words, ''), '\d'), CASE WHEN name = 'weekday' THEN '|L|#[1-5]' END)) ends,
-                 df._cron_number(ends[1], words, low) first, df._cron_number(ends[2], words, low) last
-            WHERE ends IS NULL OR first NOT BETWEEN low AND high OR last NOT BETWEEN first AND high
-            LIMIT 1
-        )
+    SELECT CASE WHEN p_cron ~* '^\s*@(yearly|annually|monthly|weekly|daily|midnight|hourly)\s*$' THEN NULL
+        WHEN (SELECT bool_or(field IS NULL OR name IS NULL) FROM fields)
+        THEN 'it needs five fields (minute, hour, day, month and weekday), or six with seconds first'
+        ELSE coalesce((
+            SELECT format('%L is not a valid %s', field, name) FROM terms
+            WHERE ends IS NULL OR first NOT BETWEEN low AND high OR last NOT BETWEEN first AND high LIMIT 1
+        ), (
+            SELECT 'none of its months has such a day' FROM written WHERE parts[6] ~ '^[*+]'
+              AND (SELECT min(coalesce(first, 1)) FROM terms WHERE name = 'day') > (
+                  SELECT max(('{31,29,31,30,31,30,31,31,30,31,30,31}'::integer[])[month]) FROM terms,
+                      generate_series(coalesce(first, 1), coalesce(last, CASE WHEN step IS NULL THEN first END, 12), coalesce(step, 1)) month
+                  WHERE name = 'month')
+        ))
     END;
 $$;
 
@@ -120,6 +130,21 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT df._envelope('SIGNAL', p_query => to_json(config)::text)::text FROM (SELECT name AS signal_name, timeout_seconds) config;
 $$;
 
+-- Only a signal that is sent with the same match will do. That may be a reference, such as '$item.id'.
+CREATE OR REPLACE FUNCTION df.wait_for_signal_with(name text, timeout_seconds integer DEFAULT NULL, match text DEFAULT NULL)
+RETURNS text LANGUAGE sql STABLE
+RETURN df._envelope('SIGNAL', p_query => ((df.wait_for_signal(name, timeout_seconds)::json ->> 'query')::jsonb || jsonb_build_object(
+    'match', CASE WHEN match IS NOT NULL THEN jsonb_build_object('value', match, 'is_text', true) END))::text)::text;
+
+CREATE OR REPLACE FUNCTION df.after(fut text, VARIADIC names text[]) RETURNS text LANGUAGE sql STABLE STRICT
+RETURN df._amend(fut, NULL, jsonb_build_object('after', coalesce(df._operand(fut)::jsonb #> '{options,after}', '[]') || to_jsonb(names)));
+
+CREATE OR REPLACE FUNCTION df.atomic(fut text) RETURNS text LANGUAGE sql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
+    SELECT df._require(df._operand(fut) ->> 'node_type' = 'TASK', 'df.atomic() is for one task; a SQL node is atomic already');
+    SELECT df._envelope('TASK', p_query => ((n ->> 'query')::jsonb || '{"is_atomic": true}')::text, p_name => n ->> 'result_name',
+                        p_options => n -> 'options')::text FROM df._operand(fut) n;
+$$;
+
 CREATE OR REPLACE FUNCTION df._check_request(p_url text, p_method text, p_methods text[], p_headers jsonb, p_timeout integer)
 RETURNS void LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT df._require(p_url IS NOT NULL, 'url cannot be NULL');
@@ -133,7 +158,7 @@ $$;
 CREATE OR REPLACE FUNCTION df.http(
     url text, method text DEFAULT 'POST', body text DEFAULT NULL, headers jsonb DEFAULT NULL, timeout_seconds integer DEFAULT 30
 ) RETURNS text LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT df._check_request(url, method, '{GET,POST,PUT,DELETE,PATCH}', headers, timeout_seconds);
+    SELECT df._check_request(url, method, '{GET,POST,PUT,DELETE,PATCH,HEAD,OPTIONS}', headers, timeout_seconds);
     SELECT df._envelope('HTTP', p_query => to_json(config)::text)::text
     FROM (SELECT url, upper(method) AS method, body, headers, timeout_seconds) config;
 $$;
@@ -157,7 +182,12 @@ RETURNS text LANGUAGE sql STABLE STRICT SET search_path = pg_catalog, pg_temp AS
     SELECT df._require(jsonb_typeof(kwargs) = 'object' AND jsonb_typeof(options) = 'object', 'kwargs and options must be JSON objects');
     SELECT df._require(NOT options ?| '{link,link_error,chain,chord}', 'a task node cannot carry links; use ~> and df.catch()');
     SELECT df._envelope('TASK', p_query => to_json(config)::text,
-                        p_options => CASE WHEN options <> '{}' THEN json_build_object('celery', options) END)::text
+                        p_options => (
+        SELECT json_strip_nulls(json_build_object(
+            'celery', jsonb_object_agg(key, value) FILTER (WHERE NOT is_ref),
+            'celery_refs', jsonb_object_agg(key, jsonb_build_object('value', value, 'is_text', true)) FILTER (WHERE is_ref)))
+        FROM jsonb_each(options), LATERAL (SELECT value::text ~ '^"\$[A-Za-z_]\w*(\.\w+)*\??"$') r(is_ref) HAVING count(*) > 0
+    ))::text
     FROM (SELECT name AS task, jsonb_build_object('value', jsonb_build_array(args, kwargs), 'is_text', true) AS arguments) config;
 $$;
 
@@ -196,9 +226,11 @@ CREATE OR REPLACE FUNCTION df.child(fut text, input jsonb DEFAULT NULL, key text
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT df._require(fut IS NOT NULL, 'the child''s graph cannot be NULL');
     -- In the query, which is text, the graph would be escaped anew at each level of nesting.
-    SELECT df._envelope('CHILD', p_query => to_json(config)::text, p_options => json_build_object('graph', df._operand(fut)))::text
+    SELECT df._envelope('CHILD', p_query => json_strip_nulls(json_build_object('workflow', name))::jsonb || to_jsonb(config) #>> '{}',
+                        p_options => CASE WHEN name IS NULL THEN json_build_object('graph', df._operand(fut)) END)::text
     FROM (SELECT jsonb_build_object('value', input, 'is_text', true) AS input,
-                 jsonb_build_object('value', key, 'is_text', true) AS key) config;
+                 jsonb_build_object('value', key, 'is_text', true) AS key) config,
+         substring(fut FROM '(?i)^\s*(?!(?:vacuum|analyze|checkpoint);?\s*$)([^\s{]+)\s*$') name;
 $$;
 
 CREATE OR REPLACE FUNCTION df.timeout(fut text, seconds double precision) RETURNS text

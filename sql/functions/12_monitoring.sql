@@ -174,3 +174,13 @@ RETURNS TABLE (
            count(*) + (SELECT count(*) FROM df._attempts)
     FROM df.instances;
 END;
+
+-- What the name was last bound to, outside any map.
+CREATE OR REPLACE FUNCTION df._value(p_id text, p_name text) RETURNS json LANGUAGE sql STABLE STRICT
+RETURN (
+    SELECT df._whole(p_id, value) FROM df._bindings WHERE instance_id = p_id AND name = p_name AND item = '{}'
+    ORDER BY bound_at DESC NULLS LAST, node LIMIT 1
+);
+
+CREATE OR REPLACE FUNCTION df.value(instance_id text, name text) RETURNS jsonb LANGUAGE sql STABLE STRICT
+RETURN (df._value(instance_id, name) -> 'data')::jsonb;

@@ -36,9 +36,10 @@ CREATE OR REPLACE FUNCTION df._infer(p_id text) RETURNS TABLE (
     WITH RECURSIVE walk(id, depth, above, current, decider, leader, lead) AS (
         SELECT root_node::text, 0, NULL::text, '{}'::bigint[], NULL::text, NULL::text, 0::bigint FROM df.instances WHERE id = p_id
         UNION ALL
-        SELECT c.id, w.depth + 1, down.above, down.current,
+        -- The depth is bounded against hand-written cycles. No task in those can have a child.
+        SELECT c.id, CASE WHEN n.node_type = 'TASK' THEN 0 ELSE w.depth + 1 END, down.above, down.current,
                CASE WHEN n.node_type = 'COMPENSATE' AND c.slot = 3 THEN NULL
-                    WHEN NOT own.is_stale AND n.status IN ('completed', 'failed') THEN w.id
+                    WHEN NOT own.is_stale AND (n.status IN ('completed', 'failed') OR n.skipped ? c.id) THEN w.id
                     WHEN n.node_type = 'IF' AND c.slot > 1 AND NOT own.is_stale AND (
                         SELECT count(*) = 1 AND bool_and(arm.id <> c.id) FROM df.nodes arm
                         WHERE arm.instance_id = p_id AND arm.id IN (n.left_node, n.right_node) AND arm.status <> 'pending'
@@ -49,7 +50,8 @@ CREATE OR REPLACE FUNCTION df._infer(p_id text) RETURNS TABLE (
                CASE WHEN down.leads THEN down.current[cardinality(down.current)] ELSE w.lead END
         FROM walk w,
              LATERAL (
-                 SELECT node_type, query, left_node, right_node, status, status_details ->> 'execution_id' AS stamp
+                 SELECT node_type, query, left_node, right_node, status, status_details ->> 'execution_id' AS stamp,
+                        status_details -> 'skipped' AS skipped
                  FROM df.nodes WHERE (instance_id, id) = (p_id, w.id) OFFSET 0
              ) n,
              LATERAL (
@@ -64,7 +66,7 @@ CREATE OR REPLACE FUNCTION df._infer(p_id text) RETURNS TABLE (
                  FROM (SELECT NOT own.is_stale AND own.generations IS NOT NULL) s(is_current)
              ) down(above, current, leads),
              unnest(df._children(n.node_type, n.query, n.left_node, n.right_node)) WITH ORDINALITY c(id, slot)
-        WHERE w.depth < 256 AND c.id IS NOT NULL
+        WHERE (w.depth < 256 OR n.node_type = 'TASK') AND c.id IS NOT NULL
     ),
     reached AS (
         SELECT n.*, n.status_details ->> 'execution_id' AS stamp, w.depth, w.above, w.current, w.decider, w.leader

@@ -54,6 +54,7 @@ RETURN CASE
     WHEN p_type IN ('JOIN', 'RACE') THEN df._symbols('\2551 branch ', '| branch ') || (p_slot - 1)::text || ':'
     WHEN p_type = 'IF' THEN (ARRAY['? condition:', df._symbols('\2713 then:', '+ then:'), df._symbols('\2717 else:', 'x else:')])[p_slot]
     WHEN p_type = 'LOOP' THEN (ARRAY['? while:', df._symbols('\21BB body:', '@ body:')])[p_slot]
+    WHEN p_type = 'TASK' THEN df._symbols('\21B3 returned:', '> returned:')
     WHEN p_type = 'MAP' THEN df._symbols('\21BB each:', '@ each:')
     WHEN p_slot = 2 THEN df._symbols('\25B8 do:', '> do:')
     WHEN p_type = 'CATCH' THEN df._symbols('\2717 on error:', 'x on error:')
@@ -78,12 +79,12 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     walk(id, depth, place, heading, indent, connector, below) AS (
         SELECT p_root, 0, ''::bytea, NULL::text, '', '', '    '
         UNION ALL
-        SELECT c.id, w.depth + 1,
+        SELECT c.id, CASE WHEN type = 'TASK' THEN 0 ELSE w.depth + 1 END,
                w.place || CASE WHEN type <> 'THEN' THEN int2send(CASE WHEN type = 'LOOP' THEN 2 - c.slot ELSE c.slot END::smallint)
                                WHEN c.slot = 2 THEN '' ELSE int2send((32767 - w.depth)::smallint) END,
-               CASE WHEN type <> 'THEN' THEN w.indent || w.below || df._heading(type, c.slot) WHEN c.slot = 2 THEN w.heading END,
-               CASE WHEN type = 'THEN' THEN w.indent ELSE w.indent || w.below || '  ' END,
-               CASE WHEN type = 'THEN' THEN CASE WHEN c.slot = 2 THEN w.connector ELSE df._symbols('\2192 ', '> ') END
+               CASE WHEN is_flat THEN NULL WHEN type <> 'THEN' THEN w.indent || w.below || df._heading(type, c.slot) WHEN c.slot = 2 THEN w.heading END,
+               CASE WHEN type = 'THEN' OR is_flat THEN w.indent ELSE w.indent || w.below || '  ' END,
+               CASE WHEN is_flat THEN df._symbols('\21B3 ', '> ') WHEN type = 'THEN' THEN CASE WHEN c.slot = 2 THEN w.connector ELSE df._symbols('\2192 ', '> ') END
                     WHEN is_last THEN df._symbols('\2514\2500', '`-') ELSE df._symbols('\251C\2500', '|-') END,
                CASE WHEN is_last THEN '    ' ELSE df._symbols('\2502   ', '|   ') END
         FROM walk w,
@@ -93,8 +94,8 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
                  WHERE entry IS NOT NULL OFFSET 0
              ) parent(type, children, last),
              unnest(children) WITH ORDINALITY c(id, slot),
-             LATERAL (SELECT type NOT IN ('JOIN', 'RACE') OR c.id = last) l(is_last)
-        WHERE w.depth < 256 AND c.id IS NOT NULL
+             LATERAL (SELECT type NOT IN ('JOIN', 'RACE') OR c.id = last, type = 'TASK' AND w.id > df._node_id(10000)) l(is_last, is_flat)
+        WHERE (w.depth < 256 OR type = 'TASK') AND c.id IS NOT NULL
     ),
     described AS (
         SELECT w.*, n.node_type, n.result_name, n.status, df._describe(n.node_type, n.query, n.config, n.children) AS text

@@ -1,32 +1,43 @@
 -- What the command line, the Flower pages and the metrics read.
 
-CREATE OR REPLACE FUNCTION df._waits(p_id text, p_handle uuid)
-RETURNS TABLE (node_id text, item integer[], waits_for text, detail text, until timestamptz, since timestamptz, task_id uuid, input text)
-LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp BEGIN ATOMIC
+CREATE OR REPLACE FUNCTION df._read_waits(p_id text, p_handle uuid) RETURNS TABLE (
+    node_id text, item integer[], waits_for text, detail text, until timestamptz, since timestamptz, task_id uuid, input text,
+    match text, progress jsonb
+) LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp BEGIN ATOMIC
     WITH buckets AS MATERIALIZED (
         SELECT id, df._describe_bucket(id) AS text FROM (SELECT DISTINCT blocked_on FROM df._due WHERE instance_id = p_id) b(id)
     )
     SELECT df._node_id(coalesce(d.node, 1)), coalesce(d.item, '{}'),
            CASE WHEN d.blocked_on IS NOT NULL AND d.state = 'waiting' THEN 'limit' WHEN d.kind = 'limit' THEN 'slot'
-                WHEN d.kind = 'wake' THEN 'debounce' WHEN d.kind <> 'work' THEN d.kind WHEN d.state = 'claimed' THEN 'worker'
+                WHEN d.signal IS NOT NULL THEN 'signal' WHEN d.kind = 'wake' THEN 'debounce' WHEN d.kind <> 'work' THEN d.kind WHEN d.state = 'claimed' THEN 'worker'
                 WHEN d.unknown_since IS NOT NULL THEN 'deploy' WHEN d.is_opaque THEN 'report'
                 WHEN d.ready_at <= now() THEN 'slot' WHEN d.attempt > 1 OR d.retries > 0 THEN 'retry' ELSE 'timer' END,
-           coalesce(CASE WHEN d.state = 'waiting' THEN b.text END, d.child_id, (SELECT name FROM df._workers WHERE id = d.worker AND d.state = 'claimed'), nullif(d.queue, '')),
+           coalesce(CASE WHEN d.state = 'waiting' THEN b.text END, d.child_id, split_part(d.signal, E'\x1f', 1),
+                    (SELECT name FROM df._workers WHERE id = d.worker AND d.state = 'claimed'), nullif(d.queue, '')),
            CASE WHEN d.is_opaque THEN d.due_at WHEN d.kind = 'timer' OR d.ready_at > now() THEN d.ready_at END,
-           coalesce(d.claimed_at, d.ready_at), d.task_id, df._input_of(d.payload)
+           coalesce(d.claimed_at, CASE WHEN d.kind = 'timer' OR d.ready_at > now() THEN d.waiting_since END, least(d.ready_at, now())),
+           d.task_id, df._input_of(d.payload), substring(d.signal FROM E'\x1f(.*)'), CASE WHEN d.state = 'claimed' THEN d.progress::jsonb END
     FROM df._due d LEFT JOIN buckets b ON b.id = d.blocked_on
     WHERE d.instance_id = p_id
-      AND (d.kind IN ('work', 'timer', 'child') OR d.kind = 'limit' AND d.holds IS NULL OR d.kind = 'wake' AND d.line <> 'advance' AND d.ready_at > now())
+      AND (d.kind IN ('work', 'timer', 'signal', 'child') OR d.kind = 'limit' AND d.holds IS NULL OR d.kind = 'wake' AND d.line <> 'advance' AND d.ready_at > clock_timestamp())
       AND EXISTS (SELECT FROM df._runs WHERE id = p_id AND handle = p_handle AND (cancel_reason IS NULL OR has_undo))
     ORDER BY d.state <> 'claimed', d.node, d.item;
 END;
 
 -- What each running node is waiting for: a worker that is running it, a slot on a queue, a limit, a debounce, a retry,
--- a timer, a child run, a deploy that brings its task, or the report of a worker without this package.
+-- a timer, a signal, a child run, a deploy that brings its task, or the report of a worker without this package.
+CREATE OR REPLACE FUNCTION df.waits(instance_id text) RETURNS TABLE (
+    node_id text, item integer[], waits_for text, detail text, until timestamptz, since timestamptz, task_id uuid, input text,
+    match text, progress jsonb
+) LANGUAGE sql STABLE STRICT BEGIN ATOMIC
+    SELECT w.* FROM df._runs r, df._read_waits(r.id, r.handle) w WHERE r.id = instance_id;
+END;
+
+-- The same, with the columns of the first release.
 CREATE OR REPLACE FUNCTION df.node_waits(instance_id text)
 RETURNS TABLE (node_id text, item integer[], waits_for text, detail text, until timestamptz, since timestamptz, task_id uuid, input text)
 LANGUAGE sql STABLE STRICT BEGIN ATOMIC
-    SELECT w.* FROM df._runs r, df._waits(r.id, r.handle) w WHERE r.id = instance_id;
+    SELECT node_id, item, waits_for, detail, until, since, task_id, input FROM df.waits(instance_id);
 END;
 
 -- The fleet as a whole. Only the schema's owner sees the rows that this reads.

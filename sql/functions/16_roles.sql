@@ -77,5 +77,6 @@ REVOKE EXECUTE ON FUNCTION
     df._take_signal, df._gate, df._grant, df._take, df._claim_sent, df._begin, df._seize, df._settle, df._requeue, df._log,
     df._release, df._record_unknown, df._look, df._take_markers, df._marker_arrived, df._beat, df._suspects,
     df._end_leases, df._reap, df._lock_schedule, df._pass_tick, df._free_unserved, df._purge, df._health, df._count_loop_failures,
+    df._publish, df._mount, df._unmount, df._show_returned, df._report_progress,
     df._serve, df._sort_graph, df._admit, df._free, df._renew, df._call_waiters, df._leave_word, df._see_to, df._forget_buckets
 FROM PUBLIC;

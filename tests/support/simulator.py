@@ -8,9 +8,18 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from pgdurable_celery.engine.advance import advance
-from pgdurable_celery.engine.state import Facts, Outcome, Resumed, Situation, TimerFired, Waiter, Woken
+from pgdurable_celery.engine.state import (
+    Facts,
+    Outcome,
+    Resumed,
+    Situation,
+    Subtree,
+    TimerFired,
+    Waiter,
+    Woken,
+)
 from pgdurable_celery.graph.envelope import to_envelope
-from pgdurable_celery.graph.plan import Plan
+from pgdurable_celery.graph.plan import Plan, node_id
 from pgdurable_celery.graph.values import Value
 from pgdurable_celery.reporting.inference import NodeReport, infer
 
@@ -29,7 +38,7 @@ class Simulator:
         self.inbox, self.wakes, self.serials = defaultdict(dict), set(), itertools.count(1)
         self.waiting, self.voided, self.issued = [], [], []
         self.due = []  # Commands that have an event, whose rows stay until it is applied.
-        self.ending = None
+        self.ending, self.returned = None, []
         self.reads = 0
         self.apply([Woken()])
 
@@ -40,7 +49,16 @@ class Simulator:
         return [self.stored.get(key) for key in keys]
 
     def executions_of(self, nodes):
-        return [each for each in self.stored.values() if each.node in nodes]
+        return [each for each in self.stored.values() if nodes is None or each.node in nodes]
+
+    def returned_plan(self, node):
+        return next(
+            (each.plan for each in self.returned if each.plan.root.number <= node <= each.plan.root.last),
+            None,
+        )
+
+    def returned_with_undo(self):
+        return [each.plan.root.number for each in self.returned]
 
     def bindings(self, keys):
         self.reads += len(keys)
@@ -71,7 +89,8 @@ class Simulator:
             return
         changes, self.due = advance(self.run, self, events), []
         self.wakes -= {event for event in events if isinstance(event, Woken)}
-        for subtree in changes.abandoned:
+        self.returned += changes.returned
+        for subtree in self.with_returned(changes.abandoned):
             self.voided += [each for each in self.waiting if holds(subtree, *each.execution.key)]
             self.waiting = [each for each in self.waiting if not holds(subtree, *each.execution.key)]
         for subtree in changes.cleared:
@@ -97,6 +116,13 @@ class Simulator:
         self.issued += changes.commands
         self.ending = changes.ending
         self.run = replace(self.run, now=self.run.now + 0.001, progress=changes.progress or self.run.progress)
+
+    def with_returned(self, subtrees):
+        found = list(subtrees)
+        for each in self.returned:
+            if any(holds(subtree, *each.task.key) for subtree in found):
+                found.append(Subtree(each.plan.root.number, each.plan.root.last, each.task.item))
+        return found
 
     def event_for(self, command, value=None, error=None):
         """The event that ends a command, which then no longer waits."""
@@ -153,7 +179,10 @@ class Simulator:
                 row = replace(
                     row,
                     status="failed" if shown.error else shown.status,
-                    status_details={"execution_id": shown.stamp},
+                    status_details={
+                        "execution_id": shown.stamp,
+                        "skipped": list(map(node_id, shown.progress.skipped)),
+                    },
                 )
             rows.append(row)
         return rows

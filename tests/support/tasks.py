@@ -1,7 +1,10 @@
 """Ordinary Celery tasks, as a user's app would have them."""
 
+import asyncio
+import base64
 import gc
 import os
+import pickle
 import signal
 import time
 from datetime import datetime
@@ -13,7 +16,7 @@ from celery.exceptions import Ignore, Reject
 from celery.result import ResultBase
 from celery.utils.log import get_task_logger
 
-from pgdurable_celery import NonRetryable, current_step
+from pgdurable_celery import NonRetryable, current_step, join, ref, sql, task
 from tests.support import random_graphs
 
 app = Celery("tests", set_as_current=False)
@@ -255,3 +258,59 @@ def timed(tag, seconds=0.03, fails=False):
     write_mark(tag, f"{began} {time.time()}")
     if fails:
         raise ValueError("timed")
+
+
+@app.task(name="returns")
+def returns(*given):
+    """The graph that `returning` was given."""
+    return pickle.loads(base64.b64decode(given[-1]))
+
+
+def returning(graph):
+    return task("returns", base64.b64encode(pickle.dumps(graph)).decode())
+
+
+@app.task(name="count_down")
+def count_down(left, result="lift-off"):
+    if not left:
+        return result
+    return sql(f"SELECT {left - 1} AS n").named("step") >> task("count_down", ref("step.n"), result)
+
+
+@app.task(name="leaves")
+def leaves(depth):
+    return join(task("leaves", depth - 1), task("leaves", depth - 1)) >> total.s() if depth else 1
+
+
+@app.task(name="total")
+def total(numbers):
+    return sum(numbers)
+
+
+@app.task(name="reporting")
+def reporting(gate):
+    for done in range(100_001):
+        current_step().progress(done, 200_000, "rows <b>")
+    wait_at(gate)
+
+
+@app.task(name="awaiting")
+async def awaiting(value):
+    await asyncio.sleep(0)
+    return [value, current_step().node_id, os.getpid(), id(asyncio.get_running_loop())]
+
+
+@app.task(name="awaiting_retries", autoretry_for=(KeyError,), max_retries=2, default_retry_delay=0)
+async def awaiting_retries(tag):
+    await asyncio.sleep(0)
+    if write_mark(tag) < 3:
+        raise KeyError(tag)
+    return "third time"
+
+
+@app.task(name="awaiting_too_long", soft_time_limit=0.3)
+async def awaiting_too_long(tag):
+    try:
+        await asyncio.sleep(60)
+    finally:
+        write_mark(tag, "cleaned up")

@@ -15,14 +15,16 @@ ALTER TABLE df._attempts
     ADD COLUMN value json, ADD COLUMN passed_at double precision, ADD COLUMN after_node integer, ADD COLUMN after_at timestamptz;
 ALTER TABLE df._workers
     ADD COLUMN namespace text NOT NULL DEFAULT 'default', ADD COLUMN level smallint NOT NULL DEFAULT 0,
-    ADD COLUMN beat_at timestamptz, ADD COLUMN backend_pid integer, ADD COLUMN server_started_at timestamptz;
+    ADD COLUMN beat_at timestamptz, ADD COLUMN backend_pid integer, ADD COLUMN server_started_at timestamptz,
+    ADD COLUMN started_at timestamptz NOT NULL DEFAULT clock_timestamp(), ADD COLUMN workflows jsonb;
+ALTER TABLE df._bindings ADD COLUMN bound_at timestamptz;
 ALTER TABLE df._markers
     ADD COLUMN namespace text NOT NULL DEFAULT 'default', DROP CONSTRAINT _markers_pkey, ADD PRIMARY KEY (namespace, queue);
 ALTER TABLE df._schedules
     ADD COLUMN namespace text NOT NULL DEFAULT 'default', DROP CONSTRAINT _schedules_pkey, ADD PRIMARY KEY (namespace, workflow);
 
 -- This depends on what is dropped below. It is emptied instead, because users' objects may depend on it.
-CREATE OR REPLACE FUNCTION df._waits(p_id text, p_handle uuid)
+CREATE OR REPLACE FUNCTION df.node_waits(instance_id text)
 RETURNS TABLE (node_id text, item integer[], waits_for text, detail text, until timestamptz, since timestamptz, task_id uuid, input text)
 LANGUAGE sql AS 'SELECT NULL, NULL::integer[], NULL, NULL, now(), now(), NULL::uuid, NULL';
 
@@ -31,7 +33,7 @@ ALTER FUNCTION df.start_with RENAME TO _start_with;
 
 -- Those that have gone, or whose signatures change.
 DROP FUNCTION
-    df._wake, df._epoch, df._lock_run, df._save, df._write_advance, df._write_executions,
+    df._waits, df._wake, df._flatten, df._epoch, df._lock_run, df._save, df._abandon, df._write_advance, df._write_executions,
     df._is_wanted, df._pin_run, df._claim, df._seize, df._log_attempt, df._refuse_outcome, df._fail_work, df._lost_at,
     df._record_and_save, df._take_pooled, df._record_and_take, df._leave_to_relay, df._relay, df._take_markers,
     df._marker_arrived, df._fleet_slots, df._is_served, df._lock_schedule, df._pass_tick, df._purge, df._health;
@@ -68,6 +70,7 @@ CREATE TABLE df._due (
     state text NOT NULL,
     ready_at timestamptz NOT NULL DEFAULT clock_timestamp(),
     due_at timestamptz,
+    waiting_since timestamptz,
     written_by xid8 NOT NULL DEFAULT pg_current_xact_id(),
     queue text NOT NULL DEFAULT '',
     line df._line NOT NULL DEFAULT 'advance',
@@ -97,6 +100,7 @@ CREATE TABLE df._due (
     pid integer,
     token uuid,
     claimed_at timestamptz,
+    progress json,
     last_node integer,
     last_at timestamptz,
     size integer NOT NULL DEFAULT 0,
@@ -207,12 +211,47 @@ ALTER TABLE df._values ENABLE ROW LEVEL SECURITY;
 CREATE POLICY own ON df._values FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
 GRANT SELECT ON df._values TO PUBLIC;
 
+CREATE TABLE df._returned (
+    instance_id text NOT NULL,
+    first integer NOT NULL,
+    last integer NOT NULL,
+    task integer NOT NULL,
+    item integer[] NOT NULL,
+    generation bigint[] NOT NULL,
+    has_undo boolean NOT NULL,
+    graph text NOT NULL,
+    mount json NOT NULL,
+    PRIMARY KEY (instance_id, last)
+);
+CREATE INDEX returned_by_task ON df._returned (instance_id, task, item);
+CREATE TABLE df._signal_keys (
+    instance_id text NOT NULL,
+    digest bytea NOT NULL,
+    PRIMARY KEY (instance_id, digest)
+);
+CREATE TABLE df._workflows (
+    digest text PRIMARY KEY,
+    graph jsonb NOT NULL,
+    settings jsonb NOT NULL,
+    kinds text[] NOT NULL,
+    published_at timestamptz NOT NULL DEFAULT now()
+);
+
+ALTER TABLE df._returned ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._signal_keys ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._workflows ENABLE ROW LEVEL SECURITY;
+CREATE POLICY own ON df._bindings FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
+CREATE POLICY usable ON df._workflows FOR SELECT USING (
+    (NOT 'TASK' = ANY (kinds) OR has_function_privilege('df.task(text, jsonb, jsonb, jsonb)', 'EXECUTE'))
+    AND (NOT kinds && '{HTTP,HTTP_MULTIPART}' OR has_function_privilege('df.http(text, text, text, jsonb, integer)', 'EXECUTE')));
+GRANT SELECT ON df._bindings, df._workflows TO PUBLIC;
+
 -- Claims stand, and so do messages that only a link will report on or that wait out a task's own retry.
 -- All other work is handed out anew, by any slot, so a message that it still has is one more way to reach it.
 INSERT INTO df._due (
     id, instance_id, namespace, kind, state, ready_at, due_at, queue, line, anchor, item, race, deadline, is_undo, signal,
     child_id, lost_at, is_opaque, unknown_since, attempt, retries, deaths, worker, pid, token, claimed_at, task_id, node,
-    generation, stamp, payload
+    generation, stamp, payload, waiting_since
 )
 SELECT id, instance_id, 'default', kind, state,
        CASE WHEN kind = 'work' THEN ready_at ELSE coalesce(due_at, ready_at) END,
@@ -224,7 +263,8 @@ SELECT id, instance_id, 'default', kind, state,
        is_opaque, unknown_since, attempt, retries, deaths, CASE WHEN state = 'claimed' THEN worker END, pid, token, claimed_at,
        CASE WHEN kind = 'work' THEN id END, node, generation, stamp,
        -- As text, since jsonb would reorder the keys of a task's arguments.
-       CASE WHEN kind = 'work' AND race IS NOT NULL THEN ('{"is_racing":true,' || substr(payload::text, 2))::json ELSE payload END
+       CASE WHEN kind = 'work' AND race IS NOT NULL THEN ('{"is_racing":true,' || substr(payload::text, 2))::json ELSE payload END,
+       least(ready_at, now())
 FROM pg_temp.old_due, LATERAL (
     SELECT CASE WHEN token IS NOT NULL THEN 'claimed'
                 WHEN kind = 'work' AND (is_opaque OR retries > 0 AND queue IS NOT NULL) THEN 'sent' ELSE 'waiting' END

@@ -1,0 +1,152 @@
+"""`Durable`: the client, and what joins the engine to a Celery app."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+from collections.abc import Iterable
+from typing import Any, Unpack
+
+from celery import Celery
+
+from pgdurable_celery.client.base import BaseDurable
+from pgdurable_celery.client.calls import Awaited, Blocking, run_to_end
+from pgdurable_celery.client.runs import AsyncRun, Out, Run
+from pgdurable_celery.client.starts import NO_INPUT, In, StartManyOptions, StartOptions, Workflow, envelope_of
+from pgdurable_celery.errors import ConfigurationError, GraphError
+from pgdurable_celery.graph import configs, schemas
+from pgdurable_celery.graph.flow import Debounce, Flow
+from pgdurable_celery.graph.nodes import DurationLike, NodeLike, as_node
+from pgdurable_celery.graph.plan import Plan
+from pgdurable_celery.graph.refs import Ref
+from pgdurable_celery.settings import load_settings
+from pgdurable_celery.store.connections import Database
+from pgdurable_celery.store.gateway import Gateway
+from pgdurable_celery.worker import bootstep
+from pgdurable_celery.worker.runtime import Runtime
+from pgdurable_celery.worker.schedules import Schedule
+
+
+class Durable(BaseDurable[Run], Blocking):
+    """Durable workflows on a Celery app. Making one connects to nothing.
+
+    Without `app`, it makes one from `broker_url` and `result_backend`; a program that only starts
+    and watches runs needs neither. `connection` is used by every call that is not given one: a
+    connection, or a function that returns the current one (or None).
+    """
+
+    _run_class = Run
+
+    def __init__(self, app: Celery | None = None, *, connection: object = None, **settings: Any) -> None:
+        if not isinstance(app, Celery | None):
+            raise ConfigurationError(
+                "Durable takes a Celery app first; give a URL as Durable(app, database_url=...)"
+            )
+        self.settings = load_settings(**settings)
+        self.app = app or self._make_app()
+        self.workflows = {}
+        self._published: dict[str, dict[str, object]] = {}
+        self._scheduled: dict[str, tuple[Schedule, str, Flow]] = {}
+        self._gateway = Gateway(lambda: self._database, connection, self.settings.namespace, self.app)
+        if getattr(self.app, "pgdurable", None):
+            raise ConfigurationError(
+                "this Celery app already has a Durable: make one, and import it where it is needed"
+            )
+        self.app.pgdurable = self  # type: ignore[attr-defined]
+        bootstep.install(
+            Runtime(self.app, self.settings, lambda: self._database), self._scheduled, self._published
+        )
+
+    def _make_app(self) -> Celery:
+        broker = self.settings.broker_url
+        is_redis = broker and broker.startswith(("redis://", "rediss://"))
+        return Celery(
+            "pgdurable",
+            broker=broker,
+            backend=self.settings.result_backend or (broker if is_redis else None),
+            set_as_current=False,
+        )
+
+    @functools.cached_property
+    def _database(self) -> Database:
+        if not self.settings.database_url:
+            raise ConfigurationError(
+                "no database is set: pass database_url= to Durable, or set PGDURABLE_DATABASE_URL"
+            )
+        return Database(self.settings.database_url)
+
+    @functools.cached_property
+    def aio(self) -> AsyncDurable:
+        """The same client, for asyncio."""
+        return AsyncDurable(self._gateway, self.workflows)
+
+    def workflow(
+        self,
+        name: str,
+        graph: NodeLike,
+        *,
+        input: type[In] | None = None,
+        result: type[Out] | None = None,
+        schedule: str | Schedule | None = None,
+        timeout: DurationLike | None = None,
+        priority: int = 0,
+        fair_by: Ref | None = None,
+        debounce: Debounce | None = None,
+    ) -> Workflow[In, Out]:
+        """Name a graph. With a `schedule`, workers start it at each tick, with `$input.tick`.
+
+        `input` and `result` are types that pydantic can validate. Runs of a lower `priority` go first, and the
+        values of `fair_by` take turns.
+        """
+        flow = Flow(priority, fair_by, debounce)
+        if not isinstance(name, str) or not name or name in self.workflows:
+            raise GraphError(f"a workflow needs a name of its own, and {name!r:.60} is not one")
+        envelope = envelope_of(graph, timeout)
+        takes = None if input is None else schemas.Model(input, "the input")
+        gives = None if result is None else schemas.Model(result, "the result")
+        schemas.check_refs(as_node(graph), Plan(envelope), takes, flow.paths())
+        schedule = Schedule(schedule) if isinstance(schedule, str) else schedule
+        if not isinstance(schedule, Schedule | None):
+            raise GraphError(
+                f'a schedule is a cron expression such as "30 2 * * *", or a Schedule, not {schedule!r:.60}'
+            )
+        if schedule:
+            configs.Schedule.checked({"cron_expr": schedule.cron, "tz": schedule.tz})
+            self._scheduled[name] = (schedule, envelope, flow)
+        self.workflows[name] = Workflow(name, envelope, self, schedule, flow, takes, gives)
+        self._published[name] = self.workflows[name].to_publish()
+        return self.workflows[name]
+
+    def start(
+        self, graph: Workflow[In, Out] | NodeLike, input: In = NO_INPUT, **options: Unpack[StartOptions]
+    ) -> Run[Out]:
+        """Start a graph, a workflow, or the workflow with this name. The run begins when the transaction commits."""
+        return run_to_end(self._start(graph, [input], keys=[options.pop("key", None)], **options))[0]
+
+    def start_many(
+        self, graph: Workflow[In, Out] | NodeLike, inputs: Iterable[In], **options: Unpack[StartManyOptions]
+    ) -> builtins.list[Run[Out]]:
+        """Start one run for each input, in one round trip and one transaction."""
+        return run_to_end(self._start(graph, inputs, **options))
+
+
+class AsyncDurable(BaseDurable[AsyncRun], Awaited):
+    """`connection=` takes psycopg's `AsyncConnection`, or SQLAlchemy's `AsyncSession` or `AsyncConnection`.
+
+    Without one, each call runs in a thread.
+    """
+
+    _run_class = AsyncRun
+
+    def __init__(self, gateway: Gateway, workflows: dict[str, Workflow] | None = None) -> None:
+        self._gateway, self.workflows = gateway, {} if workflows is None else workflows
+
+    async def start(
+        self, graph: Workflow[In, Out] | NodeLike, input: In = NO_INPUT, **options: Unpack[StartOptions]
+    ) -> AsyncRun[Out]:
+        return (await self._start(graph, [input], keys=[options.pop("key", None)], **options))[0]
+
+    async def start_many(
+        self, graph: Workflow[In, Out] | NodeLike, inputs: Iterable[In], **options: Unpack[StartManyOptions]
+    ) -> builtins.list[AsyncRun[Out]]:
+        return await self._start(graph, inputs, **options)

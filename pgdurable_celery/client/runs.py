@@ -1,0 +1,221 @@
+"""A handle on one run."""
+
+from __future__ import annotations
+
+import time
+from datetime import timedelta
+from typing import Any, Generic, Self
+
+from typing_extensions import TypeVar
+
+from pgdurable_celery.client.calls import Awaited, Blocking, Client, call
+from pgdurable_celery.errors import BadValue, DurableError, NodeError, RunFailed, RunNotFound, WaitTimeout
+from pgdurable_celery.graph.flow import text_of
+from pgdurable_celery.graph.schemas import Model
+from pgdurable_celery.graph.values import Value
+from pgdurable_celery.reporting import explain, inference
+from pgdurable_celery.reporting.inference import NodeReport
+from pgdurable_celery.reporting.reports import AttemptReport, LoopReport, MapReport
+from pgdurable_celery.store import queries
+from pgdurable_celery.store.gateway import Gateway
+from pgdurable_celery.store.operations import Wait
+from pgdurable_celery.store.queries import Query, RunEnd, Status
+
+LIVE = {"pending", "running"}
+NOT_GIVEN: Any = object()
+
+Timeout = float | timedelta | None
+Out = TypeVar("Out", default=Any, covariant=True)  # noqa: PLC0105 - users read this name
+T = TypeVar("T")
+
+
+def as_key(given: object, what: str) -> str | None:
+    """A number or a UUID will do for a key."""
+    return None if given is None else str(Value.from_python(str(given), what).data)
+
+
+def as_match(given: object) -> str | None:
+    return None if given is None else text_of(Value.from_python(given, "match"))
+
+
+class BaseRun(Client, Generic[Out]):
+    """`connection=`, wherever it is taken, makes the call part of that connection's transaction."""
+
+    def __init__(
+        self,
+        gateway: Gateway,
+        run_id: str,
+        *,
+        created: bool = False,
+        known: queries.RunState | None = None,
+        model: Model | None = None,
+    ) -> None:
+        self._gateway, self._model = gateway, model
+        #: Eight hex digits.
+        self.id = run_id
+        #: Whether the call that returned this started the run, as opposed to finding its key.
+        self.created = created
+        #: From `list()`: its workflow, key, label, status and times as they were then.
+        self.info = known
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BaseRun) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    @call
+    async def status(self, *, connection: object = None) -> Status:
+        return await self._read(queries.status(self.id), connection)
+
+    @call
+    async def wait(self, timeout: Timeout = None) -> Status:
+        """Wait for the run to end, and return its status. Raises `WaitTimeout`."""
+        return (await self._wait(timeout)).status
+
+    @call
+    async def result(self, timeout: Timeout = None) -> Out:
+        """Wait for the run's result. Raises `RunFailed` if it failed or was cancelled."""
+        end = await self._wait(timeout)
+        if end.status != "completed":
+            raise RunFailed(self.id, end.status, end.error or NodeError("Cancelled", end.cancel_reason or ""))
+        plain: Any = end.result and self._to_python(end.result)
+        result: Out = self._model.validate(plain) if self._model else plain
+        return result
+
+    @call
+    async def value(self, name: str, default: object = NOT_GIVEN, *, connection: object = None) -> Any:
+        """What a step has last bound to `name`, though the run may go on. Raises `BadValue` if none has, without a default."""
+        (found,) = await self._read(queries.value(self.id, name), connection)
+        if found is None and default is NOT_GIVEN:
+            raise BadValue(
+                f"run {self.id} has no result named {name!r}: no such step has completed outside a map"
+            )
+        return self._to_python(found) if found else default
+
+    @call
+    async def signal(
+        self,
+        name: str,
+        data: object = None,
+        *,
+        match: object = None,
+        key: object = None,
+        keep: bool = True,
+        connection: object = None,
+    ) -> bool:
+        """Wake the nodes that wait on `name` with this `match`, or else the next that does.
+
+        False if nothing was sent: the run has ended, the `key` has been used, or `keep` is false and no node waits.
+        """
+        value = Value.from_python(data, "the signal's data")
+        return await self._read(
+            queries.signal(self.id, name, value, as_match(match), as_key(key, "the key"), keep), connection
+        )
+
+    @call
+    async def cancel(
+        self, reason: str = "Cancelled by user", *, undo: bool = True, connection: object = None
+    ) -> bool:
+        """Stop the run and, unless `undo` is false, run its undo steps. False if it has ended."""
+        return await self._read(queries.cancel(self.id, reason, undo), connection)
+
+    @call
+    async def resume(self, *, result: object = NOT_GIVEN, connection: object = None) -> Self:
+        """Go on from where a failed run failed. With `result`, that step is not run again."""
+        value = None if result is NOT_GIVEN else Value.from_python(result, "the result")
+        await self._read(queries.resume(self.id, value), connection)
+        return self
+
+    @call
+    async def nodes(self) -> list[NodeReport]:
+        """Every node as written, in that order, with its stored and its inferred status."""
+        root, status, _, _, nodes = await self._read(queries.snapshot(self.id, NodeReport, is_brief=False))
+        return inference.infer(nodes, root, has_ended=status not in LIVE)
+
+    @call
+    async def explain(self) -> str:
+        """The graph drawn as text, with each node's inferred status."""
+        root, status, label, output, nodes = await self._read(
+            queries.snapshot(self.id, NodeReport, is_brief=True)
+        )
+        inferred = inference.infer(nodes, root, has_ended=status not in LIVE)
+        return explain.explain(self.id, label, status, output, inferred, root)
+
+    @call
+    async def attempts(self, node_id: str | None = None) -> list[AttemptReport]:
+        """Attempts in the order they ended. A loop keeps those of its last five iterations."""
+        attempts = await self._read(queries.rows_of("node_attempts", self.id, AttemptReport))
+        return [attempt for attempt in attempts if node_id in {None, attempt.node_id}]
+
+    @call
+    async def waits(self) -> list[Wait]:
+        """What each running node is waiting for."""
+        return await self._read(queries.rows_of("waits", self.id, Wait))
+
+    @call
+    async def loop_metrics(self) -> list[LoopReport]:
+        """One for each loop that has begun."""
+        return await self._read(queries.rows_of("loop_metrics", self.id, LoopReport))
+
+    @call
+    async def map_progress(self) -> list[MapReport]:
+        """One for each map that has begun."""
+        return await self._read(queries.rows_of("map_progress", self.id, MapReport))
+
+    async def _read(self, query: Query[T | None], connection: object = None) -> T:
+        return self._found(await self._ask(query, connection))
+
+    def _found(self, answer: T | None) -> T:
+        if answer is None and self.created:
+            raise RunNotFound(
+                f"run {self.id} does not exist until the transaction that started it commits: commit first"
+            )
+        if answer is None:
+            raise RunNotFound(
+                f"there is no run {self.id}: it belongs to another role, has been deleted, "
+                "or the transaction that started it has not committed"
+            )
+        return answer
+
+    def _to_python(self, value: Value) -> Any:
+        app = self._gateway.app
+        return value.to_python(exact=bool(app) and app.conf.result_serializer == "pickle")
+
+    async def _wait(self, timeout: Timeout) -> RunEnd:
+        began = time.monotonic()
+        while (end := await self._read(queries.end(self.id))).status in LIVE:
+            await self._sleep(self._interval(end, began, timeout))
+        return end
+
+    def _interval(self, end: RunEnd, began: float, timeout: Timeout) -> float:
+        """How long to sleep before asking again."""
+        waited = time.monotonic() - began
+        limit = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        if end.is_uncommitted and end.status == "pending":
+            raise DurableError(
+                f"run {self.id} begins when this transaction commits: commit before waiting for it"
+            )
+        if end.is_uncommitted:  # Only a test's harness can have advanced it.
+            raise DurableError(
+                f"run {self.id} has not ended: send the signal that it waits for, or skip time"
+            )
+        if limit is not None and waited >= limit:
+            cure = (
+                "no worker has taken it up; is one running?"
+                if end.status == "pending"
+                else f"`pgdurable show {self.id}` says what it waits for"
+            )
+            raise WaitTimeout(f"run {self.id} is still {end.status} after {limit:g} s: {cure}")
+        return min(0.005 + waited / 10, 0.25)
+
+
+class Run(BaseRun[Out], Blocking):
+    """One run."""
+
+
+class AsyncRun(BaseRun[Out], Awaited):
+    """A `Run` whose methods are awaited."""

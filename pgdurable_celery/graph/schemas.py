@@ -1,0 +1,152 @@
+"""A workflow's types: validating its input and result, and refusing refs to fields that cannot be there."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import inspect
+import typing
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from pgdurable_celery.errors import BadValue, GraphError
+from pgdurable_celery.graph import configs
+from pgdurable_celery.graph.checks import paths_read_by
+from pgdurable_celery.graph.nodes import Node
+from pgdurable_celery.graph.plan import Place, Plan, invalid
+from pgdurable_celery.graph.values import Rows
+
+
+class Model:
+    """A type that pydantic can validate."""
+
+    def __init__(self, annotation: Any, what: str) -> None:
+        self._what = what
+        try:
+            self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+        except (PydanticUserError, TypeError, AttributeError) as error:
+            raise GraphError(
+                f"{what} needs a type that pydantic can validate: {error}".partition("\n")[0]
+            ) from None
+
+    def validate(self, given: object) -> Any:
+        """A SQL result of one row will do for an object."""
+        try:
+            return self._adapter.validate_python(given)
+        except ValidationError as error:
+            if isinstance(given, Rows) and len(given) == 1:
+                return self.validate(given[0])
+            problems = (
+                f"{'.'.join(map(str, each['loc'])) or 'it'}: {each['msg']}" for each in error.errors()
+            )
+            raise BadValue(f"{self._what} is not valid: {'; '.join(problems)}") from None
+
+    def dump(self, given: object) -> Any:
+        return self._adapter.dump_python(self.validate(given), mode="json", by_alias=True)
+
+    @property
+    def fields(self) -> _Fields:
+        with contextlib.suppress(PydanticUserError):
+            schema = self._adapter.json_schema(mode="serialization")
+            return _Fields(schema, schema.get("$defs", {}))
+        return _UNKNOWN
+
+    def to_publish(self) -> dict[str, Any]:
+        """What a start from SQL can check and fill in."""
+        schema = self.fields.schema
+        defaults = {
+            name: each["default"] for name, each in schema.get("properties", {}).items() if "default" in each
+        }
+        with contextlib.suppress(PydanticUserError):
+            return {"defaults": defaults, "required": self._adapter.json_schema().get("required", [])}
+        return {}
+
+
+class _Fields:
+    """A part of a JSON schema, read only for which keys it has."""
+
+    def __init__(self, schema: object, definitions: dict[str, Any]) -> None:
+        found = schema if isinstance(schema, dict) else {}
+        self.schema: dict[str, Any] = definitions.get(found.get("$ref", "").rpartition("/")[2], found)
+        self._definitions = definitions
+
+    def _choices(self) -> list[dict[str, Any]]:
+        listed = self.schema.get("anyOf") or self.schema.get("oneOf")
+        if not listed:
+            return [] if self.schema.get("type") == "null" else [self.schema]
+        return [choice for each in listed for choice in _Fields(each, self._definitions)._choices()]
+
+    def member(self, key: str) -> _Fields:
+        """Raises LookupError, with the cure, if no value of this type has the key."""
+        found, known = [], set()
+        for choice in (choices := self._choices()):
+            if "properties" not in choice:
+                found.append(choice.get("items") or choice.get("additionalProperties"))
+            elif key in choice["properties"] or choice.get("additionalProperties"):
+                found.append(choice["properties"].get(key))
+            known |= choice.get("properties", {}).keys()
+        if choices and not found:
+            close = difflib.get_close_matches(key, known, n=1)
+            cure = f"did you mean {close[0]!r}?" if close else f"it has {', '.join(sorted(known))}"
+            raise LookupError(f"{choices[0].get('title', 'it')} has no field {key!r}; {cure}")
+        return _Fields({"anyOf": found}, self._definitions)
+
+
+_UNKNOWN = _Fields({}, {})
+
+
+def check_refs(graph: Node, plan: Plan, given: Model | None, of_start: Iterable[str]) -> None:
+    """`of_start` are the paths that the workflow's own settings read."""
+    checker = _Checker(graph, plan, given.fields if given else _UNKNOWN)
+    read = [(plan.root, path) for path in of_start]
+    read += [(place, path) for place in plan.places for path in paths_read_by(place)]
+    for place, path in read:
+        try:
+            checker.follow(place, path)
+        except LookupError as error:
+            raise invalid(place.path, f"{path} cannot be read: {error}") from None
+
+
+class _Checker:
+    def __init__(self, graph: Node, plan: Plan, given: _Fields) -> None:
+        self._plan, self._given = plan, given
+        self._tasks = {node.target.name: node.target for node in _walk(graph) if node.target is not None}
+        self._results: dict[str, _Fields] = {}
+
+    def follow(self, reader: Place, path: str) -> _Fields:
+        name, *keys = path.removesuffix("?").split(".")
+        fields = self._named(reader, name)
+        for key in keys:
+            fields = fields.member(key)
+        return fields
+
+    def _named(self, reader: Place, name: str) -> _Fields:
+        binders = self._plan.binders.get(name, [])
+        for up in reader.ancestors():
+            if isinstance(up.config, configs.Map) and up.config.item_name == name:
+                match up.config.items.refs:
+                    case [((), items)] if items.op == "ref" and items.value is None and not binders:
+                        return self.follow(up, items.path).member("0")
+                return _UNKNOWN
+        if name == "input":
+            return _UNKNOWN if binders else self._given
+        tasks = {each.config.task if isinstance(each.config, configs.Task) else "" for each in binders}
+        return self._result_of(tasks.pop()) if len(tasks) == 1 else _UNKNOWN
+
+    def _result_of(self, name: str) -> _Fields:
+        if name not in self._results:
+            self._results[name] = _UNKNOWN
+            # No annotation, or one that cannot be read, says nothing.
+            with contextlib.suppress(KeyError, NameError, TypeError, GraphError):
+                result = typing.get_type_hints(inspect.unwrap(self._tasks[name].run))["return"]
+                if Node not in (result, *typing.get_args(result)):
+                    self._results[name] = Model(result, "the result").fields
+        return self._results[name]
+
+
+def _walk(node: Node) -> Iterator[Node]:
+    yield node
+    for inner in (*node.children, *node.wrappers, *filter(None, [node.condition])):
+        yield from _walk(inner)

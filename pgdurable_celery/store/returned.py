@@ -1,0 +1,82 @@
+"""The graphs that tasks have returned, as `df._returned` holds them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
+
+from pgdurable_celery.engine.state import Returned
+from pgdurable_celery.graph import configs
+from pgdurable_celery.graph.plan import Mount, Place, Plan
+
+
+class _StoredMount(Struct, omit_defaults=True):
+    """A `Mount`, with numbers for its places."""
+
+    depth: int
+    around: list[int]
+    maps: int
+    scopes: tuple[int, ...]
+    line: tuple[tuple[int, int], ...]
+    is_fanned_out: bool
+    undo_of: int | None
+    options: str
+    origin: int
+    names: dict[str, int]
+
+
+class ReturnedRow(Struct):
+    first: int
+    task: int
+    graph: str
+    mount: _StoredMount
+
+    def plan(self, place: Callable[[int], Place]) -> Plan:
+        stored = self.mount
+        # The outermost first, since each has those outside it in its own mount.
+        around = [place(number) for number in reversed(stored.around)]
+        mount = Mount(
+            self.task,
+            self.first,
+            stored.depth,
+            tuple(reversed(around)),
+            stored.maps,
+            stored.scopes,
+            stored.line,
+            stored.is_fanned_out,
+            place(stored.undo_of) if stored.undo_of else None,
+            configs.Options.model_validate_json(stored.options),
+            stored.origin,
+            stored.names,
+        )
+        return Plan(self.graph, mount)
+
+
+def row_of(returned: Returned) -> dict[str, Any]:
+    """As `df._mount` takes it."""
+    plan, task = returned.plan, returned.task
+    mount = plan.mount
+    assert mount
+    return {
+        "first": plan.root.number,
+        "last": plan.root.last,
+        "task": task.node,
+        "item": task.item,
+        "generation": task.generation,
+        "has_undo": "COMPENSATE" in plan.by_kind,
+        "graph": returned.envelope,
+        "mount": _StoredMount(
+            mount.depth,
+            [place.number for place in mount.around],
+            mount.maps,
+            mount.scopes,
+            mount.line,
+            mount.is_fanned_out,
+            mount.undo_of.number if mount.undo_of else None,
+            mount.options.model_dump_json(exclude_defaults=True),
+            mount.origin,
+            dict(mount.names),
+        ),
+    }

@@ -1,0 +1,161 @@
+"""Running a task in a transaction of the app's own connection, which also records its outcome."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import psycopg
+
+from pgdurable_celery.activities.failures import Abandoned
+from pgdurable_celery.store import work as store
+from pgdurable_celery.store.gateway import fetch, is_async, is_sqlalchemy
+from pgdurable_celery.store.translation import diagnose
+from pgdurable_celery.store.work import Verdict
+from pgdurable_celery.worker import verdicts
+from pgdurable_celery.worker.attempts import Attempt
+from pgdurable_celery.worker.verdicts import Final
+
+logger = logging.getLogger(__name__)
+
+_NO_ENGINE = {"3F000", "42883"}
+#: The commit that `df._begin_atomic` forbids, and the sign that its transaction is over.
+_ENDED_ITSELF = {"DF005", "34000"}
+_OWN_COMMIT = (
+    "the task committed or rolled back by itself, so its writes could not go with its outcome; "
+    "leave that to atomic(), and use savepoints inside it"
+)
+
+
+def run(attempt: Attempt, body: Callable[[], object]) -> object:
+    connection = _connection_of(attempt)
+    verdict = None
+
+    def committed() -> None:
+        attempt.verdict = verdict
+
+    try:
+        with _transaction(connection, committed) as flush:
+            _begin(attempt, connection)
+            result = body()
+            flush()
+            verdict = _record(attempt, connection, result)
+    except Exception as error:
+        if attempt.verdict:
+            logger.exception(
+                "Run %s node %s has committed, but a hook failed", attempt.call.run, attempt.call.node
+            )
+        elif has_ended_itself(error):
+            raise Final("AtomicError", _OWN_COMMIT) from error
+        else:
+            raise
+    if not attempt.is_followed:
+        attempt.runtime.database.notify()
+    return result
+
+
+def has_ended_itself(error: Exception) -> bool:
+    said = diagnose(error)
+    # Django and psycopg refuse before the server hears of it.
+    return (said and said.sqlstate in _ENDED_ITSELF) or any(
+        words in str(error)
+        for words in ("forbidden when an 'atomic' block", "forbidden within a Transaction context")
+    )
+
+
+def _connection_of(attempt: Attempt) -> Any:
+    connection = attempt.runtime.connection()
+    if connection is None:
+        raise Final(
+            "AtomicError",
+            "atomic() needs the connection that the task writes with: give it to Durable(connection=...)",
+        )
+    if is_async(connection):
+        raise Final(
+            "AtomicError", "atomic() needs a synchronous connection, and Durable's is an asynchronous one"
+        )
+    if connection is not attempt.runtime.connection():
+        raise Final(
+            "AtomicError",
+            "Durable's connection= makes a new connection at each call, so the task cannot be using it",
+        )
+    return connection
+
+
+@contextlib.contextmanager
+def _transaction(connection: Any, committed: Callable[[], None]) -> Iterator[Callable[[], object]]:
+    """It yields what sends pending writes. A transaction that an earlier task left open is rolled back."""
+    if hasattr(connection, "run_on_commit"):
+        from django.db import transaction  # noqa: PLC0415 - installed, since this is its connection
+
+        with transaction.atomic(connection.alias, durable=True):
+            connection.on_commit(committed)  # Before the task's own hooks, which may raise.
+            yield connection.validate_no_broken_transaction
+        return
+    connection.rollback()
+    if isinstance(connection, psycopg.Connection):
+        with connection.transaction():
+            yield lambda: None
+    else:
+        with _plain_transaction(connection):
+            yield getattr(connection, "flush", lambda: None)
+    committed()
+
+
+@contextlib.contextmanager
+def _plain_transaction(connection: Any) -> Iterator[None]:
+    """SQLAlchemy and psycopg2 begin one with the first statement."""
+    was_autocommit = not is_sqlalchemy(connection) and connection.autocommit
+    try:
+        if was_autocommit:
+            connection.autocommit = False
+        yield
+        connection.commit()
+    except BaseException:
+        with contextlib.suppress(Exception):  # It may have been lost, which the first error says.
+            connection.rollback()
+        raise
+    finally:
+        if was_autocommit and not connection.closed:
+            connection.autocommit = True
+
+
+def _begin(attempt: Attempt, connection: Any) -> None:
+    try:
+        problem = fetch(connection, store.begin_atomic(attempt.work, attempt.claim.token))
+    except Exception as error:
+        if not ((said := diagnose(error)) and said.sqlstate in _NO_ENGINE):
+            raise
+        problem = '"elsewhere"'
+    if problem == '"isolation"':
+        raise Final(
+            "AtomicError", "atomic() needs READ COMMITTED, since at any other level it would not see a cancel"
+        )
+    if problem and attempt.is_unwanted():
+        raise Abandoned("the node is no longer wanted, and does not start")
+    if problem:
+        raise Final(
+            "AtomicError",
+            "Durable's connection leads to another database than database_url does, so the task's writes cannot "
+            "commit with its outcome; drop atomic(), and use current_step().idempotency_key",
+        )
+
+
+def _record(attempt: Attempt, connection: Any, result: object) -> Verdict:
+    value = verdicts.value_of(attempt.work, result, attempt.settings, exact=attempt.runtime.keeps_types)
+    verdict = Verdict("succeed", value, is_atomic=True, is_followed=attempt.is_followed)
+    unwanted = Abandoned("the task's transaction was rolled back, since its node is no longer wanted")
+    if attempt.has_lost_race():
+        raise unwanted
+    try:
+        fetch(
+            connection,
+            store.end_atomic(attempt.work, attempt.claim.token, verdict, 2 * attempt.settings.lease),
+        )
+    except Exception as error:
+        if (said := diagnose(error)) and said.sqlstate == store.REFUSED:
+            raise unwanted from error
+        raise
+    return verdict

@@ -1,0 +1,103 @@
+-- Workflows by name. Each worker publishes those of its app.
+
+CREATE OR REPLACE FUNCTION df._digest(p_json jsonb) RETURNS text LANGUAGE sql STABLE
+RETURN encode(sha256(convert_to(p_json::text, 'UTF8')), 'hex');
+
+-- p_workflows has, by name, the text of each graph and its settings.
+CREATE OR REPLACE FUNCTION df._publish(p_worker uuid, p_workflows jsonb) RETURNS void LANGUAGE sql
+SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    INSERT INTO df._workflows (digest, graph, settings, kinds)
+    SELECT df._digest(value), graph, value - 'graph',
+           ARRAY(SELECT DISTINCT jsonb_path_query(graph, 'strict $.**.node_type', silent => true) #>> '{}')
+    FROM (SELECT DISTINCT value FROM jsonb_each(p_workflows)) w, CAST(value ->> 'graph' AS jsonb) graph ORDER BY 1
+    ON CONFLICT (digest) DO UPDATE SET published_at = now();
+    UPDATE df._workers SET workflows = (SELECT jsonb_object_agg(key, df._digest(value)) FROM jsonb_each(p_workflows)) WHERE id = p_worker;
+$$;
+
+-- The current definition is that of the newest live worker that has one or, in an outage, of the last to have had one.
+CREATE OR REPLACE FUNCTION df._current_digest(p_namespace text, p_name text) RETURNS text
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT workflows ->> p_name FROM df._workers WHERE namespace = p_namespace AND workflows ? p_name
+    ORDER BY expires_at > now() DESC, started_at DESC LIMIT 1;
+$$;
+
+CREATE OR REPLACE FUNCTION df._workflow_names(p_namespace text) RETURNS SETOF text
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+    SELECT DISTINCT jsonb_object_keys(workflows) FROM df._workers WHERE namespace = p_namespace ORDER BY 1;
+$$;
+
+CREATE OR REPLACE FUNCTION df._workflow(p_namespace text, p_name text) RETURNS df._workflows LANGUAGE plpgsql STABLE
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_digest text := df._current_digest(p_namespace, p_name);
+    v_workflow df._workflows;
+BEGIN
+    IF v_digest IS NULL THEN
+        RAISE EXCEPTION 'no worker has published a workflow named %; %', quote_nullable(p_name), coalesce(
+            (SELECT 'there are: ' || string_agg(name, ', ') FROM (SELECT df._workflow_names(p_namespace) LIMIT 20) w(name)),
+            'start a worker whose app defines it') USING ERRCODE = 'DF001';
+    END IF;
+    SELECT * INTO v_workflow FROM df._workflows WHERE digest = v_digest;
+    IF NOT FOUND THEN
+        RAISE EXCEPTION 'role % lacks a grant that the nodes of the workflow % need', current_user, quote_literal(p_name)
+            USING ERRCODE = 'insufficient_privilege',
+                  HINT = 'An administrator can run df.grant_tasks(role), and df.grant_usage(role, include_http => true).';
+    END IF;
+    RETURN v_workflow;
+END $$;
+
+-- What a ref of the input reads.
+CREATE OR REPLACE FUNCTION df._of_input(p_ref jsonb, p_input jsonb) RETURNS jsonb LANGUAGE plpgsql IMMUTABLE
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_found jsonb := coalesce(p_input #> (string_to_array(p_ref ->> 'path', '.'))[2:], p_ref #> '{value,data}');
+BEGIN
+    PERFORM df._require(p_ref ->> 'op' IN ('ref', 'constant'), 'a workflow whose settings compare refs must be started from its app');
+    IF v_found IS NULL THEN
+        RAISE data_exception USING MESSAGE = format('the workflow reads %s, which this input does not have', p_ref ->> 'path');
+    END IF;
+    RETURN v_found;
+END $$;
+
+-- One start of a workflow as df._start_many_in takes it, with what the workflow's settings add.
+CREATE OR REPLACE FUNCTION df._with_settings(p_start json, p_settings jsonb) RETURNS json LANGUAGE plpgsql STABLE
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_input json := p_start -> 'input';
+    v_data jsonb := coalesce(v_input -> 'data', 'null');
+    v_missing text := (SELECT min(name) FROM jsonb_array_elements_text(p_settings -> 'required') name WHERE v_data -> name IS NULL);
+BEGIN
+    IF v_missing IS NOT NULL THEN
+        RAISE data_exception USING MESSAGE = format('the input is not valid: %s: Field required', v_missing);
+    ELSIF p_settings -> 'defaults' <> '{}' AND jsonb_typeof(v_data) IN ('object', 'null') THEN
+        v_data := p_settings -> 'defaults' || coalesce(nullif(v_data, 'null'), '{}');
+        v_input := v_input::jsonb || jsonb_build_object('data', v_data);
+    END IF;
+    RETURN json_build_object(
+        'input', v_input, 'label', p_start -> 'label', 'key', p_start -> 'key',
+        'flow', p_settings -> 'flow' || coalesce(jsonb_strip_nulls((p_start ->> 'flow')::jsonb), '{}') || (
+            SELECT coalesce(jsonb_object_agg(key, coalesce(df._of_input(value, v_data) #>> '{}', 'null')), '{}')
+            FROM jsonb_each(p_settings -> 'keys')));
+END $$;
+
+CREATE OR REPLACE FUNCTION df._start_workflow(
+    p_name text, p_starts json, p_reuse_key boolean, p_attempts integer, p_trace text, p_namespace text
+) RETURNS json LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT df._start_many_in(graph, (
+        SELECT json_agg(df._with_settings(start, settings) ORDER BY n) FROM json_array_elements(p_starts) WITH ORDINALITY s(start, n)
+    ), p_reuse_key, p_attempts, p_name, p_trace, p_namespace) FROM df._workflow(p_namespace, p_name);
+$$;
+
+CREATE OR REPLACE FUNCTION df.start_workflow(
+    name text, input jsonb DEFAULT NULL, key text DEFAULT NULL, label text DEFAULT NULL, attempts integer DEFAULT NULL,
+    reuse_key boolean DEFAULT false, priority integer DEFAULT NULL
+) RETURNS text LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT df._check_value(json_build_object('data', input), 'the input');
+    SELECT df._start_workflow(name, json_build_array(json_build_object(
+        'input', json_build_object('data', input), 'label', label, 'key', key, 'flow', json_build_object('priority', priority)
+    )), reuse_key, attempts, NULL, df._namespace()) #>> '{0,0}';
+$$;
+
+CREATE OR REPLACE FUNCTION df.workflows() RETURNS TABLE (name text, graph text) LANGUAGE sql STABLE BEGIN ATOMIC
+    SELECT n, (SELECT graph::text FROM df._workflows WHERE digest = df._current_digest(df._namespace(), n)) FROM df._workflow_names(df._namespace()) n;
+END;

@@ -1,0 +1,1 @@
+"""Workflows that are decided at run time."""

@@ -1,0 +1,96 @@
+"""A task's writes commit together with its outcome."""
+
+import contextlib
+
+import pytest
+from celery import Celery
+
+from pgdurable_celery import Durable, race, task, wait_for_signal
+from pgdurable_celery.testing import Harness
+from tests.support.site import Fleet
+from tests.support.waiting import PATIENCE, until
+
+APP = "tests.dynamic.atomic_app"
+
+
+@pytest.fixture(scope="module", params=["django", "sqlalchemy", "psycopg", "psycopg2"])
+def fleet(request, new_database, redis):
+    with contextlib.ExitStack() as held:
+        run_ahead = 0 if request.param == "psycopg2" else 0.25
+        fleet = Fleet(held.enter_context(new_database()), redis.url, held, run_ahead=run_ahead)
+        fleet.worker(app=APP, setup=request.param, concurrency=2)
+        fleet.driver = request.param
+        yield fleet
+
+
+def upsert(tag, then=None):
+    return task("upsert", tag, then).atomic()
+
+
+@pytest.mark.parametrize("trouble", ["raise", "die"])
+def test_its_writes_take_effect_once(fleet, tag, trouble):
+    run = fleet.durable.start(upsert(tag, trouble) >> upsert(tag + "2", "start"))
+
+    assert run.result(PATIENCE) == tag + "2"
+    assert (fleet.marks(tag), len(fleet.marks(f"{tag} tries"))) == (["written"], 2)
+    assert [each.at_least_once for each in run.attempts()] == [False] * 3
+    assert len(fleet.marks(f"{tag} hook")) == (fleet.driver == "django")
+    until(lambda: fleet.marks(f"{tag}2 started"))
+
+
+@pytest.mark.parametrize("stop", ["cancel", "race"])
+def test_they_never_take_effect_once_it_is_unwanted(fleet, tag, stop):
+    run = fleet.durable.start(race(upsert(tag, "wait"), wait_for_signal("stop")))
+    until(lambda: fleet.marks(f"{tag} tries"))
+    run.cancel() if stop == "cancel" else run.signal("stop")
+    run.wait(PATIENCE)
+    fleet.open_gate(tag)
+
+    fleet.rows("BEGIN; LOCK marks IN SHARE MODE; COMMIT")  # Its transaction has ended.
+    assert fleet.marks(tag) == fleet.marks(f"{tag} hook") == []
+
+
+@pytest.mark.parametrize("how", ["commit", "COMMIT", "ROLLBACK"])
+def test_ending_the_transaction_by_itself_is_an_error(fleet, tag, how):
+    _, error = fleet.failure(upsert(tag, how))
+
+    assert "committed or rolled back by itself" in error.message
+    assert (fleet.marks(tag), error.attempts) == ([], 1)
+    assert fleet.result(upsert(tag)) == tag
+
+
+def test_a_hook_that_fails_repeats_nothing(own_fleet, tag):
+    fleet = own_fleet()
+    fleet.worker(app=APP, setup="django", concurrency=1)
+
+    assert fleet.result(upsert(tag, "bad hook") >> task("echo", 1)) == 1
+    assert fleet.marks(tag) == ["written"]
+
+
+def test_a_connection_that_is_missing_or_leads_elsewhere_is_an_error(own_fleet, site, empty_site, tag):
+    for setup, cause in (
+        (f"psycopg {site.url}", "another database"),
+        (f"django {empty_site.url}", "another database"),
+        ("", "connection="),
+    ):
+        fleet = own_fleet()
+        worker = fleet.worker(concurrency=1, **{"app": APP, "setup": setup} if setup else {})
+        assert cause in fleet.failure(task("mark", tag).atomic())[1].message
+        assert fleet.marks(tag) == []
+        worker.kill()
+
+
+def test_the_harness_rolls_back_a_failed_attempt(site):
+    app, tries = Celery(set_as_current=False), []
+    with site.connect() as connection:
+
+        @app.task(name="write", shared=False)
+        def write():
+            connection.execute("INSERT INTO marks (tag) VALUES ('x')")
+            tries.append(1)
+            assert tries[1:]
+
+        with Harness.around(Durable(app, connection=connection, database_url=site.url)) as harness:
+            assert harness.run(task(write).atomic() >> "SELECT count(*) FROM marks").result() == [
+                {"count": 1}
+            ]
