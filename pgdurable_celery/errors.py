@@ -68,6 +68,10 @@ class WaitTimeout(DurableError, TimeoutError):
     """A run had not ended when the caller stopped waiting. The run goes on."""
 
 
+class Refused(DurableError):
+    """A run cannot be upgraded or forked as asked. It has been left as it was."""
+
+
 class NonRetryable(DurableError):
     """Raise this from a task to fail its node at once, and any loop around it."""
 

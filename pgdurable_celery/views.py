@@ -13,7 +13,7 @@ from pgdurable_celery.client.runs import LIVE, Run
 from pgdurable_celery.reporting import explain
 from pgdurable_celery.reporting.inference import NodeReport, children, config_of, infer
 from pgdurable_celery.reporting.reports import LoopReport, MapReport
-from pgdurable_celery.store import operations, queries
+from pgdurable_celery.store import filters, operations, queries
 from pgdurable_celery.store.operations import Overview, Wait
 
 _MAX_ROWS = 2000
@@ -44,9 +44,18 @@ class RunView(Struct):
     label: str | None
     output: str | None
     overview: Overview
+    info: queries.RunState
     waits: list[Wait]
     #: Sequences are flattened into their steps.
     steps: list[StepView]
+
+    @property
+    def notices(self) -> list[str]:
+        when = "when it is resumed" if self.status == "failed" else "when a worker is free"
+        upgrading = [f"It moves to a new graph {when}."] * self.info.is_upgrading
+        return upgrading + [f"Its last upgrade was refused: {self.info.upgrade_refusal}"] * bool(
+            self.info.upgrade_refusal
+        )
 
     def walk(self) -> Iterator[StepView]:
         pending = self.steps[::-1]
@@ -67,7 +76,14 @@ def view(run: Run) -> RunView:
     )
     steps = _Tree(nodes, waits, loops, maps).steps(root)
     return RunView(
-        run.id, status, label, output and output[:2000], ask(operations.overview(run.id)), waits, steps
+        run.id,
+        status,
+        label,
+        output and output[:2000],
+        ask(operations.overview(run.id)),
+        ask(filters.state(run.id)),
+        waits,
+        steps,
     )
 
 
@@ -113,7 +129,7 @@ class _Tree:
         if status == "skipped":
             return self._why_skipped(self.nodes.get(node.inferred_status_from_ancestor_id or ""))
         if status == "pending":
-            return _waiting(node, waits[0]) if waits and waits[0].waits_for == "debounce" else ""
+            return _waiting(node, waits[0]) if waits and waits[0].waits_for in {"debounce", "resume"} else ""
         notes = [self._how_far(node)]
         if status == "failed" and not node.left_node:
             notes.append(str(node.result).partition("\n")[0][:300])
@@ -145,6 +161,12 @@ class _Tree:
     def _why_skipped(self, decider: NodeReport | None) -> str:
         if decider is None:
             return "skipped: the run ended"
+        if (
+            decider.node_type == "THEN"
+            and decider.status != "failed"
+            and (decider.status_details or {}).get("skipped")
+        ):
+            return "skipped: the run was past this point when it was upgraded"
         name = f"{decider.node_type} #{int(decider.node_id, 16)}"
         if decider.node_type == "THEN":
             return (
@@ -168,6 +190,7 @@ def _waiting(node: NodeReport, wait: Wait) -> str:
         "retry": f"retrying at {until}",
         "timer": timers.get(node.node_type, f"waiting until {until}"),
         "child": f"waiting for run {wait.detail}",
+        "resume": "paused",
         "report": f"waiting for a report from the queue {wait.detail or 'it went to'} until {until}",
     }[wait.waits_for]
 

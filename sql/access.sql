@@ -55,6 +55,14 @@ CREATE POLICY usable ON df._workflows FOR SELECT USING (
     AND (NOT kinds && '{HTTP,HTTP_MULTIPART}' OR has_function_privilege('df.http(text, text, text, jsonb, integer)', 'EXECUTE')));
 GRANT SELECT ON df._bindings, df._workflows TO PUBLIC;
 
+ALTER TABLE df._tags ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._erasures ENABLE ROW LEVEL SECURITY;
+CREATE POLICY own ON df._tags FOR SELECT USING (submitted_by = (SELECT df._current_role()));
+CREATE POLICY own ON df._schedules USING (submitted_by = (SELECT df._current_role()));
+GRANT SELECT ON df._tags TO PUBLIC;
+GRANT INSERT (tags) ON df._runs TO PUBLIC;
+GRANT SELECT, INSERT, UPDATE, DELETE ON df._schedules TO PUBLIC;
+
 REVOKE EXECUTE ON FUNCTION
     df.http, df.http_multipart, df.task, df.metrics, df.grant_usage, df.grant_tasks, df.revoke_usage
 FROM PUBLIC;

@@ -129,18 +129,27 @@ CREATE TABLE df._runs (
     ended_at timestamptz,
     namespace text NOT NULL DEFAULT 'default',
     graph_id bigint,
+    tags jsonb,
+    is_paused boolean NOT NULL DEFAULT false,
+    forked_from text,
     -- The least engine level that can run it. A worker of a lower level leaves it alone.
     level smallint NOT NULL DEFAULT 1,
     priority integer NOT NULL DEFAULT 0,
     turn bigint NOT NULL DEFAULT 0,  -- a hash of its fairness key, or 0
     not_before timestamptz,  -- if it is debounced
-    edition uuid  -- It changes with the input, so that workers read that again.
+    edition uuid,  -- It changes with the input or the graph, so that workers read those again.
+    -- The move that its next advance is to make: a graph and its workflow, an edition, and for a fork where it goes on from.
+    upgrade jsonb,
+    upgrade_refusal text
 ) WITH (fillfactor = 70);
 CREATE INDEX runs_by_workflow ON df._runs (workflow, created_at DESC, id) WHERE workflow IS NOT NULL;
 CREATE INDEX runs_by_failed_undo ON df._runs (created_at DESC, id) WHERE undo_failed;
 CREATE UNIQUE INDEX runs_by_key ON df._runs (key, submitted_by, namespace) WHERE key IS NOT NULL;
 CREATE INDEX runs_by_parent ON df._runs (parent_id) WHERE parent_id IS NOT NULL;
 CREATE INDEX runs_by_graph ON df._runs (graph_id) WHERE graph_id IS NOT NULL;
+CREATE INDEX runs_by_pause ON df._runs (created_at DESC, id) WHERE is_paused;
+CREATE INDEX runs_by_original ON df._runs (forked_from) WHERE forked_from IS NOT NULL;
+CREATE INDEX runs_by_error ON df._runs ((error ->> 'type'), created_at DESC, id) WHERE error IS NOT NULL;
 CREATE INDEX runs_by_end ON df._runs (namespace, ended_at) WHERE ended_at IS NOT NULL;
 
 -- In the tables below, node is the number of a node in the order it was written (its id, in hex),
@@ -226,7 +235,7 @@ CREATE TABLE df._due (
     instance_id text NOT NULL,
     namespace text NOT NULL,  -- its run's, like the level
     level smallint NOT NULL DEFAULT 1,
-    kind text NOT NULL,  -- work, outcome, passed, wake, resume, timer, stall, signal, child, limit or freed
+    kind text NOT NULL,  -- work, outcome, passed, wake, resume, timer, stall, signal, child, limit, freed, entry or upgrade
     state text NOT NULL,
     ready_at timestamptz NOT NULL DEFAULT clock_timestamp(),  -- from when it could be acted on
     due_at timestamptz,  -- when a relay makes a waiting or sent row ready
@@ -386,7 +395,8 @@ CREATE TABLE df._workers (
     backend_pid integer,
     server_started_at timestamptz,
     started_at timestamptz NOT NULL DEFAULT clock_timestamp(),
-    workflows jsonb  -- by name, the digests of its definitions
+    workflows jsonb,  -- by name, the digests of its definitions
+    hooks jsonb  -- see df._start_hooks
 );
 
 CREATE TABLE df._markers (
@@ -401,7 +411,19 @@ CREATE TABLE df._schedules (
     last_tick timestamptz NOT NULL,
     last_run text,
     namespace text NOT NULL DEFAULT 'default',
-    PRIMARY KEY (namespace, workflow)
+    key text NOT NULL,
+    submitted_by regrole NOT NULL DEFAULT 0,  -- 0 for a workflow's own, whose key is its name
+    cron text,
+    tz text,
+    missed text NOT NULL DEFAULT 'latest' CHECK (missed IN ('latest', 'all', 'skip')),
+    overlap text NOT NULL DEFAULT 'allow' CHECK (overlap IN ('allow', 'skip', 'wait')),
+    input json,
+    tags jsonb,
+    is_paused boolean NOT NULL DEFAULT false,
+    next_tick timestamptz,
+    look_at timestamptz,  -- NULL for a workflow's own, which only the workers that have it look at
+    problem text,
+    PRIMARY KEY (namespace, submitted_by, key)
 );
 
 -- The graphs that tasks have returned. Their nodes are numbered on from 10,001, each graph's in a range of its own.
@@ -434,6 +456,25 @@ CREATE TABLE df._workflows (
     kinds text[] NOT NULL,  -- of its nodes and its children's
     published_at timestamptz NOT NULL DEFAULT now()
 );
+
+-- A row for each tag of each run, in the order of a list. An index of the JSON would not serve under row-level security.
+CREATE TABLE df._tags (
+    tag uuid NOT NULL,  -- see df._tag
+    created_at timestamptz NOT NULL,
+    instance_id text NOT NULL,
+    submitted_by regrole NOT NULL,
+    PRIMARY KEY (tag, created_at, instance_id)
+);
+
+-- What is left to do of a delete: a run that has yet to end, or else task ids for the result backend to forget.
+CREATE TABLE df._erasures (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    namespace text NOT NULL,
+    instance_id text,
+    task_ids uuid[]
+);
+CREATE INDEX workers_with_hooks ON df._workers (namespace) WHERE hooks IS NOT NULL;
+CREATE INDEX schedules_by_time ON df._schedules (namespace, look_at) WHERE look_at IS NOT NULL;
 
 -- Counters for the metrics. Sequences, because rows would be locked until each commit.
 CREATE SEQUENCE df._retries;

@@ -8,7 +8,7 @@ from typing import Any
 import click
 import psycopg
 
-from pgdurable_celery.cli import doctor, limits, runs, setup
+from pgdurable_celery.cli import actions, doctor, limits, runs, schedules, setup
 from pgdurable_celery.errors import DurableError, RunFailed, RunNotFound, WaitTimeout
 
 EXIT_CODES = {RunFailed: 3, RunNotFound: 4, WaitTimeout: 5}
@@ -40,7 +40,7 @@ def main(ctx: click.Context, app: str | None) -> None:
     ctx.obj = app
 
 
-for module in (setup, runs, limits, doctor):
+for module in (setup, runs, actions, schedules, limits, doctor):
     for command in vars(module).values():
         if isinstance(command, click.Command):
             main.add_command(command)

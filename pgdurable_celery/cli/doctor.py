@@ -1,7 +1,8 @@
-"""`pgdurable doctor`."""
+"""`pgdurable doctor` and `pgdurable check`."""
 
 from __future__ import annotations
 
+import fnmatch
 import functools
 import sys
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from pgdurable_celery.cli.context import json_option, load_durable, print_json
 from pgdurable_celery.cli.drawing import coloured, printable
 from pgdurable_celery.client.durable import Durable
 from pgdurable_celery.errors import DurableError
-from pgdurable_celery.store import advice, limits, migrations, operations, queries
+from pgdurable_celery.store import advice, deploys, limits, migrations, operations, queries
 from pgdurable_celery.worker import census
 from pgdurable_celery.worker.runtime import supports_chords
 
@@ -41,6 +42,9 @@ class _Checks:
         "timers",
         "progress",
         "limits",
+        "tasks",
+        "definitions",
+        "schedules",
         "snapshots",
         "roles",
         "backups",
@@ -135,6 +139,44 @@ class _Checks:
             )
         return f"{sum(waiting for _, waiting in self.health.limits.values())} waiting, none in a deadlock"
 
+    @functools.cached_property
+    def deployed(self) -> deploys.Deployed:
+        return self.durable._gateway.ask(deploys.deployed())
+
+    def tasks(self) -> str:
+        known, names = self.deployed.tasks, [*self.deployed.workflows]
+        if not self.health.workers:
+            return "not checked, with no worker alive"
+        if (needs := self.durable._gateway.ask(deploys.unmet(known, names))) and self.app.conf.broker_url:
+            answers = self.app.control.inspect(timeout=1).registered() or {}  # Workers without this package.
+            elsewhere = {task.split()[0] for tasks in answers.values() for task in tasks}
+            needs = [each for each in needs if each.kind != "task" or each.name not in elsewhere]
+        if needs:
+            raise DurableError(
+                f"no worker knows {', '.join(map(str, needs))}: deploy it, or upgrade those runs"
+            )
+        return "the workers know all that live runs still need"
+
+    def definitions(self) -> str:
+        if old := self.durable._gateway.ask(deploys.outdated(self.deployed.workflows)):
+            raise _Warning(f"{_on_old_definitions(old)}: `pgdurable upgrade --workflow NAME` moves them")
+        return "no live run is on an old one"
+
+    def schedules(self) -> str:
+        own = (name for name, workflow in self.durable.workflows.items() if workflow.schedule)
+        problems = [
+            f"no worker has loaded the schedule of {name}, so it never fires: have one import its module"
+            for name in own
+            if name not in self.deployed.scheduled
+        ]
+        found = self.durable.schedules()
+        problems += [
+            f"the schedule {each.key} starts nothing: {each.problem}" for each in found if each.problem
+        ][:10]
+        if problems:
+            raise DurableError("; ".join(problems))
+        return f"{len(found)}, each with a worker to start it"
+
     def snapshots(self) -> str:
         if old := self.durable._gateway.ask(operations.old_snapshots(STUCK)):
             raise _Warning(
@@ -177,3 +219,38 @@ def doctor(as_json: bool) -> None:
         verdict = coloured("warn", "running") if "warning" in found else verdict
         click.echo(f"{verdict}  {name.replace('_', ' '):15} {printable(found['detail'])}")
     sys.exit(not all(found["ok"] for found in findings.values()))
+
+
+def _on_old_definitions(counts: dict[str, int]) -> str:
+    return ", ".join(
+        f"{count:,} live run(s) of {name} are on an old definition" for name, count in sorted(counts.items())
+    )
+
+
+@click.command()
+@click.option(
+    "--ignore",
+    multiple=True,
+    metavar="PATTERN",
+    help="Tasks and workflows of other apps, such as 'billing.*'.",
+)
+@json_option
+@click.pass_obj
+def check(app: str | None, ignore: tuple[str, ...], as_json: bool) -> None:
+    """Check the app given with -A against the live runs, before it is deployed. Exits with 1 if it lacks what they need."""
+    if not app:
+        raise click.UsageError("give the app that is to be deployed: pgdurable -A APP check")
+    durable = load_durable()
+    needs = durable._gateway.ask(deploys.unmet([*durable.app.tasks], [*durable.workflows]))
+    needs = [each for each in needs if not any(fnmatch.fnmatchcase(each.name, pattern) for pattern in ignore)]
+    old = durable._gateway.ask(
+        deploys.outdated({name: each.envelope for name, each in durable.workflows.items()})
+    )
+    if as_json:
+        print_json({"missing": needs, "outdated": old})
+    else:
+        lines = [f"This code lacks {each}" for each in needs] or [
+            "This code has all that live runs still need."
+        ]
+        click.echo("\n".join(map(printable, [*lines, *([_on_old_definitions(old)] if old else [])])))
+    sys.exit(bool(needs))

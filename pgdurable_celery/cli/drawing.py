@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import click
 
+from pgdurable_celery.graph.placeholders import as_text
 from pgdurable_celery.reporting.explain import MARKERS
+from pgdurable_celery.store.queries import RunState
 from pgdurable_celery.views import RunView, StepView
 
 _COLOURS = {"completed": "green", "failed": "red", "running": "blue", "cancelled": "yellow"}
@@ -29,11 +31,39 @@ def coloured(text: str, status: str) -> str:
     return click.style(printable(text), fg=_COLOURS.get(status), dim=status == "skipped")
 
 
+def status_of(run: RunState) -> str:
+    return f"{run.status} (paused)" if run.paused else run.status
+
+
+def tags_of(run: RunState) -> str:
+    return " ".join(f"{name}={as_text(tag)}" for name, tag in run.tags.items())
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    lines = [
+        headings,
+        *([printable("-" if cell in {None, ""} else str(cell)) for cell in row] for row in rows),
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = map(str.ljust, line, widths)
+        shown = (
+            coloured(cell, cell.strip()) if name == "STATUS" else cell
+            for name, cell in zip(headings, cells, strict=True)
+        )
+        click.echo("  ".join(shown).rstrip())
+
+
 def tree(run: RunView) -> str:
     about = run.overview
     facts = {"workflow": about.workflow, "key": about.key, "label": run.label, "parent": about.parent_id}
+    facts |= {
+        "forked from": run.info.forked_from,
+        "forks": ",".join(run.info.forks),
+        "tags": tags_of(run.info),
+    }
     lines = [
-        f"{click.style(run.id, bold=True)}  {coloured(run.status, run.status)}  "
+        f"{click.style(run.id, bold=True)}  {coloured(status_of(run.info), run.status)}  "
         + printable("  ".join(f"{name}={fact}" for name, fact in facts.items() if fact)),
         *([printable(run.output)[:300]] if run.output else []),
         *(
@@ -41,6 +71,7 @@ def tree(run: RunView) -> str:
             * (run.status == "pending")
         ),
         *(["An undo step failed."] * bool(about.undo_failed)),
+        *map(printable, run.notices),
         "",
     ]
     return "\n".join([*lines, *_lines(run.steps, "")])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from pgdurable_celery.cli.context import json_option, load_durable, print_json
-from pgdurable_celery.cli.drawing import printable
+from pgdurable_celery.cli.drawing import print_table
 
 _key_option = click.option("--key", help="For this value of its `per` only.")
 
@@ -19,9 +19,8 @@ def limits(name: str | None, as_json: bool) -> None:
     if as_json:
         print_json(found)
         return
-    rows = [["LIMIT", "KEY", "CONCURRENCY", "RATE", "FROM", "IN USE", "WAITING", "HELD BY"]]
-    for each in found:
-        cells = (
+    rows = [
+        (
             each.name,
             each.key,
             each.concurrency,
@@ -29,13 +28,14 @@ def limits(name: str | None, as_json: bool) -> None:
             "set-limit" if each.is_set else "code",
             each.in_use,
             each.waiting,
+            " ".join(each.holders),
         )
-        rows.append(
-            [printable("-" if cell is None else str(cell)) for cell in cells] + [" ".join(each.holders)]
-        )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows if found else [["No limit has been used or set."]]:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+        for each in found
+    ]
+    if rows:
+        print_table(("LIMIT", "KEY", "CONCURRENCY", "RATE", "FROM", "IN USE", "WAITING", "HELD BY"), rows)
+    else:
+        click.echo("No limit has been used or set.")
 
 
 @click.command()

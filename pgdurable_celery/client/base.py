@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import builtins
+import dataclasses
 import functools
+import time
 from collections.abc import Iterable
-from datetime import datetime
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-from pgdurable_celery.client.calls import Client, call
-from pgdurable_celery.client.runs import BaseRun, as_key
+from pgdurable_celery.client.calls import call
+from pgdurable_celery.client.many import ManyRuns, R
+from pgdurable_celery.client.runs import as_key
 from pgdurable_celery.client.starts import Published, Workflow, start_query
 from pgdurable_celery.errors import RunNotFound
 from pgdurable_celery.graph.envelope import is_name
-from pgdurable_celery.graph.flow import Limit, RateLike
+from pgdurable_celery.graph.flow import Limit, RateLike, Tags, checked_tags
 from pgdurable_celery.graph.nodes import NodeLike
-from pgdurable_celery.store import limits, migrations, queries
+from pgdurable_celery.graph.values import Value
+from pgdurable_celery.store import filters, limits, migrations, queries, schedules
 from pgdurable_celery.store.limits import LimitReport
+from pgdurable_celery.store.schedules import ScheduleReport
+from pgdurable_celery.worker.schedules import Schedule, ScheduleLike
 
-R = TypeVar("R", bound=BaseRun[Any])
 
-
-class BaseDurable(Client, Generic[R]):
+class BaseDurable(ManyRuns[R]):
     workflows: dict[str, Workflow]
-    _run_class: type[R]
 
     async def _start(
         self,
@@ -71,57 +73,11 @@ class BaseDurable(Client, Generic[R]):
         if found := await self._ask(
             queries.find(id and id.strip().lower(), as_key(key, "the key")), connection
         ):
-            return self._run_class(self._gateway, found)
+            return self._run_class(
+                self._gateway, found, known=await self._ask(filters.state(found), connection)
+            )
         wanted = f"key {key!r}" if id is None else f"id {id!r}; to find one by its key, use get(key=...)"
         raise RunNotFound(f"this role has no run with the {wanted}")
-
-    @call
-    async def list(
-        self,
-        *,
-        status: queries.Status | None = None,
-        workflow: Workflow | str | None = None,
-        label: str | None = None,
-        parent: BaseRun | None = None,
-        since: datetime | None = None,
-        until: datetime | None = None,
-        undo_failed: bool | None = None,
-        limit: int = 100,
-        after: BaseRun | None = None,
-        connection: object = None,
-    ) -> builtins.list[R]:
-        """Runs, newest first. For the next page, pass this one's last run as `after`."""
-        only = queries.Filter(
-            status,
-            _name(workflow),
-            label,
-            parent.id if parent else None,
-            since,
-            until,
-            undo_failed,
-            after.id if after else None,
-        )
-        return [
-            self._run_class(self._gateway, each.id, known=each)
-            for each in await self._ask(queries.list_runs(only, limit), connection)
-        ]
-
-    @call
-    async def resume(
-        self,
-        *,
-        workflow: Workflow | str | None = None,
-        label: str | None = None,
-        since: datetime | None = None,
-        until: datetime | None = None,
-        connection: object = None,
-    ) -> builtins.list[R]:
-        """Resume the failed runs that match and can be, and return them."""
-        only = queries.Filter(workflow=_name(workflow), label=label, since=since, until=until)
-        return [
-            self._run_class(self._gateway, run_id)
-            for run_id in await self._ask(queries.resume_all(only), connection)
-        ]
 
     @call
     async def set_limit(
@@ -148,6 +104,64 @@ class BaseDurable(Client, Generic[R]):
         """For each limit and key, what is in use and what waits."""
         return await self._ask(limits.report(name), connection)
 
+    @call
+    async def schedule(
+        self,
+        workflow: Workflow[Any, Any] | str,
+        when: ScheduleLike,
+        *,
+        key: object = None,
+        input: object = None,
+        tags: Tags | None = None,
+        connection: object = None,
+    ) -> str:
+        """Start the workflow's current definition at each tick. It replaces any schedule with this key, which is returned.
 
-def _name(workflow: Workflow | str | None) -> str | None:
-    return workflow.name if isinstance(workflow, Workflow) else workflow
+        The key is by default the workflow's name, and the input `{"tick": ...}`.
+        """
+        known = self.workflows.get(workflow) if isinstance(workflow, str) else workflow
+        name, times = known.name if known else workflow, Schedule.of(when, self._gateway.app.conf.timezone)
+        if known and known.input_model and input is not None:
+            input = known.input_model.dump(input)
+        fields = dataclasses.asdict(times) | {
+            "workflow": name,
+            "key": as_key(name if key is None else key, "the key"),
+            "input": None if input is None else Value.from_python(input, "input"),
+            "tags": checked_tags(tags) or None,
+            "next_tick": times.next_tick(time.time()),
+        }
+        return await self._ask(schedules.put(fields), connection)
+
+    @call
+    async def unschedule(self, key: object, *, connection: object = None) -> bool:
+        """False, as for the next two, if there is no schedule with the key."""
+        return await self._ask(schedules.change(str(key), "delete"), connection)
+
+    @call
+    async def pause_schedule(self, key: object, *, connection: object = None) -> bool:
+        return await self._ask(schedules.change(str(key), "pause"), connection)
+
+    @call
+    async def resume_schedule(self, key: object, *, connection: object = None) -> bool:
+        """The ticks that came while it was paused start nothing."""
+        return await self._ask(schedules.change(str(key), "resume"), connection)
+
+    @call
+    async def run_schedule(self, key: object, *, connection: object = None) -> R:
+        """Start a run now, as a tick would."""
+        return self._run_class(
+            self._gateway, await self._ask(schedules.run_now(str(key)), connection), created=True
+        )
+
+    @call
+    async def schedules(
+        self,
+        workflow: Workflow[Any, Any] | str | None = None,
+        *,
+        limit: int | None = None,
+        after: str | None = None,
+        connection: object = None,
+    ) -> builtins.list[ScheduleReport]:
+        """In the order of their keys. For the next page, pass this one's last key as `after`."""
+        name = workflow.name if isinstance(workflow, Workflow) else workflow
+        return await self._ask(schedules.report(name, limit, after), connection)

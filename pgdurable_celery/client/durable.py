@@ -7,24 +7,29 @@ import functools
 from collections.abc import Iterable
 from typing import Any, Unpack
 
+import celery
 from celery import Celery
+from celery.canvas import Signature
 
 from pgdurable_celery.client.base import BaseDurable
 from pgdurable_celery.client.calls import Awaited, Blocking, run_to_end
-from pgdurable_celery.client.runs import AsyncRun, Out, Run
+from pgdurable_celery.client.runs import LIVE, AsyncRun, Out, Run
 from pgdurable_celery.client.starts import NO_INPUT, In, StartManyOptions, StartOptions, Workflow, envelope_of
-from pgdurable_celery.errors import ConfigurationError, GraphError
-from pgdurable_celery.graph import configs, schemas
-from pgdurable_celery.graph.flow import Debounce, Flow
+from pgdurable_celery.errors import BadValue, ConfigurationError, GraphError
+from pgdurable_celery.graph import builders, configs, schemas
+from pgdurable_celery.graph.flow import Debounce, Flow, Tags
 from pgdurable_celery.graph.nodes import DurationLike, NodeLike, as_node
 from pgdurable_celery.graph.plan import Plan
-from pgdurable_celery.graph.refs import Ref
+from pgdurable_celery.graph.refs import Ref, ref
 from pgdurable_celery.settings import load_settings
+from pgdurable_celery.store import filters
 from pgdurable_celery.store.connections import Database
 from pgdurable_celery.store.gateway import Gateway
+from pgdurable_celery.store.queries import Status
 from pgdurable_celery.worker import bootstep
+from pgdurable_celery.worker.declared import Declared
 from pgdurable_celery.worker.runtime import Runtime
-from pgdurable_celery.worker.schedules import Schedule
+from pgdurable_celery.worker.schedules import Schedule, ScheduleLike
 
 
 class Durable(BaseDurable[Run], Blocking):
@@ -45,17 +50,14 @@ class Durable(BaseDurable[Run], Blocking):
         self.settings = load_settings(**settings)
         self.app = app or self._make_app()
         self.workflows = {}
-        self._published: dict[str, dict[str, object]] = {}
-        self._scheduled: dict[str, tuple[Schedule, str, Flow]] = {}
+        self._declared = Declared()
         self._gateway = Gateway(lambda: self._database, connection, self.settings.namespace, self.app)
         if getattr(self.app, "pgdurable", None):
             raise ConfigurationError(
                 "this Celery app already has a Durable: make one, and import it where it is needed"
             )
         self.app.pgdurable = self  # type: ignore[attr-defined]
-        bootstep.install(
-            Runtime(self.app, self.settings, lambda: self._database), self._scheduled, self._published
-        )
+        bootstep.install(Runtime(self.app, self.settings, lambda: self._database), self._declared)
 
     def _make_app(self) -> Celery:
         broker = self.settings.broker_url
@@ -87,35 +89,57 @@ class Durable(BaseDurable[Run], Blocking):
         *,
         input: type[In] | None = None,
         result: type[Out] | None = None,
-        schedule: str | Schedule | None = None,
+        schedule: ScheduleLike | None = None,
         timeout: DurationLike | None = None,
         priority: int = 0,
         fair_by: Ref | None = None,
         debounce: Debounce | None = None,
+        tags: Tags | None = None,
     ) -> Workflow[In, Out]:
         """Name a graph. With a `schedule`, workers start it at each tick, with `$input.tick`.
 
         `input` and `result` are types that pydantic can validate. Runs of a lower `priority` go first, and the
-        values of `fair_by` take turns.
+        values of `fair_by` take turns. `tags` may hold refs of the input.
         """
-        flow = Flow(priority, fair_by, debounce)
+        flow = Flow(priority, fair_by, debounce, tags)
         if not isinstance(name, str) or not name or name in self.workflows:
             raise GraphError(f"a workflow needs a name of its own, and {name!r:.60} is not one")
         envelope = envelope_of(graph, timeout)
         takes = None if input is None else schemas.Model(input, "the input")
         gives = None if result is None else schemas.Model(result, "the result")
         schemas.check_refs(as_node(graph), Plan(envelope), takes, flow.paths())
-        schedule = Schedule(schedule) if isinstance(schedule, str) else schedule
-        if not isinstance(schedule, Schedule | None):
-            raise GraphError(
-                f'a schedule is a cron expression such as "30 2 * * *", or a Schedule, not {schedule!r:.60}'
-            )
-        if schedule:
-            configs.Schedule.checked({"cron_expr": schedule.cron, "tz": schedule.tz})
-            self._scheduled[name] = (schedule, envelope, flow)
-        self.workflows[name] = Workflow(name, envelope, self, schedule, flow, takes, gives)
-        self._published[name] = self.workflows[name].to_publish()
+        when = None if schedule is None else Schedule.of(schedule, self.app.conf.timezone)
+        if when:
+            self._declared.scheduled[name] = (when, envelope, flow)
+        self.workflows[name] = Workflow(name, envelope, self, when, flow, takes, gives)
+        self._declared.workflows[name] = self.workflows[name].to_publish()
         return self.workflows[name]
+
+    def on_end(
+        self,
+        task: celery.Task[Any, Any] | Signature[Any] | str,
+        *,
+        status: Status | Iterable[Status] = "failed",
+        workflow: Workflow[Any, Any] | str | None = None,
+    ) -> None:
+        """Have workers send a task, at least once, for each run that ends so.
+
+        It gets one dict, with `id`, `status`, `workflow`, `key`, `label`, `tags`, `error` and `undo_failed`.
+        """
+        only = filters.conditions({"status": status, "workflow": workflow})
+        if live := LIVE.intersection(only["status"]):
+            raise BadValue(f"a run does not end as {min(live)}; it ends as completed, failed or cancelled")
+        node = builders.task(task) if isinstance(task, Signature) else builders.task(task, ref("input"))
+        graph = builders.constant(ref("input")) >> node if isinstance(task, Signature) else node
+        assert isinstance(node.config, configs.Task)
+        envelope = envelope_of(graph.retry(20, delay=1, max_delay=600), None)
+        hook = {
+            "task": node.config.task,
+            "graph": envelope,
+            "statuses": only["status"],
+            "workflow": only.get("workflow"),
+        }
+        self._declared.hooks.append(hook)
 
     def start(
         self, graph: Workflow[In, Out] | NodeLike, input: In = NO_INPUT, **options: Unpack[StartOptions]

@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import time
+import warnings
 from datetime import timedelta
 from typing import Any, Generic, Self
 
 from typing_extensions import TypeVar
 
+from pgdurable_celery import context
+from pgdurable_celery.client import upgrades
 from pgdurable_celery.client.calls import Awaited, Blocking, Client, call
-from pgdurable_celery.errors import BadValue, DurableError, NodeError, RunFailed, RunNotFound, WaitTimeout
+from pgdurable_celery.client.upgrades import UpgradeReport
+from pgdurable_celery.errors import (
+    BadValue,
+    DurableError,
+    NodeError,
+    Refused,
+    RunFailed,
+    RunNotFound,
+    WaitTimeout,
+)
+from pgdurable_celery.graph.envelope import Named
 from pgdurable_celery.graph.flow import text_of
+from pgdurable_celery.graph.nodes import NodeLike
 from pgdurable_celery.graph.schemas import Model
-from pgdurable_celery.graph.values import Value
+from pgdurable_celery.graph.values import Input, Value
 from pgdurable_celery.reporting import explain, inference
 from pgdurable_celery.reporting.inference import NodeReport
 from pgdurable_celery.reporting.reports import AttemptReport, LoopReport, MapReport
-from pgdurable_celery.store import queries
+from pgdurable_celery.store import filters, moves, queries
 from pgdurable_celery.store.gateway import Gateway
 from pgdurable_celery.store.operations import Wait
 from pgdurable_celery.store.queries import Query, RunEnd, Status
@@ -55,7 +69,7 @@ class BaseRun(Client, Generic[Out]):
         self.id = run_id
         #: Whether the call that returned this started the run, as opposed to finding its key.
         self.created = created
-        #: From `list()`: its workflow, key, label, status and times as they were then.
+        #: What `get()`, `list()` or `refresh()` last read of it.
         self.info = known
 
     def __repr__(self) -> str:
@@ -125,10 +139,81 @@ class BaseRun(Client, Generic[Out]):
 
     @call
     async def resume(self, *, result: object = NOT_GIVEN, connection: object = None) -> Self:
-        """Go on from where a failed run failed. With `result`, that step is not run again."""
+        """End a pause, or go on from where a failed run failed. With `result`, that step is not run again."""
         value = None if result is NOT_GIVEN else Value.from_python(result, "the result")
-        await self._read(queries.resume(self.id, value), connection)
+        if for_parent := await self._read(queries.resume(self.id, value), connection):
+            warnings.warn(for_parent, stacklevel=4)
         return self
+
+    @call
+    async def pause(self, *, connection: object = None) -> bool:
+        """Until `resume()`, no node of it or of its descendants starts. False if it has ended."""
+        return await self._read(queries.pause(self.id), connection)
+
+    @call
+    async def upgrade(
+        self, to: Named | NodeLike | None = None, *, dry_run: bool = False, connection: object = None
+    ) -> UpgradeReport:
+        """Move a live or failed run to another graph, by default its workflow's current one.
+
+        Raises `Refused`, unless this is a `dry_run`.
+        """
+        name = (await self._read(filters.state(self.id), connection)).workflow
+        target = await (
+            upgrades.published(self, name, connection)
+            if to is None and name
+            else upgrades.target_of(self, to, connection)
+        )
+        await upgrades.upgrade(
+            self, [self.id], target, report := UpgradeReport(), dry_run=dry_run, connection=connection
+        )
+        if report.refused and not dry_run:
+            raise Refused(f"run {self.id} cannot be upgraded: {min(report.refused)}")
+        return report
+
+    @call
+    async def fork(
+        self,
+        from_: str | None = None,
+        *,
+        input: object = NOT_GIVEN,
+        graph: Named | NodeLike | None = None,
+        key: object = None,
+        connection: object = None,
+    ) -> Self:
+        """Start a run that keeps what this one had finished before the step `from_`, and does the rest again.
+
+        Without `from_` it goes on from where this one stopped. Raises `Refused`.
+        """
+        envelope, name = (None, None) if graph is None else await upgrades.target_of(self, graph, connection)
+        self._found(next(iter(await self._ask(moves.wholes([self.id], None), connection)), None)).try_fork(
+            envelope, from_
+        )
+        given = (
+            None
+            if input is NOT_GIVEN
+            else Input.of(Value.from_python(input, "input"), context.capture(self._gateway.app))
+        )
+        run_id, created = await self._ask(
+            moves.fork(self.id, from_, given, envelope, name, as_key(key, "the key")), connection
+        )
+        return type(self)(
+            self._gateway, run_id, created=created, model=self._model if graph is None else None
+        )
+
+    @call
+    async def delete(self, *, cancel: bool = False, connection: object = None) -> bool:
+        """Erase an ended run and its descendants. With `cancel`, a live one too.
+
+        False if it has undo steps to run first, after which a worker erases it.
+        """
+        return await self._read(queries.delete(self.id, cancel), connection)
+
+    @call
+    async def refresh(self, *, connection: object = None) -> queries.RunState:
+        """Read `info` again, and return it."""
+        self.info = await self._read(filters.state(self.id), connection)
+        return self.info
 
     @call
     async def nodes(self) -> list[NodeReport]:

@@ -13,7 +13,7 @@ from pgdurable_celery import context, tracing
 from pgdurable_celery.client.runs import Out, Run, as_key
 from pgdurable_celery.errors import BadValue, GraphError
 from pgdurable_celery.graph.envelope import to_envelope
-from pgdurable_celery.graph.flow import Flow
+from pgdurable_celery.graph.flow import Flow, Tags
 from pgdurable_celery.graph.nodes import DurationLike, NodeLike, as_node
 from pgdurable_celery.graph.schemas import Model
 from pgdurable_celery.graph.values import Input, Value
@@ -33,6 +33,8 @@ class _Options(TypedDict, total=False):
     #: A run that has ended gives up its key.
     reuse_key: bool
     priority: int | None
+    #: To find it by, beside its workflow's. Its children have them too.
+    tags: Tags | None
     connection: object
 
 
@@ -79,10 +81,11 @@ class Workflow(Generic[In, Out]):
         """Start one run for each input, in one round trip and one transaction."""
         return self.durable.start_many(self, inputs, **options)
 
-    def to_publish(self) -> dict[str, object]:
+    def to_publish(self) -> dict[str, Any]:
         """As `df._publish` takes it."""
         return {
             "graph": self.envelope,
+            "is_scheduled": bool(self.schedule),
             **self.flow.to_publish(),
             **(self.input_model.to_publish() if self.input_model else {}),
         }
@@ -106,6 +109,7 @@ def start_query(
     timeout: DurationLike | None = None,
     reuse_key: bool = False,
     priority: int | None = None,
+    tags: Tags | None = None,
 ) -> Query[list[tuple[str, bool]]]:
     if isinstance(graph, Workflow | Published) and timeout is not None:
         raise GraphError("a workflow's timeout is part of it: give timeout= to durable.workflow()")
@@ -120,7 +124,7 @@ def start_query(
     with tracing.span(f"start {name or 'run'}", runs=len(values)) as trace:
         starters, label = context.capture(app), as_key(label, "the label")
         starts = [
-            queries.Start(Input.of(value, starters), label, key, flow.of_start(value, priority))
+            queries.Start(Input.of(value, starters), label, key, flow.of_start(value, priority, tags))
             for value, key in zip(values, texts, strict=True)
         ]
     if isinstance(graph, Published):

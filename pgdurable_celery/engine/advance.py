@@ -17,17 +17,19 @@ from pgdurable_celery.engine.state import (
     Begun,
     Changes,
     Ending,
+    Entry,
     Event,
     Execution,
     Key,
     Outcome,
+    Progress,
     Resumed,
     Situation,
     State,
     TimerFired,
     Woken,
 )
-from pgdurable_celery.engine.turn import Entry, Turn, encloses
+from pgdurable_celery.engine.turn import Turn, encloses
 from pgdurable_celery.errors import GraphError, NodeError
 from pgdurable_celery.graph.plan import RETURNED, WORK
 from pgdurable_celery.graph.values import NULL, Value, ascii_text, storable_text
@@ -63,7 +65,7 @@ ROOT: Key = (1, ())
 
 def advance(run: Situation, state: State, events: Sequence[Event]) -> Changes:
     """Apply events, given in the order they were recorded, and let the graph settle."""
-    return _Advance(Turn(run, state)).apply(events)
+    return Advance(Turn(run, state)).apply(events)
 
 
 def follow(run: Situation, state: State, event: Outcome | Woken) -> Changes | None:
@@ -72,10 +74,10 @@ def follow(run: Situation, state: State, event: Outcome | Woken) -> Changes | No
     A slot can then go straight on to it, with no lock and nothing saved. Whatever else happens to the run,
     a later advance that is given the event with `passed_at`, or `Begun`, comes to the same work.
     """
-    if _stop_of(run) or run.progress.undo_begun or run.rights:  # Rights are checked at each advance.
+    if stop_of(run) or run.progress.undo_begun or run.rights:  # Rights are checked at each advance.
         return None
     try:
-        changes = _Advance(Turn(run, state), is_local=True).follow(event)
+        changes = Advance(Turn(run, state), is_local=True).follow(event)
     except _NotLocal:
         return None
     match changes.commands:
@@ -95,21 +97,23 @@ class _NotLocal(Exception):
     pass
 
 
-class _Advance:
+class Advance:
     def __init__(self, turn: Turn, *, is_local: bool = False) -> None:
         self.turn = turn
         self.is_local = is_local
         self.supplied: dict[Key, Value] = {}
         self.mailbox = Mailbox(turn)
         self.ending: Ending | None = None  # unless it completes
-        self.stop = _stop_of(turn.run)
+        self.stop = stop_of(turn.run)
 
-    def apply(self, events: Sequence[Event]) -> Changes:
+    def apply(self, events: Sequence[Event], *, reenters: bool = False) -> Changes:
         turn = self.turn
-        self._open(events)
+        self._open(events, reenters=reenters)
         for event in events:
             if isinstance(event, Outcome):
                 self._take_outcome(event)
+            elif isinstance(event, Entry):
+                self._take_up(event)
             elif isinstance(event, Woken) and event.signal:
                 self.mailbox.announce(event.signal, event.serial)
                 self._deliver_signals()
@@ -130,6 +134,19 @@ class _Advance:
             self._deliver_signals()
         return turn.finish()
 
+    def replay(self, events: Sequence[Event]) -> None:
+        """Only the steps that a slot has gone on from."""
+        passed = [
+            each
+            for each in events
+            if isinstance(each, Begun) or (isinstance(each, Outcome) and each.passed_at)
+        ]
+        if passed:
+            self._open(passed)
+        for event in passed:
+            if isinstance(event, Outcome):
+                self._take_outcome(event)
+
     def follow(self, event: Outcome | Woken) -> Changes:
         turn = self.turn
         if not isinstance(event, Outcome):
@@ -139,7 +156,7 @@ class _Advance:
             self._settle()
         return turn.finish()
 
-    def _open(self, events: Sequence[Event]) -> None:
+    def _open(self, events: Sequence[Event], *, reenters: bool = False) -> None:
         """Enter the root, if the run is new or has been resumed."""
         turn = self.turn
         for event in events:
@@ -152,8 +169,9 @@ class _Advance:
             [ROOT, *{key: None for event in addressed for key in turn.keys_of_line(event.key)}]
         )
         begun_at = next((event.at for event in events if isinstance(event, Begun)), None)
-        is_wanted = begun_at or not (self.stop or turn.progress.undo_begun)
-        if is_wanted and (root is None or root.status == "pending"):
+        is_wanted = bool(begun_at) or not (self.stop or turn.progress.undo_begun)
+        is_wanted = is_wanted and bool(begun_at or root or not turn.run.is_paused)
+        if is_wanted and (root is None or root.status == "pending" or reenters):
             with self._as_of(begun_at):
                 turn.schedule(Entry(*ROOT, (1 + turn.run.resumes,), is_resumed=root is not None))
                 self._settle()
@@ -191,6 +209,19 @@ class _Advance:
         elif not self.turn.is_halted:
             self._react(work, operator.methodcaller("go_on_with", value.data))
 
+    def _take_up(self, entry: Entry) -> None:
+        """Enter what a pause put off, unless the run has since gone another way."""
+        turn, place = self.turn, self.turn.find(entry.node)
+        if self.stop or not place or turn.changes.ending:
+            return
+        (earlier,) = turn.executions([(entry.node, entry.item)])
+        if earlier and earlier.generation >= entry.generation and earlier.status != "pending":
+            return
+        above = place.parent if place.parent is not place.undo_of else None
+        if not above or turn.is_live(turn.line((above.number, entry.item[: above.maps]), entry.generation)):
+            turn.schedule(entry)
+            self._settle()
+
     def _fire(self, timer: TimerFired) -> None:
         if self.turn.is_live(line := self.turn.line(timer.key, timer.generation)):
             self._react(line[0], lambda behaviour: behaviour.timer_fired())
@@ -218,13 +249,22 @@ class _Advance:
         execution = turn.new_execution(place, entry.item, entry.generation, "running")
         (earlier,) = turn.executions([execution.key]) if entry.is_resumed else [None]
         fixed = len(entry.generation) - (place.kind == "LOOP")  # A loop goes on in its last iteration.
-        if earlier and earlier.generation[:fixed] == entry.generation[:fixed]:
-            if earlier.status == "completed":
-                turn.schedule(earlier)
-                return
-            progress = replace(earlier.progress, is_resumed=True, until=None)
-            execution = replace(earlier, status="running", error=None, progress=progress)
-        if place.kind in _WAITS:
+        earlier = earlier if earlier and earlier.generation[:fixed] == entry.generation[:fixed] else None
+        if earlier and earlier.status in {"completed", "failed"}:
+            turn.schedule(earlier)
+            return
+        if not (earlier and earlier.status == "running"):
+            turn.carried.pop(execution.key, None)
+        is_carried = execution.key in turn.carried
+        if turn.run.is_paused and not (turn.is_replaying or is_carried or (earlier and place.children)):
+            turn.wait(replace(execution, progress=Progress(is_resumed=entry.is_resumed)), is_put_off=True)
+            return
+        if earlier:
+            progress = replace(
+                earlier.progress, is_resumed=True, until=earlier.progress.until if is_carried else None
+            )
+            execution = replace(earlier, status="running", value=None, error=None, progress=progress)
+        if place.kind in _WAITS and not is_carried:
             execution = turn.remember(execution, waiting_since=turn.run.now, waited_until=None)
         turn.write(execution)
         if execution.key in self.supplied:
@@ -269,7 +309,7 @@ class _Advance:
             )
 
 
-def _stop_of(run: Situation) -> Ending | None:
+def stop_of(run: Situation) -> Ending | None:
     """How the run is to end, if it must stop where it is."""
     # A cancel does not stop undo steps, unless it is one that wants none.
     if run.cancel_reason is not None and not (run.progress.undo_begun and run.has_undo):

@@ -42,6 +42,11 @@ class Behaviour:
         return self.turn.names(self.execution)
 
     @property
+    def is_carried(self) -> bool:
+        """It was running before an upgrade, and is entered again only to go on with that."""
+        return self.execution.key in self.turn.carried
+
+    @property
     def race(self) -> Key | None:
         """The outermost race that it is in."""
         if "RACE" not in self.place.plan.kinds:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
+from uuid import UUID
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -24,6 +25,8 @@ class Call(Struct, frozen=True, omit_defaults=True, kw_only=True, tag=True):
     retry: Retry
     item: tuple[int, ...] = ()
     options: dict[str, Any] = {}  # Celery's
+    #: Its run's, as it was made. After an upgrade its node's number may be another's.
+    edition: UUID | None = None
     trace: str | None = None
     #: The headers that a task would have had if the run's starter had sent it.
     context: Value | None = None

@@ -75,6 +75,7 @@ class Work(Behaviour):
             "options": {
                 name: given for name, given in self._options().items() if name not in {"countdown", "eta"}
             },
+            "edition": run.facts.edition,
             "trace": run.facts.trace,
             "context": run.facts.context,
             "role": run.rights and run.rights.role,
@@ -157,6 +158,9 @@ class Child(Behaviour):
 class Sleep(Behaviour):
     def enter(self) -> None:
         config, now = self.place.settings(configs.Sleep), self.turn.run.now
+        if kept := self.execution.progress.until:
+            self.set_timer(kept)
+            return
         if config.until:
             until = _timestamp(config.until.resolve(self.names).to_python())
             seconds = max(round(until - now, 3), 0)
@@ -179,7 +183,7 @@ class Schedule(Behaviour):
         tick = next(cron.ticks(config.cron_expr, config.tz, self.turn.run.now), None)
         if tick is None:
             raise BadValue(f"the cron expression '{config.cron_expr}' has no further tick")
-        self.set_timer(tick.timestamp())
+        self.set_timer(self.execution.progress.until or tick.timestamp())
 
     def timer_fired(self) -> None:
         self.complete(Value({"scheduled": True}))
@@ -188,7 +192,9 @@ class Schedule(Behaviour):
 class Signal(Behaviour):
     def enter(self) -> None:
         config = self.place.settings(configs.Signal)
-        if config.timeout_seconds is not None:
+        if config.timeout_seconds is None:
+            self.remember(until=None)
+        elif not self.execution.progress.until:
             self.remember(until=self.turn.run.now + self.seconds(config.timeout_seconds))
         address = config.signal_name
         if config.match:

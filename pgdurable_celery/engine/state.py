@@ -34,11 +34,14 @@ class MapProgress(Struct, frozen=True):
 class Progress(Struct, frozen=True, omit_defaults=True):
     """What a node must remember while it runs."""
 
+    key: str | None = None  # the idempotency key that it had before an upgrade
     broke: bool = False  # completed by a break passing through
     is_resumed: bool = False  # its children may have work to keep
     unfinished: int = 0  # JOIN: branches
     met: dict[int, int] = {}  # JOIN: for a branch that waits for several, how many of those have completed
-    skipped: tuple[int, ...] = ()  # JOIN: the branches that wait for one that did not complete
+    skipped: tuple[
+        int, ...
+    ] = ()  # JOIN: the branches that wait for one that did not complete. THEN: what an upgrade put behind
     returned: int | None = None  # TASK: the root of the graph that it returned
     arm: int | None = None  # IF, CATCH: the child that was chosen
     started_at: float = 0  # LOOP: this iteration
@@ -108,6 +111,7 @@ class Ending(Struct, frozen=True, omit_defaults=True):
 class RunProgress(Struct, frozen=True, omit_defaults=True):
     clock: int = 0  # orders the steps that can be undone
     undo_begun: Ending | None = None  # how the run will end once they are
+    upgrades: int = 0
     last_node: int = MAX_NODES  # the last number that a returned graph has been given
 
 
@@ -147,6 +151,7 @@ class Situation(Struct, frozen=True):
     cancel_reason: str | None = None
     has_undo: bool = True
     rights: Rights | None = None
+    is_paused: bool = False
     #: Have the store vet each value, so that one which cannot be saved fails the node that made it.
     is_careful: bool = False
     #: The run cannot go on, and is to fail with this error once its steps are undone.
@@ -224,7 +229,30 @@ class Resumed(Struct, frozen=True):
     carries: bool = True
 
 
-Event = Outcome | Begun | TimerFired | Woken | Resumed
+class Entry(Struct, frozen=True):
+    """A node to enter. As an event, it was put off by a pause."""
+
+    node: int
+    item: Item
+    generation: Generation
+    is_resumed: bool
+
+
+Event = Outcome | Begun | TimerFired | Woken | Resumed | Entry
+
+
+class Upgrade(Struct, frozen=True):
+    """A run's move to another graph has been asked for."""
+
+    plan: Plan
+    #: What its facts are to be known by from then on.
+    edition: UUID
+    #: The work that has an attempt under way.
+    busy: frozenset[Key] = frozenset()
+    #: For a fork: its original's count of resumes, and the step from which it goes on.
+    forked_at: int | None = None
+    cut: str | None = None
+    has_undone: bool = False
 
 
 class ChildRun(Struct, frozen=True):
@@ -272,6 +300,10 @@ class Command(Struct, frozen=True):
     #: The outermost race that it is in, which it shares with all its rivals.
     race: Key | None = None
     limits: Limits | None = None
+    #: It has not been entered, and waits for the run's pause to end.
+    is_put_off: bool = False
+    #: It was waiting for this before an upgrade, under this key.
+    carried_from: Key | None = None
 
 
 class Subtree(Struct, frozen=True):
@@ -289,13 +321,14 @@ class Returned(Struct, frozen=True):
     """A graph that a task has returned."""
 
     task: Execution
-    envelope: str
     plan: Plan
 
 
 class Changes(Struct):
     """To be saved in one transaction, removals first."""
 
+    #: For a move, which replaces all that the run has stored: the new number of each node that is kept.
+    moved: dict[int, int] | None = None
     returned: list[Returned] = []
     abandoned: list[Subtree] = []  # void what is due there
     cleared: list[Subtree] = []  # delete its executions and bindings

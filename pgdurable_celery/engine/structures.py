@@ -29,6 +29,9 @@ def _check_gathered(size: int, cure: str) -> None:
 
 
 class Then(Behaviour):
+    def enter(self) -> None:
+        self.enter_child(self.place.children[bool(self.execution.progress.skipped)])
+
     def child_ended(self, child: Execution) -> None:
         left, right = self.place.children
         is_called_off = child.value and self.place.options.sequel in child.value.stops
@@ -152,9 +155,16 @@ class Race(Behaviour):
 
 class Loop(Behaviour):
     def enter(self) -> None:
-        metrics = replace(self.execution.progress.metrics or LoopMetrics(), consecutive_failures=0)
-        self.remember(metrics=metrics, started_at=self.turn.run.now)
-        super().enter()
+        progress = self.execution.progress
+        if not self.is_carried:
+            metrics = replace(progress.metrics or LoopMetrics(), consecutive_failures=0)
+            self.remember(metrics=metrics, started_at=self.turn.run.now)
+        if not (self.is_carried and progress.arm):
+            super().enter()
+        elif self.place.condition and not progress.until:
+            self.enter_child(self.place.condition)
+        else:
+            self.set_timer(progress.until or self.turn.run.now)
 
     def child_ended(self, child: Execution) -> None:
         if self.turn.place(child.node) is not self.place.condition:
@@ -217,6 +227,7 @@ class Loop(Behaviour):
         if self.turn.is_halted:
             return
         place, last = self.place, self.execution
+        self.turn.carried.pop(last.key, None)
         *outer, count = last.generation
         begun = self.turn.new_execution(place, last.item, (*outer, count + 1), "running")
         progress = Progress(
@@ -236,7 +247,8 @@ class Map(Behaviour):
         total = earlier.total if earlier else self._bind_items(config)
         if earlier:
             self._items(earlier.started)  # One read for all that a resume will pass over.
-        window = min(total, config.concurrency)
+        under_way = earlier.started - earlier.completed - earlier.failed if earlier and self.is_carried else 0
+        window = min(total, max(config.concurrency, under_way))
         self.remember(items=MapProgress(total, started=window))
         for index in range(window):
             self.turn.enter(self.execution, body, index)
@@ -301,8 +313,11 @@ class Map(Behaviour):
 
 class Timeout(Behaviour):
     def enter(self) -> None:
-        seconds = self.seconds(self.place.settings(configs.Timeout).seconds)
-        self.set_timer(self.turn.run.now + seconds, seconds=seconds)
+        if kept := self.execution.progress.until:
+            self.set_timer(kept)
+        else:
+            seconds = self.seconds(self.place.settings(configs.Timeout).seconds)
+            self.set_timer(self.turn.run.now + seconds, seconds=seconds)
         super().enter()
 
     def child_ended(self, child: Execution) -> None:
@@ -321,8 +336,14 @@ class Limit(Behaviour):
     def enter(self) -> None:
         if self.place.limited_work:
             super().enter()
-        else:
-            self.turn.wait(self.execution, limits=self.limits_of(self.place), deadline=self.deadline)
+            return
+        inner = (self.place.children[0].number, self.execution.item)
+        is_inside = self.is_carried and any(self.turn.executions([inner]))
+        if not is_inside:
+            self.turn.carried.pop(self.execution.key, None)
+        self.turn.wait(self.execution, limits=self.limits_of(self.place), deadline=self.deadline)
+        if is_inside:  # It keeps whatever places it has, and waits for no others.
+            super().enter()
 
     def timer_fired(self) -> None:
         super().enter()

@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from pgdurable_celery.engine import lineage
@@ -19,6 +18,7 @@ from pgdurable_celery.engine.state import (
     Binding,
     Changes,
     Command,
+    Entry,
     Execution,
     Item,
     Key,
@@ -41,15 +41,6 @@ _LAST_NUMBER = 2**31 - 2
 _COPIED_BYTES = 4096
 
 
-class Entry(Struct, frozen=True):
-    """A node to enter."""
-
-    node: int
-    item: Item
-    generation: Generation
-    is_resumed: bool
-
-
 class Turn:
     def __init__(self, run: Situation, state: State) -> None:
         self.run = run
@@ -65,6 +56,8 @@ class Turn:
         self._agenda: deque[tuple[int, Entry | Execution]] = deque()
         self._commands: list[tuple[int, Command]] = []
         self._written_after: dict[Key | NameKey, int] = {}
+        #: What goes on as it was before an upgrade, with the key that it had.
+        self.carried: dict[Key, Key] = {}
         self._returned: dict[int, Place] = {}
         #: The executions that have begun to wait for a signal, each with its address, until the mailbox has seen them.
         self.new_waiters: list[tuple[str, Execution]] = []
@@ -147,11 +140,10 @@ class Turn:
         return (generation[0] - self.run.resumes, *generation[1:])
 
     def idempotency_key(self, execution: Execution) -> str:
-        return str(
-            uuid.uuid5(
-                self.run.facts.handle, f"{execution.node}:{self.without_resumes(execution.generation)}"
-            )
-        )
+        # An upgrade gives old numbers to other nodes.
+        upgrades = f":{self.progress.upgrades}" if self.progress.upgrades else ""
+        name = f"{execution.node}:{self.without_resumes(execution.generation)}{upgrades}"
+        return execution.progress.key or str(uuid.uuid5(self.run.facts.handle, name))
 
     # Writing
 
@@ -225,9 +217,12 @@ class Turn:
                 "the run's returned graphs have had 2 billion nodes in all; go on in a child run"
             )
         self.changes.progress = replace(self.progress, last_node=plan.root.last)
-        self.changes.returned.append(Returned(task, envelope, plan))
-        self._returned |= {place.number: place for place in plan.places}
+        self.add_returned(Returned(task, plan))
         return plan.root
+
+    def add_returned(self, returned: Returned) -> None:
+        self.changes.returned.append(returned)
+        self._returned |= {place.number: place for place in returned.plan.places}
 
     def enter(self, parent: Execution, child: Place, index: int | None = None) -> None:
         """Enter a child, for one item if the parent is a map."""
@@ -256,6 +251,7 @@ class Turn:
         self._end(replace(execution, status="failed", error=error))
 
     def _end(self, ended: Execution) -> None:
+        self.carried.pop(ended.key, None)
         was_waiting = ended.progress.waiting_since is not None
         ended = self.remember(ended, waited_until=self.run.now) if was_waiting else self.write(ended)
         self.schedule(ended)
@@ -280,7 +276,14 @@ class Turn:
         if not self.is_halted:
             self.vet(command.get("child"))
             is_undo = self.place(execution.node).undo_of is not None
-            self._commands.append((len(self._abandoned), Command(execution, is_undo=is_undo, **command)))
+            self._commands.append(
+                (
+                    len(self._abandoned),
+                    Command(
+                        execution, is_undo=is_undo, carried_from=self.carried.get(execution.key), **command
+                    ),
+                )
+            )
             if address := command.get("signal"):
                 self.new_waiters.append((address, execution))
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from pgdurable_celery.engine import lineage
-from pgdurable_celery.engine.state import Ending, Execution, Key, Progress
-from pgdurable_celery.engine.turn import Entry, Turn
+from pgdurable_celery.engine.state import Ending, Entry, Execution, Key, Progress
+from pgdurable_celery.engine.turn import Turn
 from pgdurable_celery.graph import configs
 from pgdurable_celery.graph.plan import MAX_NODES
 

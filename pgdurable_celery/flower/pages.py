@@ -16,7 +16,7 @@ from tornado import web
 from pgdurable_celery.client.durable import Durable
 from pgdurable_celery.errors import DatabaseUnavailable, DurableError, RunNotFound
 from pgdurable_celery.reporting.reports import AttemptReport
-from pgdurable_celery.store import operations, queries
+from pgdurable_celery.store import filters, operations, queries
 from pgdurable_celery.views import view
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ class Runs(_Page):
     @web.authenticated
     async def get(self) -> None:
         only = {name: self.argument(name) for name in ("status", "workflow", "search")}
-        page = queries.list_runs(queries.Filter(after=self.argument("after"), **only), PAGE + 1)  # type: ignore[arg-type]
+        page = filters.list_runs(filters.conditions(only), PAGE + 1, self.argument("after"))
         asked: list[queries.Query[Any]] = [page, operations.counts(MAX_COUNT), operations.workflow_names()]
         runs, counts, workflows = await self.read(lambda: [self.gateway.ask(query) for query in asked])
 
@@ -77,7 +77,7 @@ class Runs(_Page):
         self.render(
             "workflows.html",
             runs=runs[:PAGE],
-            older=link(after=runs[PAGE - 1].id) if runs[PAGE:] else None,
+            older=link(after=runs[PAGE - 1].cursor) if runs[PAGE:] else None,
             is_first_page=not self.argument("after"),
             counts={status: f"{count:,}{'+' * (count == MAX_COUNT)}" for status, count in counts.items()},
             workflows=workflows,

@@ -1,10 +1,10 @@
-"""Flow control as users write it: limits on nodes, and a run's priority, fairness and debounce."""
+"""Flow control as users write it: limits on nodes, and a run's priority, fairness, debounce and tags."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -16,6 +16,7 @@ from pgdurable_celery.graph.values import Value
 
 #: `"10/s"`, `"100/m"`, `"5/30s"`, a number for each second, or a count and a period.
 RateLike = str | float | tuple[int, float | timedelta]
+Tags = Mapping[str, object]
 
 _RATE = re.compile(r"\s*(\d{1,9}(?:\.\d+)?)\s*(?:/\s*(\d{1,9}(?:\.\d+)?)?\s*([smhd]))?\s*", re.ASCII)
 _UNITS = {None: 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
@@ -64,8 +65,19 @@ class Flow:
     """What a workflow says of its runs' place among all others."""
 
     def __init__(
-        self, priority: int = 0, fair_by: Ref | None = None, debounce: Debounce | None = None
+        self,
+        priority: int = 0,
+        fair_by: Ref | None = None,
+        debounce: Debounce | None = None,
+        tags: Tags | None = None,
     ) -> None:
+        read = (
+            {name: tag for name, tag in tags.items() if isinstance(tag, Ref)}
+            if isinstance(tags, Mapping)
+            else {}
+        )
+        self._tags = checked_tags({**tags, **dict.fromkeys(read, "")} if read and tags else tags)
+        self._read_tags = {name: per for name, tag in read.items() if (per := _of_input(tag, "a tag"))}
         if not isinstance(debounce, Debounce | None):
             raise GraphError(f"debounce is a Debounce, such as Debounce(5), not {debounce!r:.60}")
         self._fixed: dict[str, Any] = {"priority": _priority(priority)}
@@ -78,19 +90,35 @@ class Flow:
             self._keys["debounce_per"] = _of_input(debounce.per, "a debounce's per")
 
     def paths(self) -> Iterator[str]:
-        for per in self._keys.values():
+        for per in (*self._keys.values(), *self._read_tags.values()):
             yield from per.paths() if per else ()
 
     def to_publish(self) -> dict[str, Any]:
         """As `df._start_workflow` takes it."""
         keys = {name: per.model_dump(exclude_defaults=True) for name, per in self._keys.items() if per}
-        return {"flow": {name: each for name, each in self._fixed.items() if each is not None}, "keys": keys}
+        tags = {name: per.model_dump(exclude_defaults=True) for name, per in self._read_tags.items()}
+        flow = {name: each for name, each in self._fixed.items() if each is not None}
+        return {"flow": flow | {"tags": self._tags}, "keys": keys, "tags": tags}
 
-    def of_start(self, given: Value, priority: int | None = None) -> dict[str, Any] | None:
+    def of_start(
+        self, given: Value, priority: int | None = None, tags: Tags | None = None
+    ) -> dict[str, Any] | None:
         """As `df._start_in` takes it."""
         flow = self._fixed | {name: key_of(per, _Input(given)) for name, per in self._keys.items() if per}
         flow["priority"] = (flow["priority"] or None) if priority is None else _priority(priority)
+        read = {name: per.evaluate(_Input(given)).to_python() for name, per in self._read_tags.items()}
+        flow["tags"] = checked_tags(self._tags | read | checked_tags(tags)) or None
         return {name: each for name, each in flow.items() if each is not None} or None
+
+
+def checked_tags(given: Tags | None) -> dict[str, object]:
+    """As they are stored. `df._check_tags` has their limits."""
+    tags = Value.from_python(dict(given), "tags").data if isinstance(given, Mapping) else given
+    if not isinstance(tags, dict | None) or any(
+        isinstance(tag, list | dict) for tag in (tags or {}).values()
+    ):
+        raise BadValue(f'tags are names with plain values, such as {{"customer": 7}}, not {given!r:.80}')
+    return tags or {}
 
 
 def text_of(key: Value) -> str:

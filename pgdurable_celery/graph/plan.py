@@ -109,13 +109,16 @@ class Place:
         return node_id(self.number)
 
     @property
-    def title(self) -> str | None:
-        """Its name, which may be on a wrapper, or else its task's."""
+    def label(self) -> str | None:
+        """The name that its author gave it, which may be on a wrapper."""
         place = self
         while not place.name and place.parent and place.slot == "left" and place.parent.kind in WRAPPERS:
             place = place.parent
-        is_given = place.name and not place.name.startswith(CANVAS_NAME)
-        return place.name if is_given else getattr(self.config, "task", None)
+        return place.name if place.name and not place.name.startswith(CANVAS_NAME) else None
+
+    @property
+    def title(self) -> str | None:
+        return self.label or getattr(self.config, "task", None)
 
     @property
     def path(self) -> str:
@@ -152,6 +155,14 @@ class Place:
 
     def comes_after(self, sibling: Place) -> bool:
         return bool(self.upstream >> (sibling.number - self.plan.root_number) & 1)
+
+    def branch_to(self, inner: Place) -> Place | None:
+        """The child that is, or is around, another node."""
+        return next((up for up in (inner, *inner.ancestors()) if up.parent is self), None)
+
+    def subtree(self) -> list[Place]:
+        first = self.number - self.plan.root_number
+        return self.plan.places[first : first + self.last - self.number + 1]
 
     def contains(self, other: Place) -> bool:
         return self.number <= other.number <= self.last
@@ -241,7 +252,7 @@ class Plan:
     """Built from an envelope whose structure `df._flatten` or the builders have vouched for."""
 
     def __init__(self, envelope: str, mount: Mount | None = None) -> None:
-        self.mount = mount
+        self.envelope, self.mount = envelope, mount
         self.root_number = mount.first if mount else 1
         self.places: list[Place] = []
         self.binders: dict[str, list[Place]] = defaultdict(list)

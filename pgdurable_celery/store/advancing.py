@@ -122,7 +122,13 @@ class Advance:
     def _begin(self, session: Session, locked: Locked) -> Taken | None:
         start, *others = locked.due
         # An unsorted start has not had its turn.
-        if not self.may_pass or others or start.line not in {"new", "under way"} or locked.version:
+        if (
+            not self.may_pass
+            or others
+            or start.line not in {"new", "under way"}
+            or locked.version
+            or locked.upgrade
+        ):
             return None
         if not (followed := self.run.follow(session, Woken())):
             return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import logging
 import threading
 import time
@@ -22,6 +23,7 @@ from pgdurable_celery.engine.state import (
     Changes,
     Command,
     Ending,
+    Event,
     Execution,
     Facts,
     Key,
@@ -31,15 +33,17 @@ from pgdurable_celery.engine.state import (
     SignalCursor,
     Situation,
     Subtree,
+    Upgrade,
     Waiter,
     Woken,
 )
-from pgdurable_celery.errors import BadValue, NodeError
+from pgdurable_celery.engine.upgrade import upgrade
+from pgdurable_celery.errors import BadValue, GraphError, NodeError, Refused
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.plan import MAX_NODES, Place, Plan
 from pgdurable_celery.graph.values import Input, Value, read_json
 from pgdurable_celery.store.connections import InTransaction, Statements
-from pgdurable_celery.store.due import UNREADABLE, DueRow, Locked, events_of
+from pgdurable_celery.store.due import UNREADABLE, Asked, DueRow, Locked, events_of
 from pgdurable_celery.store.returned import ReturnedRow, row_of
 from pgdurable_celery.store.work import Work
 
@@ -71,6 +75,12 @@ class Overtaken(Exception):
 #: Plans by their graph's digest, and facts by their run's id, each with its size.
 _cache: cachetools.LRUCache[str, tuple[Any, int]] = cachetools.LRUCache(_CACHED_BYTES, lambda entry: entry[1])
 _cache_lock = threading.Lock()
+
+
+@functools.lru_cache(16)
+def plan_of(envelope: str) -> Plan:
+    """For the graph that many runs are moved to."""
+    return Plan(envelope)
 
 
 def _recall(key: str) -> tuple[Any, int]:
@@ -115,7 +125,7 @@ class StoredRun:
     def returned_plan(self, node: int) -> Plan | None:
         plan: Plan | None = self._unsaved.get(node) or _recall(self._key_of(node))[0]
         if not plan and (row := self._caller.call("_read_returned", self.id, node, into=_MAYBE_RETURNED)):
-            self._keep_plan(plan := row.plan(self.place), len(row.graph))
+            self._keep_plan(plan := row.plan(self.place))
         return plan
 
     def returned_with_undo(self) -> list[int]:
@@ -127,9 +137,9 @@ class StoredRun:
         facts = self._read_facts()
         return f"{facts.edition or facts.handle}:{node}"
 
-    def _keep_plan(self, plan: Plan, size: int) -> None:
+    def _keep_plan(self, plan: Plan) -> None:
         for place in plan.places:
-            _remember(self._key_of(place.number), plan, size // len(plan.places) + 200)
+            _remember(self._key_of(place.number), plan, len(plan.envelope) // len(plan.places) + 200)
 
     def lock(
         self,
@@ -173,7 +183,28 @@ class StoredRun:
         situation = self._situation(locked.now)
         if remedy:
             situation = replace(situation, is_careful=True, fault=fault if remedy == Remedy.UNDO else None)
-        return advance(situation, self, events), consumed
+        moved = self._move(locked.upgrade, situation, events, fault) if locked.upgrade else None
+        return moved or advance(situation, self, events), consumed
+
+    def _move(
+        self, asked: Asked, situation: Situation, events: list[Event], fault: NodeError | None
+    ) -> Changes | None:
+        """None if an upgrade is refused, and the run goes on as it was."""
+        busy = frozenset((row.node, row.item) for row in asked.rows if row.is_busy)
+        try:
+            if fault:
+                raise Refused(f"the move failed: {fault}")
+            wanted = Upgrade(
+                plan_of(asked.graph), asked.edition, busy, asked.forked_at, asked.cut, asked.has_undone
+            )
+            return upgrade(situation, self, events, wanted)
+        except (Refused, GraphError) as refusal:
+            logger.warning("Run %s cannot be moved: %s", self.id, refusal)
+            if asked.forked_at is None:
+                self._caller.call("_refuse_upgrade", self.id, str(refusal))
+                return None
+            status: Any = "failed" if situation.cancel_reason is None else "cancelled"
+            return Changes(ending=Ending(status, error=NodeError("Refused", str(refusal))))
 
     def follow(self, caller: InTransaction, event: Outcome | Woken) -> tuple[Command, float] | None:
         """The work that a slot may go straight on to, and the time as of which it is entered."""
@@ -193,11 +224,18 @@ class StoredRun:
 
     def whole_call(self, work: Work) -> AnyCall | None:
         """None if its node has been abandoned since it was read."""
+        if not self.is_edition_of(work.call):
+            return None
         key = (int(work.call.node, 16), work.call.item)
         return whole_call(self._situation(self._last.now), self, key, work.generation)
 
+    def is_edition_of(self, call: AnyCall) -> bool:
+        return call.edition == self._read_facts().edition
+
     def fill_in(self, command: Command, changes: Changes) -> AnyCall | None:
         """The same, for a command of an advance that has not been saved."""
+        if changes.moved is not None:
+            return None
         self._followed, at = changes, command.execution
         self._unsaved = {place.number: each.plan for each in changes.returned for place in each.plan.places}
         try:
@@ -215,6 +253,7 @@ class StoredRun:
             locked.cancel_reason,
             locked.has_undo,
             locked.rights,
+            locked.is_paused,
             max_call_bytes=_MAX_CALL_BYTES if locked.remedy else None,
         )
 
@@ -222,6 +261,8 @@ class StoredRun:
         self, changes: Changes, consumed: Sequence[UUID], rows: Sequence[DueRow], queue: str | None = None
     ) -> bool:
         """Returns whether some other run has become due. See `df._save`."""
+        if changes.moved is not None:
+            rows, queue = self._save_move(changes, consumed, rows), None
         children = {row.id: row.payload for row in rows if row.kind == "child"}
         # Of a loop's ranges, each holds those before it.
         pruned = {(each.first, each.item, each.since): each for each in changes.pruned}
@@ -239,14 +280,34 @@ class StoredRun:
                 raise Overtaken from None
             raise
 
+    def _save_move(self, changes: Changes, consumed: Sequence[UUID], rows: Sequence[DueRow]) -> list[DueRow]:
+        """Wipe what the run has stored, but for the due rows that go on. Returns those that are new."""
+        assert self._last.upgrade
+        before = {
+            (row.kind, (row.node, row.item)): row.id
+            for row in self._last.upgrade.rows
+            if row.id not in consumed
+        }
+        kept, new = [], []
+        for command, row in zip(changes.commands, rows, strict=True):
+            if command.carried_from and (row_id := before.get((row.kind, command.carried_from))):
+                kept.append(replace(row, id=row_id))
+            elif not (command.carried_from and row.kind == "limit"):
+                new.append(row)
+        self._caller.call("_move", self.id, changes.moved, kept)
+        return new
+
     def committed(self, changes: Changes) -> None:
+        if self._last.upgrade:  # All that is known of it is read again.
+            self.is_current, self._last.upgrade = False, None
+            return
         self._version = self._last.version + 1
         progress = changes.progress or self._last.progress
         self._last = replace(self._last, version=self._version, progress=progress, due=[])
         self._executions |= changes.executions
         self._bindings |= changes.bindings
         for each in changes.returned:
-            self._keep_plan(each.plan, len(each.envelope))
+            self._keep_plan(each.plan)
         if changes.ending:
             with _cache_lock:
                 _cache.pop(self.id, None)

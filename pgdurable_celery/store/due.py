@@ -14,6 +14,7 @@ from pgdurable_celery.engine.lineage import Generation
 from pgdurable_celery.engine.state import (
     Begun,
     Command,
+    Entry,
     Event,
     Item,
     Limits,
@@ -42,6 +43,7 @@ class Recorded(Struct, omit_defaults=True):
     signal: str | None = None
     serial: int = 0
     is_fleeting: bool = False
+    is_resumed: bool = False
     carries: bool = False
 
 
@@ -75,7 +77,7 @@ class DueRow(Struct, omit_defaults=True):
     """A due row to write. See `df._due`."""
 
     id: UUID
-    kind: Literal["work", "timer", "signal", "child", "limit"]
+    kind: Literal["work", "timer", "signal", "child", "limit", "entry"]
     node: int
     item: Item
     generation: Generation
@@ -97,12 +99,22 @@ class DueRow(Struct, omit_defaults=True):
     def of(cls, command: Command, row_id: UUID, ready_at: float) -> DueRow:
         at = command.execution
         waits_for = "limit" if command.limits else "signal" if command.due_at is None else "timer"
-        kind: Any = "work" if command.call else "child" if command.child else waits_for
+        kind: Any = (
+            "work"
+            if command.call
+            else "child"
+            if command.child
+            else "entry"
+            if command.is_put_off
+            else waits_for
+        )
         return cls(
             *(row_id, kind, *at.key, at.generation, at.stamp),
             ready_at=command.due_at or ready_at,
             due_at=command.due_at,
-            payload=command.call or command.child,
+            payload={"is_resumed": at.progress.is_resumed}
+            if command.is_put_off
+            else command.call or command.child,
             signal=command.signal,
             deadline=command.deadline,
             is_undo=command.is_undo,
@@ -124,6 +136,27 @@ class _StoredFacts(Struct):
     digest: str | None = None  # of a graph that is stored apart
 
 
+class Kept(Struct):
+    """A due row that a move may keep."""
+
+    id: UUID
+    kind: str
+    node: int
+    item: Item
+    is_busy: bool
+
+
+class Asked(Struct):
+    """See `df._runs.upgrade`."""
+
+    graph: str
+    edition: UUID
+    rows: list[Kept] = []
+    forked_at: int | None = None
+    cut: str | None = None
+    has_undone: bool = False
+
+
 class Locked(Struct):
     now: float
     version: int
@@ -137,6 +170,8 @@ class Locked(Struct):
     #: What the failed tries so far call for. Schema versions 1 and 2 do not count them.
     remedy: Literal["NONE", "UNDO", "END"] | None = None
     fault: NodeError | None = None
+    is_paused: bool = False
+    upgrade: Asked | None = None
 
 
 def events_of(rows: Sequence[Due]) -> tuple[list[Event], list[UUID]]:
@@ -183,6 +218,8 @@ def _event(due: Due, recorded: Recorded) -> Event:
         return Resumed(carries=recorded.carries)
     if due.node is None or due.item is None or due.generation is None:
         return Woken(recorded.signal, recorded.serial, recorded.is_fleeting)
+    if due.kind == "entry":
+        return Entry(due.node, due.item, due.generation, recorded.is_resumed)
     if due.kind == "timer":
         return TimerFired((due.node, due.item), due.generation)
     if error and recorded.child:

@@ -69,6 +69,7 @@ class Gateway:
         if "{namespace}" in query.sql:
             query = replace(query, arguments=query.arguments | {"namespace": self._namespace})
         if self._version <= released.LAST_VERSION:
+            query = query.released or query
             if query.feature:
                 raise released.needs_migration(query.feature)
             released.refuse_new_features(query.arguments)

@@ -9,9 +9,9 @@ from uuid import UUID
 from msgspec import Struct
 
 from pgdurable_celery.errors import NodeError
+from pgdurable_celery.store.filters import STATUSES
 from pgdurable_celery.store.queries import Query, about
 
-STATUSES = ("pending", "running", "completed", "failed", "cancelled")
 MAX_SPANS = 500
 
 
@@ -32,7 +32,8 @@ class Wait(Struct, frozen=True):
 
     node_id: str
     item: tuple[int, ...]
-    #: `worker` (which is running it), `slot`, `limit`, `debounce`, `retry`, `timer`, `signal`, `child`, `deploy` or `report`.
+    #: `worker` (which is running it), `slot`, `limit`, `debounce`, `retry`, `timer`, `signal`, `child`, `resume`,
+    #: `deploy` or `report`.
     waits_for: str
     #: The worker's name, the queue, the limit and who holds it, the signal's name, or the child's id.
     detail: str | None
@@ -145,15 +146,6 @@ def workflow_names() -> Query[list[str]]:
     return Query(sql, {}, list[str])
 
 
-def published_names() -> Query[list[str]]:
-    return Query(
-        "SELECT to_json(ARRAY(SELECT df._workflow_names({namespace})))",
-        {},
-        list[str],
-        feature="a workflow by name",
-    )
-
-
 def health() -> Query[Health]:
     return Query("SELECT df._health(p_namespace => {namespace})", {}, Health)
 
@@ -181,6 +173,7 @@ def stuck_runs(seconds: float, limit: int) -> Query[list[Stuck]]:
                min(payload -> 'error' ->> 'message') FILTER (WHERE kind = 'stall') AS cause
         FROM df._due d
         WHERE d.namespace = {namespace} AND kind NOT IN ('timer', 'work', 'signal', 'child', 'limit', 'freed')
+          AND (state = 'ready' OR due_at IS NOT NULL OR kind = 'stall')
           AND (kind = 'stall' OR ready_at < now() - make_interval(secs => {seconds}::float8))
         GROUP BY 1 ORDER BY 3, 2 DESC LIMIT {limit}::integer) run))"""
     return Query(sql, {"seconds": seconds, "limit": limit}, list[Stuck])

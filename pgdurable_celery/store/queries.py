@@ -32,6 +32,8 @@ class Query(Struct, Generic[T], frozen=True):
     fraction: type = Decimal
     #: What it is for, if schema versions 1 and 2 cannot do that.
     feature: str | None = None
+    #: What they are asked instead.
+    released: Query[T] | None = None
 
     def read(self, answer: str | None) -> T:
         return cast(T, codec.load_as(self.into, answer or "null", self.fraction))
@@ -54,6 +56,20 @@ class RunState(Struct, frozen=True):
     created_at: datetime
     ended_at: datetime | None
     undo_failed: bool
+    paused: bool = False
+    tags: dict[str, Any] = {}
+    error: NodeError | None = None
+    forked_from: str | None = None
+    forks: list[str] = []
+    #: An upgrade has been asked for, and the run has yet to make it.
+    is_upgrading: bool = False
+    #: Why the last one was not made.
+    upgrade_refusal: str | None = None
+
+    @property
+    def cursor(self) -> str:
+        """For `list(after=)`. It is good even when the run has been deleted."""
+        return f"{self.created_at.isoformat()} {self.id}"
 
 
 class RunEnd(Struct, frozen=True):
@@ -144,7 +160,22 @@ def cancel(run_id: str, reason: str, undo: bool) -> Query[bool | None]:
 
 
 def resume(run_id: str, result: Value | None) -> Query[str | None]:
-    return about(run_id, "i.id || df._resume(i.id, r.handle, {result}::json)::text", str, result=result)
+    """The answer is what that means for the run's parent, or is empty."""
+    before = about(run_id, "df._resume(i.id, r.handle, {result}::json)::text", str, result=result)
+    return replace(
+        about(run_id, "df._go_on(i.id, r.handle, {result}::json)", str, result=result), released=before
+    )
+
+
+def pause(run_id: str) -> Query[bool | None]:
+    return replace(about(run_id, "df._pause(i.id, r.handle, true)", bool), feature="pause()")
+
+
+def delete(run_id: str, cancel: bool) -> Query[bool | None]:
+    return replace(
+        about(run_id, "df._delete(i.id, r.handle, {cancel}::boolean)", bool, cancel=cancel),
+        feature="delete()",
+    )
 
 
 def rows_of(function: str, run_id: str, row: Any) -> Query[list[Any] | None]:
@@ -168,63 +199,3 @@ def snapshot(
         FROM (SELECT NULL::jsonb AS status_details) unstamped))"""
     query = about(run_id, fields, tuple[str, str, str | None, str | None, list[node]])
     return replace(query, fraction=float)  # As in any other result.
-
-
-class Filter(Struct, frozen=True):
-    status: str | None = None
-    workflow: str | None = None
-    label: str | None = None
-    parent_id: str | None = None
-    since: datetime | None = None
-    until: datetime | None = None
-    undo_failed: bool | None = None
-    after: str | None = None
-    #: An id, a key or a label.
-    search: str | None = None
-
-
-# `by` is the table whose index gives the order.
-_CONDITIONS = {
-    "status": "i.status = {status}",
-    "workflow": "r.workflow = {workflow}",
-    "label": "i.label = {label}",
-    "parent_id": "r.parent_id = {parent_id}",
-    "since": "by.created_at >= {since}::timestamptz",
-    "until": "by.created_at < {until}::timestamptz",
-    "undo_failed": "r.undo_failed = {undo_failed}::boolean",
-    "search": """i.id = ANY (ARRAY(
-        SELECT lower({search}) UNION ALL SELECT id FROM df._runs WHERE key = {search}
-        UNION ALL SELECT id FROM df.instances WHERE label = {search}))""",
-    "after": """by.created_at <= (SELECT created_at FROM df.instances WHERE id = {after})
-        AND (by.created_at < (SELECT created_at FROM df.instances WHERE id = {after}) OR by.id > {after})""",
-}
-
-
-def _matching(only: Filter, also: str = "true") -> tuple[str, dict[str, object]]:
-    """From FROM to ORDER BY."""
-    given = {name: getattr(only, name) for name in _CONDITIONS if getattr(only, name) is not None}
-    arguments = {
-        name: each.isoformat() if isinstance(each, datetime) else each for name, each in given.items()
-    }
-    where = " AND ".join(["r.namespace = {namespace}", also, *(_CONDITIONS[name] for name in given)])
-    sql = (
-        f"FROM df.instances i JOIN df._runs r ON r.id = i.id WHERE {where} ORDER BY by.created_at DESC, by.id"
-    )
-    return sql.replace("by.", "r." if only.workflow or only.undo_failed else "i."), arguments
-
-
-def list_runs(only: Filter, limit: int) -> Query[list[RunState]]:
-    matching, arguments = _matching(only)
-    sql = f"""SELECT coalesce(json_agg(page), '[]') FROM (
-        SELECT i.id, status, workflow, key, i.label, parent_id, i.created_at, ended_at, undo_failed
-        {matching} LIMIT {{limit}}::integer) page"""
-    return Query(sql, arguments | {"limit": limit}, list[RunState])
-
-
-def resume_all(only: Filter) -> Query[list[str]]:
-    """A child is left to its parent, whose resume takes it along."""
-    can_resume = "i.status = 'failed' AND r.progress ->> 'undo_begun' IS NULL AND r.parent_id IS NULL"
-    matching, arguments = _matching(only, can_resume)
-    sql = f"""SELECT coalesce(json_agg(id || df._resume(id, handle, NULL)::text), '[]')
-        FROM (SELECT i.id, r.handle {matching} FOR UPDATE OF i) failed"""
-    return Query(sql, arguments, list[str])

@@ -107,6 +107,9 @@ STAND_INS: dict[str, str | Callable[..., tuple[Any, ...]]] = {
         SELECT df._lock_run($1, $2), $3::text, $4::text, $5::text""",
     "_save": "SELECT to_json(df._save($1, $2, $3, NULL, $4, $5, $6, $7, $8, $9, $10, $11)), $12::text",
     "_start_in": "SELECT to_json(df._start($1, $2, $3, $4, $5, $6, $7, $8, $9))",
+    "_due_schedules": "SELECT '[]', $1::text, $2::text",
+    "_rest_schedule": "SELECT 'null', $1::text, $2::text",
+    "_erase": "SELECT '[]', $1::text",
     "_report_progress": "SELECT 'null', $1::text",
     "_free_unserved": "SELECT 'null'",
     "_forget_buckets": "SELECT 0, $1::text, $2::text",
@@ -130,6 +133,16 @@ def stand_in(function: str, args: tuple[object, ...]) -> tuple[str | None, tuple
         return known, args
     sql, *fitted = known(*args)
     return sql, tuple(fitted)
+
+
+#: A filter of runs, from FROM to WHERE, with the conditions that the first release had.
+MATCHING = """FROM df.instances i JOIN df._runs r ON r.id = i.id
+    WHERE ({status} IS NULL OR i.status = ANY (string_to_array({status}, ',')))
+      AND ({workflow} IS NULL OR r.workflow = {workflow})
+      AND ({label} IS NULL OR i.label = {label}) AND ({parent} IS NULL OR r.parent_id = {parent})
+      AND ({since} IS NULL OR i.created_at >= {since}::timestamptz) AND ({until} IS NULL OR i.created_at < {until}::timestamptz)
+      AND ({undo_failed} IS NULL OR r.undo_failed = {undo_failed}::boolean)
+      AND ({search} IS NULL OR i.id = lower({search}) OR strpos(lower(concat(r.key, ' ', i.label)), lower({search})) > 0)"""
 
 
 def fit_rows(rows: Sequence[Any], plan: Plan) -> None:
@@ -158,7 +171,7 @@ def refuse_new_features(arguments: Mapping[str, object]) -> None:
         raise needs_migration("a limit")
     starts: Any = arguments.get("starts", ())
     if arguments.get("flow") or any(any(start.flow.values()) for start in starts if start.flow):
-        raise needs_migration("a run's priority, fairness or debounce")
+        raise needs_migration("a run's priority, fairness, debounce or tags")
 
 
 def needs_migration(feature: str) -> SchemaError:

@@ -66,7 +66,7 @@ def row_of(returned: Returned) -> dict[str, Any]:
         "item": task.item,
         "generation": task.generation,
         "has_undo": "COMPENSATE" in plan.by_kind,
-        "graph": returned.envelope,
+        "graph": plan.envelope,
         "mount": _StoredMount(
             mount.depth,
             [place.number for place in mount.around],

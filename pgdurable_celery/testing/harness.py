@@ -81,7 +81,7 @@ class Harness:
         self._runtime = _Runtime(durable.app, durable.settings, lambda: cast(Database, transaction))
         self._stubs: dict[str, Mock] = {}
         self._skipped = 0.0
-        self._published: object = {}
+        self._published = 0
         self._publish()
 
     @classmethod
@@ -156,10 +156,10 @@ class Harness:
 
     def _publish(self) -> None:
         """As a worker that has just started does."""
-        if (published := dict(self._durable._published)) != self._published:
-            self._published, namespace = published, self._durable.settings.namespace
+        if (declared := self._durable._declared).count != self._published:
+            self._published, namespace = declared.count, self._durable.settings.namespace
             self._transaction.call("_beat", _Runtime.worker_id, "harness", [], {}, 3600, namespace=namespace)
-            self._transaction.call("_publish", _Runtime.worker_id, published)
+            self._transaction.call("_publish", _Runtime.worker_id, declared.workflows, declared.hooks)
 
     def _pass(self, seconds: float) -> None:
         """The engine's clock runs ahead of the database's by all that was skipped."""

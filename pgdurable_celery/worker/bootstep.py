@@ -22,12 +22,13 @@ from pgdurable_celery.store.connections import Database
 from pgdurable_celery.store.coordination import StoredRun
 from pgdurable_celery.worker import census, guard, logs, reports, routes, service, tasks
 from pgdurable_celery.worker.board import Overseer
-from pgdurable_celery.worker.leases import Keeper, Published
+from pgdurable_celery.worker.declared import Declared
+from pgdurable_celery.worker.leases import Keeper
 from pgdurable_celery.worker.names import COORDINATOR, MARKER
 from pgdurable_celery.worker.relay import Relay
-from pgdurable_celery.worker.retention import Retention, Unserved
+from pgdurable_celery.worker.retention import Eraser, Retention, Unserved
 from pgdurable_celery.worker.runtime import WORKER_ID, Profile, Runtime, supports_chords
-from pgdurable_celery.worker.schedules import Scheduled, Scheduler
+from pgdurable_celery.worker.schedules import Scheduler
 from pgdurable_celery.worker.tickets import Obsolete, Ticket, is_work_id, recognise
 from pgdurable_celery.worker.verdicts import Final
 from pgdurable_celery.worker.watchdog import INTERVAL
@@ -39,10 +40,10 @@ _NO_TIME_LIMIT = 7 * 86_400
 _SETTINGS = "_PGDURABLE_SETTINGS"
 
 
-def install(runtime: Runtime, scheduled: Scheduled, workflows: Published) -> None:
+def install(runtime: Runtime, declared: Declared) -> None:
     """Nothing here connects or starts until a worker does."""
     tasks.register(runtime)
-    step = type("PgDurable", (_Step,), {"runtime": runtime, "scheduled": scheduled, "workflows": workflows})
+    step = type("PgDurable", (_Step,), {"runtime": runtime, "declared": declared})
     app: Any = runtime.app
     app.steps["worker"].add(step)
 
@@ -103,8 +104,7 @@ class _Loop(internals.Request):
 class _Step(bootsteps.StartStopStep):
     requires = ("celery.worker.components:Pool",)
     runtime: Runtime
-    scheduled: Scheduled
-    workflows: Published
+    declared: Declared
 
     def __init__(self, worker: Any, **options: Any) -> None:
         """This runs before the pool forks."""
@@ -131,12 +131,17 @@ class _Step(bootsteps.StartStopStep):
         # A solo worker reads no control command while it runs a task.
         self.answers = census.has_remote_control(runtime.app) and worker.pool_cls is not solo.TaskPool
         self.takes_tasks = False
-        self.keeper = Keeper(runtime, worker, self.profile, self.workflows)
+        self.keeper = Keeper(runtime, worker, self.profile, self.declared)
         self.relay = Relay(runtime, worker, lambda: self.keeper.published if self.takes_tasks else None)
         self.threads: list[list[service.Service]] = [
             [self.relay],
-            [Scheduler(runtime, self.scheduled)],
-            [census.Census(runtime, worker.hostname, self.profile), Unserved(runtime), Retention(runtime)],
+            [Scheduler(runtime, self.declared.scheduled)],
+            [
+                census.Census(runtime, worker.hostname, self.profile),
+                Unserved(runtime),
+                Retention(runtime),
+                Eraser(runtime),
+            ],
         ]
 
     def start(self, worker: Any) -> None:

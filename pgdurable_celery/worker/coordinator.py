@@ -188,7 +188,12 @@ class Coordinator:
         slot = self._runtime.new_slot(takes=True)
         try:
             outcome = Outcome((int(call.node, 16), call.item), work.generation, verdict.value)
-            if not call.is_last and run.take_up(session) and (followed := run.follow(session, outcome)):
+            if (
+                not call.is_last
+                and run.take_up(session)
+                and run.is_edition_of(call)
+                and (followed := run.follow(session, outcome))
+            ):
                 command, at = followed
                 assert command.call
                 route = routes.route_of(self._runtime, command.call)

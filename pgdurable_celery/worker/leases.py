@@ -9,7 +9,7 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
@@ -17,15 +17,12 @@ from msgspec import Struct
 from pgdurable_celery import engine, internals
 from pgdurable_celery.store import released
 from pgdurable_celery.store.connections import COMMIT
+from pgdurable_celery.worker.declared import Declared
 from pgdurable_celery.worker.runtime import TRANSIENT, Profile, Runtime
 from pgdurable_celery.worker.service import Service
 from pgdurable_celery.worker.tickets import is_work_id
 
 logger = logging.getLogger(__name__)
-
-
-#: By its name, each of the app's workflows, as `df._publish` takes it.
-Published = Mapping[str, Mapping[str, object]]
 
 
 class _Beat(Struct):
@@ -38,13 +35,13 @@ class Keeper(Service):
     outlives_schema = True  # Work that has begun keeps its lease until it is recorded.
 
     def __init__(
-        self, runtime: Runtime, worker: Any, profile: Callable[[], Profile], workflows: Published
+        self, runtime: Runtime, worker: Any, profile: Callable[[], Profile], declared: Declared
     ) -> None:
         super().__init__(runtime)
         self._worker = worker
         self._profile = profile
-        self._workflows = workflows
-        self._workflows_sent = -1
+        self._declared = declared
+        self._declared_count = -1
         self._last_beat = self._connected_since = 0.0
         #: The profile that the database has, which is where the worker's slots read it.
         self.published: Profile | None = None
@@ -99,12 +96,14 @@ class Keeper(Service):
                 held=[each.id for each in waiting if is_work_id(each.id, each.task_name)] or None,
             )
             # In the same commit, so that no worker is ever seen without its workflows.
-            is_new = tasks is not None or self._workflows_sent != len(self._workflows)
-            count = len(self._workflows) if beat and is_new and beat.version > released.LAST_VERSION else None
-            if count is not None:
-                session.call("_publish", runtime.worker_id, dict(self._workflows))
+            count = self._declared.count
+            is_new = tasks is not None or count != self._declared_count
+            if publishes := beat and is_new and beat.version > released.LAST_VERSION:
+                session.call(
+                    "_publish", runtime.worker_id, dict(self._declared.workflows), self._declared.hooks
+                )
             session.execute(*COMMIT)
-        self._workflows_sent = self._workflows_sent if count is None else count
+        self._declared_count = count if publishes else self._declared_count
         self.published = profile if beat else self.published
         return beat
 

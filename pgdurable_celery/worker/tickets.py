@@ -99,8 +99,8 @@ def task_of(call: AnyCall) -> str:
 
 
 def new_work_id(call: AnyCall) -> UUID:
-    """It ends in a checksum, by which a message that has lost its header is still known for a node's."""
-    random = str(uuid.uuid4())[:-8]
+    """It begins with its run's id. It ends in a checksum, by which a message that has lost its header is known for a node's."""
+    random = call.run + str(uuid.uuid4())[8:-8]
     # Version 8 is for layouts of one's own, so no id that Celery makes can match by chance.
     random = f"{random[:14]}8{random[15:]}"
     return UUID(random + _checksum(random, task_of(call)))

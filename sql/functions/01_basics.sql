@@ -90,6 +90,20 @@ RETURN coalesce(
     p_result
 );
 
+-- A tag as df._tags has it. 7 and "7" are one value.
+CREATE OR REPLACE FUNCTION df._tag(p_name text, p_value text) RETURNS uuid LANGUAGE sql STABLE
+RETURN left(encode(sha256(convert_to(json_build_array(p_name, p_value)::text, 'UTF8')), 'hex'), 32)::uuid;
+
+-- Delete those of some graphs that no run has any more.
+CREATE OR REPLACE FUNCTION df._forget_graphs(p_graphs bigint[]) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    -- A start that has not committed holds a lock on its graph. One that has is seen by the second statement.
+    p_graphs := ARRAY(SELECT id FROM df._graphs WHERE id = ANY (p_graphs) FOR UPDATE SKIP LOCKED);
+    DELETE FROM df._graphs g
+    WHERE id = ANY (p_graphs) AND (SELECT min(graph_id) FROM df._runs WHERE graph_id = g.id) IS NULL
+      AND current_setting('transaction_isolation') = 'read committed';
+END $$;
+
 -- Deleting an instance, by retention or by hand, deletes all that the engine kept for it.
 CREATE OR REPLACE FUNCTION df._on_instances_deleted() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -102,13 +116,13 @@ BEGIN
     IF FOUND THEN
         PERFORM df._report_to_parents(id) FROM unnest(v_ids) id;
     END IF;
-    WITH gone AS (DELETE FROM df._runs WHERE id = ANY (v_ids) RETURNING graph_id)
+    WITH gone AS (DELETE FROM df._runs WHERE id = ANY (v_ids) RETURNING id, graph_id, tags, created_at),
+    untagged AS (
+        DELETE FROM df._tags t USING gone, jsonb_each_text(tags)
+        WHERE (t.tag, t.created_at, t.instance_id) = (df._tag(key, value), gone.created_at, gone.id)
+    )
     SELECT array_agg(DISTINCT graph_id) INTO v_graphs FROM gone;
-    -- A start that has not committed holds a lock on its graph. One that has is seen by the second statement.
-    v_graphs := ARRAY(SELECT id FROM df._graphs WHERE id = ANY (v_graphs) FOR UPDATE SKIP LOCKED);
-    DELETE FROM df._graphs g
-    WHERE id = ANY (v_graphs) AND (SELECT min(graph_id) FROM df._runs WHERE graph_id = g.id) IS NULL
-      AND current_setting('transaction_isolation') = 'read committed';
+    PERFORM df._forget_graphs(v_graphs);
     DELETE FROM df._debounces WHERE instance_id = ANY (v_ids);
     DELETE FROM df._values WHERE instance_id = ANY (v_ids);
     DELETE FROM df._due WHERE instance_id = ANY (v_ids);

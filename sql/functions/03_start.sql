@@ -41,6 +41,15 @@ BEGIN
     RETURN v_setting::integer;
 END $$;
 
+CREATE OR REPLACE FUNCTION df._check_tags(p_tags jsonb) RETURNS void LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF jsonb_typeof(p_tags) <> 'object' OR p_tags @? 'strict $.* ? (@.type() == "array" || @.type() == "object")' THEN
+        RAISE data_exception USING MESSAGE = 'tags are names with plain values, such as {"customer": 7}';
+    ELSIF (SELECT count(*) > 32 OR max(greatest(octet_length(key), octet_length(value))) > 1000 FROM jsonb_each_text(p_tags)) THEN
+        RAISE data_exception USING MESSAGE = 'a run can have 32 tags, with names and values of up to 1000 bytes';
+    END IF;
+END $$;
+
 -- Find a graph, or check it and store it.
 CREATE OR REPLACE FUNCTION df._store_graph(p_graph jsonb, OUT id bigint, OUT has_undo boolean)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -82,6 +91,9 @@ BEGIN
         RAISE invalid_parameter_value USING MESSAGE = format(
             'the namespace %L is not valid: use up to 63 letters, digits, dots, hyphens and underscores', NEW.namespace);
     END IF;
+    IF NEW.tags IS NOT NULL THEN
+        PERFORM df._check_tags(NEW.tags);
+    END IF;
     LOOP
         NEW.id := left(gen_random_uuid()::text, 8);
         EXIT WHEN NOT EXISTS (SELECT FROM df.instances WHERE id = NEW.id);
@@ -116,6 +128,9 @@ BEGIN
     FROM jsonb_to_recordset(v_graph.nodes) n(id text, node_type text, query text, result_name text, left_node text, right_node text);
     SET CONSTRAINTS df.instances_root_node_same_instance_fkey, df.nodes_instance_identity_fkey,
         df.nodes_left_node_same_instance_fkey, df.nodes_right_node_same_instance_fkey DEFERRED;
+    IF NEW.tags IS NOT NULL THEN
+        INSERT INTO df._tags SELECT df._tag(key, value), NEW.created_at, NEW.id, NEW.submitted_by FROM jsonb_each_text(NEW.tags);
+    END IF;
     -- Values that take turns must not all be looked at first.
     PERFORM df._wake(NEW.id, p_line => CASE WHEN v_graph.is_sorted OR NEW.turn <> 0 THEN 'new' ELSE 'unsorted' END::df._line,
                      p_queue => coalesce(CASE WHEN v_graph.is_sorted THEN v_graph.queue END, ''));
@@ -181,7 +196,7 @@ BEGIN
 END $$;
 
 -- The one way in, for Python, SQL, child runs and schedules. Only the engine may pass another role.
--- p_flow may have priority, fair_by, and debounce with debounce_per and max_wait.
+-- p_flow may have tags, priority, fair_by, and debounce with debounce_per and max_wait.
 CREATE OR REPLACE FUNCTION df._start_in(
     p_graph jsonb, p_label text, p_database text, p_input json, p_key text, p_reuse_key boolean,
     p_attempts integer, p_workflow text, p_trace text, p_role regrole DEFAULT df._current_role(),
@@ -211,11 +226,11 @@ BEGIN
         END IF;
         -- A conflict is another start taking the key, or the same random id, at this moment.
         INSERT INTO df._runs AS r (
-            submitted_by, label, database, graph, input, workflow, key, attempts, trace, namespace, priority, turn, not_before
+            submitted_by, label, database, graph, input, workflow, key, attempts, trace, namespace, priority, turn, not_before, tags
         ) VALUES (
             p_role, p_label, p_database, p_graph, p_input, p_workflow, p_key, p_attempts, p_trace, p_namespace,
             coalesce((p_flow ->> 'priority')::integer, 0), coalesce(hashtextextended(p_flow ->> 'fair_by', 0) & 4503599627370495 | 1, 0),
-            clock_timestamp() + CASE WHEN v_quiet IS NOT NULL THEN least(v_quiet, v_max_wait) END
+            clock_timestamp() + CASE WHEN v_quiet IS NOT NULL THEN least(v_quiet, v_max_wait) END, nullif((p_flow ->> 'tags')::jsonb, '{}')
         ) ON CONFLICT DO NOTHING RETURNING r.id, true INTO id, created;
         EXIT WHEN FOUND;
     END LOOP;
@@ -299,7 +314,8 @@ CREATE OR REPLACE FUNCTION df.start_with(
     fut text, input jsonb DEFAULT NULL, key text DEFAULT NULL, label text DEFAULT NULL,
     attempts integer DEFAULT NULL, database text DEFAULT NULL, workflow text DEFAULT NULL,
     reuse_key boolean DEFAULT false, priority integer DEFAULT 0, fair_by text DEFAULT NULL,
-    debounce double precision DEFAULT NULL, debounce_per text DEFAULT NULL, max_wait double precision DEFAULT NULL
+    debounce double precision DEFAULT NULL, debounce_per text DEFAULT NULL, max_wait double precision DEFAULT NULL,
+    tags jsonb DEFAULT NULL
 ) RETURNS text LANGUAGE sql BEGIN ATOMIC
     SELECT df._require(coalesce(least(debounce, max_wait) >= 0, true), 'debounce and max_wait must be non-negative');
     SELECT df._require(debounce IS NOT NULL OR num_nonnulls(debounce_per, max_wait) = 0, 'debounce_per and max_wait need debounce');
@@ -307,7 +323,8 @@ CREATE OR REPLACE FUNCTION df.start_with(
     SELECT id FROM df._start_in(
         df._root(fut), label, database, json_build_object('data', input), key, reuse_key, attempts, workflow, NULL,
         p_flow => json_build_object(
-            'priority', priority, 'fair_by', fair_by, 'debounce', debounce, 'debounce_per', debounce_per, 'max_wait', max_wait));
+            'priority', priority, 'fair_by', fair_by, 'debounce', debounce, 'debounce_per', debounce_per, 'max_wait', max_wait,
+            'tags', tags));
 END;
 
 CREATE OR REPLACE FUNCTION df.find(key text) RETURNS text LANGUAGE sql STABLE STRICT

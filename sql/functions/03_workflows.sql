@@ -4,14 +4,16 @@ CREATE OR REPLACE FUNCTION df._digest(p_json jsonb) RETURNS text LANGUAGE sql ST
 RETURN encode(sha256(convert_to(p_json::text, 'UTF8')), 'hex');
 
 -- p_workflows has, by name, the text of each graph and its settings.
-CREATE OR REPLACE FUNCTION df._publish(p_worker uuid, p_workflows jsonb) RETURNS void LANGUAGE sql
+CREATE OR REPLACE FUNCTION df._publish(p_worker uuid, p_workflows jsonb, p_hooks jsonb) RETURNS void LANGUAGE sql
 SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     INSERT INTO df._workflows (digest, graph, settings, kinds)
     SELECT df._digest(value), graph, value - 'graph',
            ARRAY(SELECT DISTINCT jsonb_path_query(graph, 'strict $.**.node_type', silent => true) #>> '{}')
     FROM (SELECT DISTINCT value FROM jsonb_each(p_workflows)) w, CAST(value ->> 'graph' AS jsonb) graph ORDER BY 1
     ON CONFLICT (digest) DO UPDATE SET published_at = now();
-    UPDATE df._workers SET workflows = (SELECT jsonb_object_agg(key, df._digest(value)) FROM jsonb_each(p_workflows)) WHERE id = p_worker;
+    UPDATE df._workers SET workflows = (SELECT jsonb_object_agg(key, df._digest(value)) FROM jsonb_each(p_workflows)),
+        hooks = nullif(p_hooks, '[]')
+    WHERE id = p_worker;
 $$;
 
 -- The current definition is that of the newest live worker that has one or, in an outage, of the last to have had one.
@@ -20,6 +22,10 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT workflows ->> p_name FROM df._workers WHERE namespace = p_namespace AND workflows ? p_name
     ORDER BY expires_at > now() DESC, started_at DESC LIMIT 1;
 $$;
+
+CREATE OR REPLACE FUNCTION df._has_workers(p_namespace text) RETURNS boolean
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+RETURN EXISTS (SELECT FROM df._workers WHERE namespace = p_namespace AND expires_at > now() AND level > 0);
 
 CREATE OR REPLACE FUNCTION df._workflow_names(p_namespace text) RETURNS SETOF text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -77,7 +83,10 @@ BEGIN
         'input', v_input, 'label', p_start -> 'label', 'key', p_start -> 'key',
         'flow', p_settings -> 'flow' || coalesce(jsonb_strip_nulls((p_start ->> 'flow')::jsonb), '{}') || (
             SELECT coalesce(jsonb_object_agg(key, coalesce(df._of_input(value, v_data) #>> '{}', 'null')), '{}')
-            FROM jsonb_each(p_settings -> 'keys')));
+            FROM jsonb_each(p_settings -> 'keys')
+        ) || jsonb_build_object('tags', coalesce(p_settings #> '{flow,tags}', '{}') || (
+            SELECT coalesce(jsonb_object_agg(key, df._of_input(value, v_data)), '{}') FROM jsonb_each(p_settings -> 'tags')
+        ) || coalesce((p_start #>> '{flow,tags}')::jsonb, '{}')));
 END $$;
 
 CREATE OR REPLACE FUNCTION df._start_workflow(
@@ -90,14 +99,39 @@ $$;
 
 CREATE OR REPLACE FUNCTION df.start_workflow(
     name text, input jsonb DEFAULT NULL, key text DEFAULT NULL, label text DEFAULT NULL, attempts integer DEFAULT NULL,
-    reuse_key boolean DEFAULT false, priority integer DEFAULT NULL
+    reuse_key boolean DEFAULT false, priority integer DEFAULT NULL, tags jsonb DEFAULT NULL
 ) RETURNS text LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT df._check_value(json_build_object('data', input), 'the input');
     SELECT df._start_workflow(name, json_build_array(json_build_object(
-        'input', json_build_object('data', input), 'label', label, 'key', key, 'flow', json_build_object('priority', priority)
+        'input', json_build_object('data', input), 'label', label, 'key', key, 'flow', json_build_object('priority', priority, 'tags', tags)
     )), reuse_key, attempts, NULL, df._namespace()) #>> '{0,0}';
 $$;
 
 CREATE OR REPLACE FUNCTION df.workflows() RETURNS TABLE (name text, graph text) LANGUAGE sql STABLE BEGIN ATOMIC
     SELECT n, (SELECT graph::text FROM df._workflows WHERE digest = df._current_digest(df._namespace(), n)) FROM df._workflow_names(df._namespace()) n;
 END;
+
+-- For a run that has just ended, start a child run for each hook of durable.on_end. A hook of a worker that is away counts
+-- too, unless a live one has its task and not the hook.
+CREATE OR REPLACE FUNCTION df._start_hooks(p_run df._runs, p_status text) RETURNS void LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_hook jsonb;
+    v_id text;
+BEGIN
+    FOR v_hook IN
+        SELECT DISTINCT hook FROM df._workers w, jsonb_array_elements(hooks) hook
+        WHERE namespace = p_run.namespace AND hooks IS NOT NULL AND hook -> 'statuses' ? p_status
+          AND (hook ->> 'workflow' IS NULL OR hook ->> 'workflow' = p_run.workflow) AND starts_with(p_run.key, 'on_end:') IS NOT TRUE
+          AND (expires_at > now() OR NOT EXISTS (
+              SELECT FROM df._workers WHERE namespace = w.namespace AND expires_at > now() AND hook ->> 'task' = ANY (tasks)))
+    LOOP
+        SELECT id INTO v_id FROM df._start_in((v_hook ->> 'graph')::jsonb, 'on_end', NULL, json_build_object(
+            'context', p_run.input -> 'context', 'data', json_build_object(
+                'id', p_run.id, 'status', p_status, 'workflow', p_run.workflow, 'key', p_run.key, 'label', p_run.label,
+                'tags', coalesce(p_run.tags, '{}'), 'error', df._public_error(p_run.error), 'undo_failed', p_run.undo_failed)
+        ), 'on_end:' || gen_random_uuid(), false, NULL, NULL, p_run.trace, p_namespace => p_run.namespace);
+        UPDATE df._runs SET parent_id = p_run.id WHERE id = v_id;
+        UPDATE df._due SET line = 'under way' WHERE instance_id = v_id;
+    END LOOP;
+END $$;

@@ -70,6 +70,37 @@ CREATE OR REPLACE FUNCTION df.signal_with(
 ) RETURNS boolean LANGUAGE sql
 RETURN df._send(instance_id, df._handle(instance_id), df._address(name, match), json_build_object('data', data), key, keep);
 
+-- A paused run's rows wait with no time, as do those that wait for a signal, a child or a limit. Make the former ready.
+CREATE OR REPLACE FUNCTION df._unpark(p_id text) RETURNS void LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    UPDATE df._due SET state = 'ready', sends = 0, written_by = pg_current_xact_id()
+    WHERE instance_id = p_id AND state = 'waiting' AND due_at IS NULL AND blocked_on IS NULL
+      AND kind NOT IN ('signal', 'child') AND NOT (kind = 'limit' AND holds IS NOT NULL);
+    NOTIFY pgdurable;
+$$;
+
+-- Pause a run and its descendants, or end their pause. Says whether the run is live.
+CREATE OR REPLACE FUNCTION df._pause(p_id text, p_handle uuid, p_is_paused boolean) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    v_ids text[] := ARRAY(SELECT id FROM df._runs WHERE id = p_id AND handle = p_handle);
+    v_is_live boolean := false;
+    v_id text;
+BEGIN
+    WHILE cardinality(v_ids) > 0 LOOP
+        -- FOR UPDATE waits for claims that are being granted, and turns away those that come later.
+        v_ids := ARRAY(SELECT id FROM df.instances WHERE id = ANY (v_ids) AND status IN ('pending', 'running') ORDER BY id FOR UPDATE);
+        v_is_live := v_is_live OR cardinality(v_ids) > 0;
+        FOR v_id IN UPDATE df._runs SET is_paused = p_is_paused WHERE id = ANY (v_ids) AND is_paused <> p_is_paused RETURNING id LOOP
+            PERFORM df._unpark(v_id) WHERE NOT p_is_paused;
+        END LOOP;
+        v_ids := ARRAY(SELECT id FROM df._runs WHERE parent_id = ANY (v_ids) AND ended_at IS NULL);
+    END LOOP;
+    RETURN v_is_live;
+END $$;
+
+CREATE OR REPLACE FUNCTION df.pause(instance_id text) RETURNS boolean LANGUAGE sql STRICT
+RETURN df._pause(instance_id, df._handle(instance_id), true);
+
 -- Record a cancel. Returns whether the run ends at once, which it does unless it may have steps
 -- to undo; NULL if there is no such live run.
 CREATE OR REPLACE FUNCTION df._request_cancel(p_id text, p_handle uuid, p_reason text, p_undo boolean) RETURNS boolean
@@ -83,6 +114,7 @@ BEGIN
     -- FOR UPDATE waits for outcomes that are committing, and turns away those that come later.
     PERFORM FROM df.instances
     WHERE id = p_id AND EXISTS (SELECT FROM df._runs WHERE id = p_id AND handle = p_handle) FOR UPDATE;
+    PERFORM df._pause(id, handle, false) FROM df._runs WHERE id = p_id AND handle = p_handle AND is_paused;
     UPDATE df._runs
     SET cancel_reason = coalesce(cancel_reason, p_reason, ''), has_undo = has_undo AND p_undo,
         cancelled_by = coalesce(cancelled_by, pg_current_xact_id())
@@ -160,7 +192,7 @@ BEGIN
         'Instance not found or access denied: ' || p_id);
     SELECT status INTO v_status FROM df.instances WHERE id = p_id FOR UPDATE;
     SELECT * INTO v_run FROM df._runs WHERE id = p_id;
-    PERFORM df._require(v_status = 'failed', format('run %s is %s, and only a failed run can be resumed', p_id, v_status));
+    PERFORM df._require(v_status = 'failed', format('run %s is %s, and only a failed run can be resumed, or one that is paused', p_id, v_status));
     PERFORM df._require(v_run.progress ->> 'undo_begun' IS NULL,
         format('run %s cannot be resumed, because its steps have been undone; start a new run', p_id));
     PERFORM df._check_value(p_value, 'the result');
@@ -171,12 +203,34 @@ BEGIN
     PERFORM df._wake(p_id, 'resume', json_build_object('value', p_value, 'error', v_run.error, 'carries', true));
 END $$;
 
+-- End a pause, or else resume a failed run. Says what that means for its parent, or returns ''.
+CREATE OR REPLACE FUNCTION df._go_on(p_id text, p_handle uuid, p_value json) RETURNS text LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF (SELECT is_paused FROM df._runs WHERE id = p_id) THEN
+        PERFORM df._require(p_value IS NULL, format('run %s is paused, and has no failed step to give a result to', p_id));
+        PERFORM df._pause(p_id, p_handle, false);
+        RETURN '';
+    END IF;
+    PERFORM df._resume(p_id, p_handle, p_value);
+    RETURN coalesce((
+        SELECT format('run %s is resumed, but its parent %s ', p_id, i.id) || CASE i.status
+            WHEN 'failed' THEN 'has failed, and takes its result only when it is resumed too'
+            WHEN 'running' THEN 'has already been told of its failure, and will not take its result'
+            ELSE format('is %s, and will not take its result', i.status) END
+        FROM df._runs r JOIN df.instances i ON i.id = r.parent_id WHERE r.id = p_id AND starts_with(r.key, 'on_end:') IS NOT TRUE), '');
+END $$;
+
 CREATE OR REPLACE FUNCTION df.resume(instance_id text, result jsonb DEFAULT NULL) RETURNS text
-LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT df._resume(instance_id, df._handle(instance_id),
-                      CASE WHEN result IS NOT NULL THEN json_build_object('data', result) END);
-    SELECT 'OK';
-$$;
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_note text := df._go_on(instance_id, df._handle(instance_id), CASE WHEN result IS NOT NULL THEN json_build_object('data', result) END);
+BEGIN
+    IF v_note <> '' THEN
+        RAISE WARNING '%', v_note;
+    END IF;
+    RETURN 'OK';
+END $$;
 
 CREATE OR REPLACE FUNCTION df._refuse_in_workflow(p_function text) RETURNS void LANGUAGE sql
 RETURN df._require(NOT df._in_workflow(), format('df.%s() cannot be called inside a workflow', p_function));

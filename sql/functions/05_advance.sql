@@ -80,6 +80,7 @@ BEGIN
             'label', p_run.label, 'attempts', p_run.attempts, 'trace', p_run.trace,
             'database', nullif(p_run.database, current_database())
         ) END,
+        'is_paused', p_run.is_paused, 'upgrade', CASE WHEN p_run.upgrade IS NOT NULL THEN df._describe_upgrade(p_run) END,
         'remedy', p_remedy, 'fault', p_fault, 'due', coalesce(p_due, '[]')
     );
 END $$;
@@ -146,6 +147,16 @@ BEGIN
         PERFORM df._put_off(p_id, v_run.not_before);
         RETURN NULL;
     END IF;
+    IF v_run.is_paused THEN  -- Its signals, timers and starts wait for df._unpark.
+        UPDATE df._due SET state = 'waiting', due_at = NULL
+        WHERE instance_id = p_id AND kind IN ('wake', 'timer', 'entry') AND ready_at <= clock_timestamp() AND (state = 'ready' OR due_at IS NOT NULL);
+    END IF;
+    IF v_run.upgrade IS NOT NULL THEN
+        -- Its nodes get new numbers, so nothing may name one meanwhile: no claim, and no child that ends.
+        PERFORM FROM df.instances WHERE id = ANY (ARRAY(SELECT child_id FROM df._due WHERE instance_id = p_id)) FOR SHARE;
+        PERFORM FROM df._due WHERE instance_id = p_id FOR UPDATE;
+        p_is_thorough := true;
+    END IF;
     FOR v_claim IN
         SELECT * FROM df._due WHERE instance_id = p_id AND state = 'claimed' AND (p_is_thorough OR last_node IS NOT NULL)
         ORDER BY pid FOR UPDATE
@@ -168,6 +179,7 @@ BEGIN
                 SELECT *, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_ahead FROM (
                     SELECT * FROM df._due
                     WHERE instance_id = p_id AND kind NOT IN ('work', 'signal', 'child', 'limit') AND ready_at <= v_now
+                      AND NOT (v_run.is_paused AND kind IN ('wake', 'timer', 'entry'))
                     ORDER BY ready_at LIMIT CASE WHEN NOT p_is_thorough THEN 1000 END FOR UPDATE
                 ) oldest
             ) counted

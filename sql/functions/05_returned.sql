@@ -74,7 +74,7 @@ DECLARE
 BEGIN
     -- At the commit they would be planned without this function's settings.
     SET CONSTRAINTS df.nodes_instance_identity_fkey, df.nodes_left_node_same_instance_fkey, df.nodes_right_node_same_instance_fkey IMMEDIATE;
-    FOR r IN SELECT * FROM json_populate_recordset(NULL::df._returned, p_returned) ORDER BY generation DESC LOOP
+    FOR r IN SELECT * FROM json_populate_recordset(NULL::df._returned, p_returned) ORDER BY (mount ->> 'depth')::integer, generation DESC LOOP
         r.instance_id := p_id;
         PERFORM df._unmount(p_id, r.task, r.item, true);
         INSERT INTO df._returned SELECT r.*;

@@ -29,7 +29,7 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION df._shown_result(p_execution df._executions) RETURNS jsonb LANGUAGE sql IMMUTABLE
-RETURN coalesce(p_execution.error -> 'message', p_execution.value -> 'data')::jsonb;
+RETURN coalesce(p_execution.error -> 'message', CASE WHEN p_execution.status = 'completed' THEN p_execution.value -> 'data' END)::jsonb;
 
 CREATE OR REPLACE FUNCTION df._is_last_item(p_id text, p_node integer, p_item integer[]) RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -163,12 +163,13 @@ BEGIN
         WHERE r.key = p_child ->> 'key' AND r.parent_id = p_parent AND i.status = 'failed';
     END IF;
     IF v_graph IS NULL THEN
-        SELECT graph, df._with_settings(p_child, settings - 'keys') -> 'input' INTO v_graph, v_input
-        FROM df._workflow(v_parent.namespace, p_child ->> 'workflow');
+        SELECT graph, start -> 'input', coalesce(v_parent.tags, '{}') || (start #>> '{flow,tags}')::jsonb INTO v_graph, v_input, v_parent.tags
+        FROM df._workflow(v_parent.namespace, p_child ->> 'workflow'), df._with_settings(p_child, settings - 'keys') start;
     END IF;
     SELECT * INTO v_child FROM df._start_in(
         v_graph, v_parent.label, v_parent.database, v_input, p_child ->> 'key',
-        false, v_parent.attempts, p_child ->> 'workflow', v_parent.trace, v_parent.submitted_by, v_parent.namespace
+        false, v_parent.attempts, p_child ->> 'workflow', v_parent.trace, v_parent.submitted_by, v_parent.namespace,
+        json_build_object('tags', v_parent.tags)
     );
     IF v_child.created THEN
         UPDATE df._runs SET parent_id = p_parent, vars = v_parent.vars, priority = v_parent.priority, turn = v_parent.turn
@@ -192,12 +193,17 @@ END $$;
 
 CREATE OR REPLACE FUNCTION df._end_run(p_id text, p_end json) RETURNS void LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_run record;
 BEGIN
-    UPDATE df._runs
-    SET (result, error, undo_failed, ended_at) = (
+    UPDATE df._runs r
+    SET is_paused = false, (result, error, undo_failed, ended_at) = (
         SELECT df._keep(p_id, value), error, coalesce(undo_failed, false), clock_timestamp()
         FROM json_to_record(p_end) e(value json, error json, undo_failed boolean))
-    WHERE id = p_id;
+    WHERE id = p_id RETURNING EXISTS (SELECT FROM df._workers WHERE namespace = r.namespace AND hooks IS NOT NULL) AS has_hooks INTO v_run;
+    IF v_run.has_hooks THEN
+        PERFORM df._start_hooks(r, p_end ->> 'status') FROM df._runs r WHERE id = p_id;
+    END IF;
     UPDATE df.instances
     SET status = p_end ->> 'status', updated_at = clock_timestamp(),
         completed_at = CASE WHEN p_end ->> 'status' = 'completed' THEN clock_timestamp() END

@@ -4,6 +4,11 @@
 CREATE OR REPLACE FUNCTION df._is_wanted(p_due df._due, p_run df._runs) RETURNS boolean LANGUAGE sql
 RETURN (p_run.cancel_reason IS NULL OR p_due.is_undo AND p_run.has_undo) AND coalesce(p_due.deadline > clock_timestamp(), true);
 
+-- Whether it may start now. A claim does not pass on to a node that its slot has worked out from an older graph.
+CREATE OR REPLACE FUNCTION df._may_start(p_due df._due, p_run df._runs, p_level integer, p_passes boolean) RETURNS boolean LANGUAGE sql
+RETURN df._is_wanted(p_due, p_run) AND p_run.level <= p_level AND NOT p_run.is_paused AND p_run.upgrade IS NULL
+   AND (p_run.edition IS NULL OR NOT p_passes OR p_due.payload ->> 'edition' = p_run.edition::text);
+
 -- Hold off a cancel until this transaction ends. False if one is about to commit.
 CREATE OR REPLACE FUNCTION df._pin_run(p_id text) RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -22,7 +27,7 @@ BEGIN
         RETURN 'unwanted';
     END IF;
     IF p_due.limits -> 'needs' IS NOT NULL THEN
-        IF (SELECT df._is_wanted(p_due, r) AND r.level <= p_slot.level FROM df._runs r WHERE r.id = p_due.instance_id) IS NOT TRUE THEN
+        IF (SELECT df._may_start(p_due, r, p_slot.level, NOT p_waits) FROM df._runs r WHERE r.id = p_due.instance_id) IS NOT TRUE THEN
             RETURN 'unwanted';
         END IF;
         v_admitted := df._admit(p_due, p_waits);
@@ -52,7 +57,7 @@ BEGIN
         retries = p_due.retries, deaths = p_due.deaths, sends = p_due.sends, last_node = p_due.last_node,
         last_at = p_due.last_at, size = p_due.size, limits = p_due.limits, holds = p_due.holds, limited_at = p_due.limited_at
     WHERE id = p_due.id AND (p_due.holds IS NOT NULL
-      OR (SELECT df._is_wanted(p_due, r) AND r.level <= p_slot.level FROM df._runs r WHERE r.id = p_due.instance_id));
+      OR (SELECT df._may_start(p_due, r, p_slot.level, NOT p_waits) FROM df._runs r WHERE r.id = p_due.instance_id));
     RETURN CASE WHEN FOUND THEN 'claimed' ELSE 'unwanted' END;
 END $$;
 
@@ -62,6 +67,12 @@ RETURN json_build_object(
     'attempt', p_due.attempt, 'retries', p_due.retries, 'sends', p_due.sends, 'is_opaque', p_due.is_opaque
 );
 
+-- It is volatile, so that it sees what was committed before its caller pinned the run.
+CREATE OR REPLACE FUNCTION df._is_paused(p_id text) RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN (SELECT is_paused FROM df._runs WHERE id = p_id);
+END $$;
+
 -- Take a locked row to the gate. One that is unwanted waits, for the advance that removes it or for another look.
 CREATE OR REPLACE FUNCTION df._grant(p_due df._due, p_slot df._slot) RETURNS text LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
@@ -70,6 +81,11 @@ DECLARE
 BEGIN
     IF v_answer = 'unwanted' AND starts_with(p_due.instance_id, '~') THEN  -- It was abandoned, and has not reported in time.
         DELETE FROM df._due WHERE id = p_due.id;
+    ELSIF v_answer = 'unwanted' AND df._pin_run(p_due.instance_id) AND df._is_paused(p_due.instance_id) THEN  -- It waits for df._unpark.
+        UPDATE df._due
+        SET state = 'waiting', due_at = NULL, blocked_on = NULL, holds = NULL, lost_at = NULL, token = NULL, worker = NULL, is_opaque = false
+        WHERE id = p_due.id;
+        PERFORM df._leave_word(p_due.namespace, json_build_object('buckets', p_due.holds, 'frees', true)) WHERE p_due.holds IS NOT NULL;
     ELSIF v_answer = 'unwanted' THEN
         UPDATE df._due
         SET state = 'waiting', due_at = clock_timestamp() + interval '0.5 s', written_by = pg_current_xact_id(), blocked_on = NULL,

@@ -181,23 +181,6 @@ SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmap
     SELECT count(df._release(token, p_max_deaths)) FROM lost;
 $$;
 
--- Lock a workflow's schedule, or return NULL if another worker has. A new schedule begins now.
-CREATE OR REPLACE FUNCTION df._lock_schedule(p_workflow text, p_namespace text) RETURNS json
-LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    INSERT INTO df._schedules (namespace, workflow, last_tick) SELECT p_namespace, p_workflow, now()
-    WHERE NOT EXISTS (SELECT FROM df._schedules WHERE (namespace, workflow) = (p_namespace, p_workflow)) ON CONFLICT DO NOTHING;
-    SELECT json_build_object(
-        'now', df._epoch(clock_timestamp()), 'last_tick', df._epoch(last_tick),
-        'is_running', EXISTS (SELECT FROM df.instances WHERE id = last_run AND status IN ('pending', 'running')))
-    FROM df._schedules WHERE (namespace, workflow) = (p_namespace, p_workflow) FOR UPDATE SKIP LOCKED;
-$$;
-
-CREATE OR REPLACE FUNCTION df._pass_tick(p_workflow text, p_tick double precision, p_run text, p_namespace text) RETURNS void
-LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    UPDATE df._schedules SET last_tick = to_timestamp(p_tick), last_run = coalesce(p_run, last_run)
-    WHERE (namespace, workflow) = (p_namespace, p_workflow);
-$$;
-
 -- For the queues whose workers have gone: let any slot take the starts that wait there, since their work may be routed
 -- elsewhere by now, and free the places of work that was sent there, which takes them again if it ever runs.
 CREATE OR REPLACE FUNCTION df._free_unserved(p_namespace text) RETURNS void LANGUAGE plpgsql

@@ -26,7 +26,7 @@ CREATE OR REPLACE VIEW df.runs WITH (security_invoker) AS
 SELECT i.id, r.workflow, r.key, i.label, i.status, i.submitted_by, r.parent_id, (r.input -> 'data')::jsonb AS input,
        coalesce((df._whole(r.id, r.result) -> 'data')::text, r.error ->> 'message', r.cancel_reason) AS output,
        df._public_error(r.error) AS error, r.undo_failed, r.resumes, i.created_at, i.completed_at, r.ended_at,
-       r.namespace
+       r.namespace, r.tags, r.is_paused AS paused, r.forked_from, r.upgrade IS NOT NULL AS is_upgrading, r.upgrade_refusal
 FROM df.instances i LEFT JOIN df._runs r ON r.id = i.id;
 
 CREATE OR REPLACE FUNCTION df._root_generation(p_id text) RETURNS bigint LANGUAGE sql STABLE

@@ -8,7 +8,8 @@ CREATE OR REPLACE FUNCTION df._read_waits(p_id text, p_handle uuid) RETURNS TABL
         SELECT id, df._describe_bucket(id) AS text FROM (SELECT DISTINCT blocked_on FROM df._due WHERE instance_id = p_id) b(id)
     )
     SELECT df._node_id(coalesce(d.node, 1)), coalesce(d.item, '{}'),
-           CASE WHEN d.blocked_on IS NOT NULL AND d.state = 'waiting' THEN 'limit' WHEN d.kind = 'limit' THEN 'slot'
+           CASE WHEN d.blocked_on IS NOT NULL AND d.state = 'waiting' THEN 'limit' WHEN d.state = 'waiting' AND d.due_at IS NULL AND d.kind IN ('work', 'limit', 'timer', 'entry') THEN 'resume'
+                WHEN d.kind IN ('limit', 'entry') THEN 'slot'
                 WHEN d.signal IS NOT NULL THEN 'signal' WHEN d.kind = 'wake' THEN 'debounce' WHEN d.kind <> 'work' THEN d.kind WHEN d.state = 'claimed' THEN 'worker'
                 WHEN d.unknown_since IS NOT NULL THEN 'deploy' WHEN d.is_opaque THEN 'report'
                 WHEN d.ready_at <= now() THEN 'slot' WHEN d.attempt > 1 OR d.retries > 0 THEN 'retry' ELSE 'timer' END,
@@ -19,13 +20,13 @@ CREATE OR REPLACE FUNCTION df._read_waits(p_id text, p_handle uuid) RETURNS TABL
            d.task_id, df._input_of(d.payload), substring(d.signal FROM E'\x1f(.*)'), CASE WHEN d.state = 'claimed' THEN d.progress::jsonb END
     FROM df._due d LEFT JOIN buckets b ON b.id = d.blocked_on
     WHERE d.instance_id = p_id
-      AND (d.kind IN ('work', 'timer', 'signal', 'child') OR d.kind = 'limit' AND d.holds IS NULL OR d.kind = 'wake' AND d.line <> 'advance' AND d.ready_at > clock_timestamp())
+      AND (d.kind IN ('work', 'timer', 'signal', 'child', 'entry') OR d.kind = 'limit' AND d.holds IS NULL OR d.kind = 'wake' AND d.line <> 'advance' AND d.ready_at > clock_timestamp())
       AND EXISTS (SELECT FROM df._runs WHERE id = p_id AND handle = p_handle AND (cancel_reason IS NULL OR has_undo))
     ORDER BY d.state <> 'claimed', d.node, d.item;
 END;
 
 -- What each running node is waiting for: a worker that is running it, a slot on a queue, a limit, a debounce, a retry,
--- a timer, a signal, a child run, a deploy that brings its task, or the report of a worker without this package.
+-- a timer, a signal, a child run, the end of a pause, a deploy that brings its task, or the report of a worker without this package.
 CREATE OR REPLACE FUNCTION df.waits(instance_id text) RETURNS TABLE (
     node_id text, item integer[], waits_for text, detail text, until timestamptz, since timestamptz, task_id uuid, input text,
     match text, progress jsonb

@@ -62,6 +62,8 @@ BEGIN
     WHERE r.id = d.instance_id AND r.submitted_by = old_role AND d.kind = 'work' AND d.payload ->> 'type' <> 'TaskCall';
     UPDATE df._runs SET submitted_by = new_role WHERE submitted_by = old_role;
     UPDATE df.nodes SET submitted_by = new_role WHERE submitted_by = old_role;
+    UPDATE df._tags SET submitted_by = new_role WHERE submitted_by = old_role;
+    UPDATE df._schedules SET submitted_by = new_role WHERE submitted_by = old_role;
     UPDATE df._debounces SET submitted_by = new_role WHERE submitted_by = old_role;
     UPDATE df._limit_settings SET submitted_by = new_role WHERE submitted_by = old_role;
     UPDATE df.vars SET owner = new_role WHERE owner = old_role;
@@ -77,6 +79,7 @@ REVOKE EXECUTE ON FUNCTION
     df._take_signal, df._gate, df._grant, df._take, df._claim_sent, df._begin, df._seize, df._settle, df._requeue, df._log,
     df._release, df._record_unknown, df._look, df._take_markers, df._marker_arrived, df._beat, df._suspects,
     df._end_leases, df._reap, df._lock_schedule, df._pass_tick, df._free_unserved, df._purge, df._health, df._count_loop_failures,
+    df._move, df._refuse_upgrade, df._unpark, df._start_hooks, df._erase, df._forget_graphs, df._due_schedules, df._tick, df._rest_schedule,
     df._publish, df._mount, df._unmount, df._show_returned, df._report_progress,
     df._serve, df._sort_graph, df._admit, df._free, df._renew, df._call_waiters, df._leave_word, df._see_to, df._forget_buckets
 FROM PUBLIC;

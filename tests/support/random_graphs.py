@@ -262,14 +262,14 @@ def drive(simulator, rng, steps=100_000):
         commands = rng.sample(pool, rng.randint(1, min(len(pool), 3)))
         if simulator.voided and rng.random() < 0.3 and not simulator.run.progress.undo_begun:
             commands.append(simulator.voided.pop(rng.randrange(len(simulator.voided))))
-        events = [_end(simulator, command) for command in commands]
+        events = [event_of(simulator, command) for command in commands]
         delivered += events
         events += rng.sample(delivered, min(len(delivered), rng.randint(0, 2)))
         rng.shuffle(events)
         simulator.apply(events)
 
 
-def _end(simulator, command):
+def event_of(simulator, command):
     if not (command.call or command.child):
         return simulator.event_for(command)
     seen = command.child.input.to_python() if command.child else command.call.arguments.to_python()[0]

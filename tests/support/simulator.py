@@ -9,15 +9,18 @@ from msgspec.structs import replace
 
 from pgdurable_celery.engine.advance import advance
 from pgdurable_celery.engine.state import (
+    Entry,
     Facts,
     Outcome,
     Resumed,
     Situation,
     Subtree,
     TimerFired,
+    Upgrade,
     Waiter,
     Woken,
 )
+from pgdurable_celery.engine.upgrade import upgrade
 from pgdurable_celery.graph.envelope import to_envelope
 from pgdurable_celery.graph.plan import Plan, node_id
 from pgdurable_celery.graph.values import Value
@@ -82,12 +85,59 @@ class Simulator:
     def take_signal(self, name, serial):
         return self.inbox[name].pop(serial)
 
+    def vet(self, data):
+        """Memory can hold anything."""
+
     # Driving it
 
+    def upgrade(self, graph, *events, busy=None, **fork):
+        """Raises `Refused`. By default every call is an attempt under way."""
+        plan = Plan(to_envelope(graph))
+        calls = [
+            each for each in self.waiting + self.due if each.call and (busy is None or each.call.name in busy)
+        ]
+        asked = Upgrade(plan, uuid.uuid4(), frozenset(each.execution.key for each in calls), **fork)
+        changes = upgrade(self.run, self, events, asked)
+        self.plan, self.run = (
+            plan,
+            replace(self.run, facts=replace(self.run.facts, plan=plan, edition=asked.edition)),
+        )
+        self.stored, self.names, self.shown, self.waiting, self.returned, self.ending = (
+            {},
+            {},
+            {},
+            [],
+            [],
+            None,
+        )
+        self.voided = []  # Their rows are gone, so they cannot report under their old numbers.
+        self.save(changes, events)
+        self.issued = [
+            each
+            for each in self.issued
+            if not (each.carried_from and any(each is new for new in changes.commands))
+        ]
+        self.waiting = [
+            each for each in self.waiting if not (each.carried_from and each.limits and not each.call)
+        ]
+
+    def pause(self):
+        self.run = replace(self.run, is_paused=True)
+
+    def unpause(self):
+        put_off = [each.execution for each in self.waiting if each.is_put_off]
+        self.waiting, self.run = (
+            [each for each in self.waiting if not each.is_put_off],
+            replace(self.run, is_paused=False),
+        )
+        self.apply([Entry(*each.key, each.generation, each.progress.is_resumed) for each in put_off])
+
     def apply(self, events):
-        if self.ending:
-            return
-        changes, self.due = advance(self.run, self, events), []
+        if not self.ending:
+            self.save(advance(self.run, self, events), events)
+
+    def save(self, changes, events):
+        self.due = []
         self.wakes -= {event for event in events if isinstance(event, Woken)}
         self.returned += changes.returned
         for subtree in self.with_returned(changes.abandoned):

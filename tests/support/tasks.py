@@ -314,3 +314,9 @@ async def awaiting_too_long(tag):
         await asyncio.sleep(60)
     finally:
         write_mark(tag, "cleaned up")
+
+
+@app.task(name="reporting_state", bind=True)
+def reporting_state(self, value):
+    self.update_state(state="HALFWAY")
+    return {"id": self.request.id, "value": value}

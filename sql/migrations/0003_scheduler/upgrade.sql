@@ -3,12 +3,15 @@
 DROP INDEX df.attempts_by_node, df.runs_by_key, df.runs_by_end;
 ALTER TABLE df._attempts ADD CONSTRAINT _attempts_pkey PRIMARY KEY USING INDEX new_attempts_key;
 ALTER INDEX df.new_runs_by_key RENAME TO runs_by_key;
+ALTER INDEX df.new_runs_by_pause RENAME TO runs_by_pause;
+ALTER INDEX df.new_runs_by_original RENAME TO runs_by_original;
+ALTER INDEX df.new_runs_by_error RENAME TO runs_by_error;
 ALTER INDEX df.new_runs_by_end RENAME TO runs_by_end;
 ALTER INDEX df.new_runs_by_graph RENAME TO runs_by_graph;
 
 ALTER TABLE df._runs ADD COLUMN level smallint NOT NULL DEFAULT 1, ALTER COLUMN graph DROP NOT NULL,
     ADD COLUMN priority integer NOT NULL DEFAULT 0, ADD COLUMN turn bigint NOT NULL DEFAULT 0, ADD COLUMN not_before timestamptz,
-    ADD COLUMN edition uuid;
+    ADD COLUMN edition uuid, ADD COLUMN upgrade jsonb, ADD COLUMN upgrade_refusal text;
 GRANT INSERT (namespace, priority, turn, not_before) ON df._runs TO PUBLIC;
 
 ALTER TABLE df._attempts
@@ -16,12 +19,26 @@ ALTER TABLE df._attempts
 ALTER TABLE df._workers
     ADD COLUMN namespace text NOT NULL DEFAULT 'default', ADD COLUMN level smallint NOT NULL DEFAULT 0,
     ADD COLUMN beat_at timestamptz, ADD COLUMN backend_pid integer, ADD COLUMN server_started_at timestamptz,
-    ADD COLUMN started_at timestamptz NOT NULL DEFAULT clock_timestamp(), ADD COLUMN workflows jsonb;
+    ADD COLUMN started_at timestamptz NOT NULL DEFAULT clock_timestamp(), ADD COLUMN workflows jsonb, ADD COLUMN hooks jsonb;
 ALTER TABLE df._bindings ADD COLUMN bound_at timestamptz;
 ALTER TABLE df._markers
     ADD COLUMN namespace text NOT NULL DEFAULT 'default', DROP CONSTRAINT _markers_pkey, ADD PRIMARY KEY (namespace, queue);
 ALTER TABLE df._schedules
-    ADD COLUMN namespace text NOT NULL DEFAULT 'default', DROP CONSTRAINT _schedules_pkey, ADD PRIMARY KEY (namespace, workflow);
+    ADD COLUMN namespace text NOT NULL DEFAULT 'default', DROP CONSTRAINT _schedules_pkey,
+    ADD COLUMN key text,
+    ADD COLUMN submitted_by regrole NOT NULL DEFAULT 0,
+    ADD COLUMN cron text,
+    ADD COLUMN tz text,
+    ADD COLUMN missed text NOT NULL DEFAULT 'latest' CHECK (missed IN ('latest', 'all', 'skip')),
+    ADD COLUMN overlap text NOT NULL DEFAULT 'allow' CHECK (overlap IN ('allow', 'skip', 'wait')),
+    ADD COLUMN input json,
+    ADD COLUMN tags jsonb,
+    ADD COLUMN is_paused boolean NOT NULL DEFAULT false,
+    ADD COLUMN next_tick timestamptz,
+    ADD COLUMN look_at timestamptz,
+    ADD COLUMN problem text;
+UPDATE df._schedules SET key = workflow;
+ALTER TABLE df._schedules ADD PRIMARY KEY (namespace, submitted_by, key);
 
 -- This depends on what is dropped below. It is emptied instead, because users' objects may depend on it.
 CREATE OR REPLACE FUNCTION df.node_waits(instance_id text)
@@ -245,6 +262,30 @@ CREATE POLICY usable ON df._workflows FOR SELECT USING (
     (NOT 'TASK' = ANY (kinds) OR has_function_privilege('df.task(text, jsonb, jsonb, jsonb)', 'EXECUTE'))
     AND (NOT kinds && '{HTTP,HTTP_MULTIPART}' OR has_function_privilege('df.http(text, text, text, jsonb, integer)', 'EXECUTE')));
 GRANT SELECT ON df._bindings, df._workflows TO PUBLIC;
+
+CREATE TABLE df._tags (
+    tag uuid NOT NULL,
+    created_at timestamptz NOT NULL,
+    instance_id text NOT NULL,
+    submitted_by regrole NOT NULL,
+    PRIMARY KEY (tag, created_at, instance_id)
+);
+CREATE TABLE df._erasures (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    namespace text NOT NULL,
+    instance_id text,
+    task_ids uuid[]
+);
+CREATE INDEX workers_with_hooks ON df._workers (namespace) WHERE hooks IS NOT NULL;
+CREATE INDEX schedules_by_time ON df._schedules (namespace, look_at) WHERE look_at IS NOT NULL;
+
+ALTER TABLE df._tags ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._erasures ENABLE ROW LEVEL SECURITY;
+CREATE POLICY own ON df._tags FOR SELECT USING (submitted_by = (SELECT df._current_role()));
+CREATE POLICY own ON df._schedules USING (submitted_by = (SELECT df._current_role()));
+GRANT SELECT ON df._tags TO PUBLIC;
+GRANT INSERT (tags) ON df._runs TO PUBLIC;
+GRANT SELECT, INSERT, UPDATE, DELETE ON df._schedules TO PUBLIC;
 
 -- Claims stand, and so do messages that only a link will report on or that wait out a task's own retry.
 -- All other work is handed out anew, by any slot, so a message that it still has is one more way to reach it.

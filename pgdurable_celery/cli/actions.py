@@ -1,0 +1,198 @@
+"""The commands that act on one run, or on all that a filter matches."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import click
+
+from pgdurable_celery.cli.context import Json, json_option, load_durable, print_json
+from pgdurable_celery.cli.drawing import printable
+from pgdurable_celery.cli.options import age, filter_options, find, graph_of
+from pgdurable_celery.client.runs import LIVE, NOT_GIVEN, Run
+from pgdurable_celery.errors import DurableError
+from pgdurable_celery.store import operations
+from pgdurable_celery.worker.retention import BATCH
+
+
+def _for_one_or_many(command: Callable[..., None]) -> click.Command:
+    dry_run = click.option("--dry-run", is_flag=True, help="Change nothing, and say what would be acted on.")
+    return click.command()(filter_options(dry_run(json_option(command))))
+
+
+def _is_filtered(run: str | None, only: dict[str, Any]) -> bool:
+    if bool(run) == any(given for name, given in only.items() if name != "dry_run"):
+        raise click.UsageError("give either a run, or a filter such as --workflow, --label, --tag or --since")
+    return not run
+
+
+def _show_progress(seen: int, total: int) -> None:
+    if total > BATCH:
+        click.echo(f"{seen:,} of {total:,}", err=True)
+
+
+def _act(
+    action: str, done: str, run: str | None, as_json: bool, only: dict[str, Any], *args: object, **how: Any
+) -> None:
+    durable = load_durable()
+    if _is_filtered(run, only):
+        ids = [each.id for each in getattr(durable, action)(*args, **how, **only, progress=_show_progress)]
+    elif only["dry_run"]:
+        ids = [find(durable, str(run)).id]
+    else:
+        found = find(durable, str(run))
+        with warnings.catch_warnings(record=True) as notes:
+            warnings.simplefilter("always", UserWarning)
+            accepted = getattr(found, action)(*args, **how)
+        for note in notes:
+            click.echo(f"Note: {note.message}", err=True)
+        if action not in {"resume", "delete"}:
+            _report_on_one(found, bool(accepted), done, as_json)
+            return
+        ids = [found.id]
+        if not accepted:
+            click.echo("It will be deleted once its undo steps have run.", err=True)
+    if as_json:
+        print_json({done.lower(): ids})
+    else:
+        said = f"Would {action}" if only["dry_run"] else done
+        click.echo(
+            "\n".join(f"{said} {each}" for each in ids)
+            or f"No {'failed or paused ' * (action == 'resume')}run matches."
+        )
+
+
+def _report_on_one(run: Run, accepted: bool, done: str, as_json: bool) -> None:
+    if as_json:
+        print_json({"id": run.id, "accepted": accepted, "status": run.status()})
+    if not accepted and run.status() in LIVE:
+        raise DurableError("nothing was sent: the key has been used, or no node is waiting")
+    if not accepted:
+        raise DurableError(f"run {run.id} has ended already ({run.status()})")
+    if not as_json:
+        click.echo(f"{done} {run.id}")
+
+
+@_for_one_or_many
+@click.argument("words", nargs=-1, required=True, metavar="[RUN] NAME [DATA]")
+@click.option("--match", help="Only for a node that waits with this match.")
+@click.option("--key", help="Send nothing if this signal has been sent with this key.")
+@click.option("--keep/--no-keep", default=True, help="Keep it until a node waits for it.  [default: keep]")
+def signal(
+    words: tuple[str, ...], match: str | None, key: str | None, keep: bool, as_json: bool, **only: Any
+) -> None:
+    """Send RUN, or every live run that matches, the signal NAME, with JSON as its DATA."""
+    run, *rest = (None, *words) if any(given for name, given in only.items() if name != "dry_run") else words
+    if len(rest) not in {1, 2}:
+        raise click.UsageError(
+            "give a run or a filter, then the signal's name, and then its data if it has any"
+        )
+    data = Json().convert(rest[1], None, None) if rest[1:] else None
+    _act("signal", "Signalled", run, as_json, only, rest[0], data, match=match, key=key, keep=keep)
+
+
+@_for_one_or_many
+@click.argument("run", required=False)
+@click.option("--reason", default="Cancelled by user")
+@click.option("--undo/--no-undo", default=True, help="Run its undo steps.  [default: undo]")
+def cancel(run: str | None, reason: str, undo: bool, as_json: bool, **only: Any) -> None:
+    """Cancel RUN, or every live run that matches."""
+    _act("cancel", "Cancelled", run, as_json, only, reason, undo=undo)
+
+
+@_for_one_or_many
+@click.argument("run", required=False)
+def pause(run: str | None, as_json: bool, **only: Any) -> None:
+    """Start no further node of RUN, or of any live run that matches, until it is resumed."""
+    _act("pause", "Paused", run, as_json, only)
+
+
+@_for_one_or_many
+@click.argument("run", required=False)
+@click.option(
+    "--result", type=Json(), default=NOT_GIVEN, help="The failed step's result, instead of running it again."
+)
+def resume(run: str | None, result: object, as_json: bool, **only: Any) -> None:
+    """Resume the failed or paused RUN, or every such run that matches."""
+    if result is not NOT_GIVEN and not run:
+        raise click.UsageError("--result needs a run")
+    _act("resume", "Resumed", run, as_json, only, **{"result": result} if run else {})
+
+
+@_for_one_or_many
+@click.argument("run", required=False)
+@click.option("--cancel", "cancels", is_flag=True, help="Live runs too.")
+def delete(run: str | None, cancels: bool, as_json: bool, **only: Any) -> None:
+    """Erase the ended RUN, or every ended run that matches, with its descendants."""
+    _act("delete", "Deleted", run, as_json, only, cancel=cancels)
+
+
+@_for_one_or_many
+@click.argument("run", required=False)
+@click.option(
+    "--to", metavar="TARGET", help="As for start.  [default: the current definition of its workflow]"
+)
+def upgrade(run: str | None, to: str | None, as_json: bool, **only: Any) -> None:
+    """Move the live or failed RUN, or every such run that matches, to another graph. Exits with 1 if any is refused."""
+    durable = load_durable()
+    target = graph_of(durable, to) if to else None
+    if _is_filtered(run, only):
+        report = durable.upgrade(target, **only, progress=_show_progress)
+    else:
+        report = find(durable, str(run)).upgrade(target, dry_run=only["dry_run"])
+    if as_json:
+        print_json(report)
+    else:
+        click.echo(
+            "\n".join(
+                map(
+                    printable,
+                    ["Nothing has been changed. It would be:"] * only["dry_run"] + str(report).split("\n"),
+                )
+            )
+        )
+    sys.exit(bool(report.refused))
+
+
+@click.command()
+@click.argument("run")
+@click.option(
+    "--from",
+    "step",
+    metavar="STEP",
+    help="The name of the first step to do again.  [default: where it stopped]",
+)
+@click.option("-i", "--input", "given", type=Json(), default=NOT_GIVEN, help="Another input.")
+@click.option("--graph", metavar="TARGET", help="Another graph, as for start.")
+@click.option("--key", help="Start nothing if a run has this key.")
+@json_option
+def fork(
+    run: str, step: str | None, given: object, graph: str | None, key: str | None, as_json: bool
+) -> None:
+    """Start a run that keeps what RUN had finished before a step, and does the rest again."""
+    durable = load_durable()
+    new = find(durable, run).fork(
+        step, input=given, graph=graph_of(durable, graph) if graph else None, key=key
+    )
+    if as_json:
+        print_json({"id": new.id, "created": new.created})
+    else:
+        click.echo(new.id)
+
+
+@click.command()
+@click.option("--older-than", type=age, required=True, metavar="AGE", help="Such as 12h or 30d.")
+@json_option
+def purge(older_than: timedelta, as_json: bool) -> None:
+    """Delete the runs that ended more than AGE ago."""
+    gateway, total = load_durable()._gateway, 0
+    while purged := gateway.ask(operations.purge(older_than.total_seconds(), BATCH)):
+        total += purged
+    if as_json:
+        print_json({"purged": total})
+    else:
+        click.echo(f"Deleted {total} run(s).")

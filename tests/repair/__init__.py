@@ -1,0 +1,1 @@
+"""Finding, pausing, upgrading, forking and erasing runs."""

@@ -1,0 +1,107 @@
+"""Schedules as data, and the checks of a deploy."""
+
+import subprocess
+import sys
+from datetime import UTC, datetime
+
+import pytest
+from celery.schedules import crontab
+
+from pgdurable_celery import DurableError, Schedule, if_, loop, sleep, task, wait_for_signal
+from tests.support.site import ROOT, cli
+from tests.support.waiting import PATIENCE, until
+
+DEFINED = """
+from pgdurable_celery import *
+durable.workflow("report", task("echo", ref("input")))
+durable.workflow("own", task("echo", ref("input.tick")), schedule="@daily")
+"""
+
+
+@pytest.fixture
+def fleet(own_fleet):
+    fleet = own_fleet()
+    fleet.worker(setup=DEFINED, concurrency=2)
+    return fleet
+
+
+def test_one_ticks_until_it_is_paused_or_deleted(fleet):
+    durable = fleet.durable
+    durable.schedule("report", "* * * * * *", key=7, input={"customer": 7}, tags={"customer": 7})
+    fleet.rows("SELECT df.schedule('report', '* * * * * ?', 'from sql', tags => '{\"sql\": 1}')")
+    until(lambda: durable.count(tags={"customer": 7}) >= 2)
+
+    assert durable.list(tags={"customer": 7})[0].result(PATIENCE) == {"customer": 7}
+    assert until(lambda: durable.list(tags={"sql": 1}))[0].result(PATIENCE)["tick"].tzinfo
+    assert durable.pause_schedule(7)
+    stopped_at, others = durable.count(tags={"customer": 7}), durable.count(tags={"sql": 1})
+    until(lambda: durable.count(tags={"sql": 1}) >= others + 2)
+    assert durable.count(tags={"customer": 7}) == stopped_at
+    assert [(each.key, each.paused, each.is_in_code) for each in durable.schedules()] == [
+        ("7", True, False),
+        ("from sql", False, False),
+        ("own", False, True),
+    ]
+    assert durable.run_schedule(7).result(PATIENCE) == {"customer": 7}
+    assert durable.run_schedule("own").result(PATIENCE).tzinfo
+    durable.resume_schedule(7)
+    until(lambda: durable.count(tags={"customer": 7}) > stopped_at + 1)
+    assert (durable.unschedule(7), durable.unschedule(7)) == (True, False)
+    assert "00:00:00" in cli(fleet.url, "schedules", "--workflow", "own", TZ="UTC").output
+    with pytest.raises(DurableError, match="is in the code"):
+        durable.unschedule("own")
+
+
+@pytest.mark.parametrize(
+    ("when", "expected"),
+    [
+        ("@Weekly", "2030-01-06T00:00:00+00:00"),
+        ("0 12 $ * ?", "2030-01-31T12:00:00+00:00"),
+        (Schedule("0 9 * * *", "america/new_york"), "2030-01-01T09:00:00-05:00"),
+        (crontab(minute="*/15", hour=9, day_of_week="fri"), "2030-01-04T09:00:00+00:00"),
+        (crontab(0, 0, day_of_week="fri", day_of_month=13), "2030-09-13T00:00:00+00:00"),
+    ],
+)
+def test_it_is_taken_as_people_write_it(site, when, expected):
+    assert Schedule.of(when).next_tick(datetime(2030, 1, 1, tzinfo=UTC).timestamp()).isoformat() == expected
+    site.durable.schedule("report", when)
+    assert site.durable.schedules()[0].next_tick > datetime.now(UTC)
+
+
+def command(fleet, *arguments, setup=""):
+    line = [sys.executable, "-m", "pgdurable_celery", "-A", "tests.support.worker_app", *arguments]
+    return subprocess.run(
+        line, env=fleet.environment(setup), cwd=ROOT, capture_output=True, text=True, check=False
+    )
+
+
+def test_doctor_and_check_say_what_the_code_lacks(fleet):
+    assert command(fleet, "check", setup=DEFINED).returncode == 0
+    passed = if_("SELECT true", "SELECT 1", task("never.needed"))
+    run = fleet.durable.start(
+        passed >> loop(task("echo") >> wait_for_signal("go")).compensate(task("old.undo")) >> task("old.name")
+    )
+    fleet.durable.start(task("add", 1, 2) >> sleep(3600))
+    fleet.durable.schedule("gone", "* * * * * *")
+    until(
+        lambda: (
+            fleet.durable.schedules("gone")[0].problem
+            and [each.waits_for for each in run.waits()] == ["signal"]
+        )
+    )
+    until(lambda: fleet.rows("SELECT FROM df._due WHERE kind = 'timer'"))
+
+    said = command(
+        fleet, "doctor", setup=DEFINED + "durable.workflow('forgotten', 'SELECT 1', schedule='@daily')"
+    ).stdout
+    assert f"no worker knows the task old.name (needed by 1, such as run {run.id}), the task old.undo" in said
+    assert "no worker has loaded the schedule of forgotten" in said
+    assert "the schedule gone starts nothing: no worker has published" in said
+    checked = command(
+        fleet, "check", "--ignore", "old.*", setup="app.tasks.pop('echo'), app.tasks.pop('add')"
+    )
+    assert checked.returncode == 1
+    assert [line.split()[4:6] for line in checked.stdout.splitlines()] == [
+        ["task", "echo"],
+        ["workflow", "gone"],
+    ]
