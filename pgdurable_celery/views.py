@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from pgdurable_celery.client.runs import LIVE, Run
+from pgdurable_celery.graph.refs import Expression
 from pgdurable_celery.reporting import explain
 from pgdurable_celery.reporting.inference import NodeReport, children, config_of, infer
 from pgdurable_celery.reporting.reports import LoopReport, MapReport
@@ -36,6 +37,14 @@ class StepView(Struct, omit_defaults=True):
     signal: str | None = None
     progress: MapReport | None = None
     branches: list[Branch] = []
+    #: It reads as skipped, but it had begun.
+    is_stopped: bool = False
+    #: It is a map's body. It shows one item, and others have failed.
+    has_failures: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{self.text} as {self.name}" if self.name else self.text
 
 
 class RunView(Struct):
@@ -48,27 +57,48 @@ class RunView(Struct):
     waits: list[Wait]
     #: Sequences are flattened into their steps.
     steps: list[StepView]
+    loops: list[LoopReport] = []
+
+    @property
+    def state(self) -> str:
+        """Its status, with what that leaves out."""
+        if self.status in LIVE and self.overview.cancel_reason is not None:
+            return "cancelling"
+        return "undoing" if self.status in LIVE and self.overview.has_undone else self.status
 
     @property
     def notices(self) -> list[str]:
         when = "when it is resumed" if self.status == "failed" else "when a worker is free"
-        upgrading = [f"It moves to a new graph {when}."] * self.info.is_upgrading
-        return upgrading + [f"Its last upgrade was refused: {self.info.upgrade_refusal}"] * bool(
-            self.info.upgrade_refusal
-        )
+        notices = {
+            f"Cancelling, once its undo steps have run: {self.overview.cancel_reason}": self.state
+            == "cancelling",
+            "It has failed, and is running its undo steps.": self.state == "undoing",
+            f"It moves to a new graph {when}.": self.info.is_upgrading,
+            f"Its last upgrade was refused: {self.info.upgrade_refusal}": self.info.upgrade_refusal,
+        }
+        return [text for text, holds in notices.items() if holds]
 
     def walk(self) -> Iterator[StepView]:
-        pending = self.steps[::-1]
-        while pending:
-            yield (step := pending.pop())
-            pending += [each for branch in step.branches for each in branch.steps][::-1]
+        return walk(self.steps)
+
+
+def walk(steps: list[StepView]) -> Iterator[StepView]:
+    pending = steps[::-1]
+    while pending:
+        yield (step := pending.pop())
+        pending += [each for branch in step.branches for each in branch.steps][::-1]
+
+
+def steps_of(nodes: list[NodeReport]) -> list[StepView]:
+    """Of a graph that is not a run."""
+    return _Tree(nodes, [], [], []).steps(nodes[0].node_id) if nodes else []
 
 
 def view(run: Run) -> RunView:
     def ask(query: queries.Query[Any]) -> Any:
         return run._found(run._gateway.ask(query))
 
-    root, status, label, output, nodes = ask(queries.snapshot(run.id, NodeReport, is_brief=False))
+    root, status, label, output, nodes = ask(queries.snapshot(run.id, NodeReport, is_brief=True))
     nodes = infer(nodes, root, has_ended=status not in LIVE)
     waits, loops, maps = (
         ask(operations.first_rows(function, run.id, row, _MAX_ROWS))
@@ -84,6 +114,7 @@ def view(run: Run) -> RunView:
         ask(filters.state(run.id)),
         waits,
         steps,
+        loops,
     )
 
 
@@ -111,23 +142,34 @@ class _Tree:
         return steps
 
     def _step(self, node: NodeReport, slots: list[tuple[int, str]]) -> StepView:
-        return StepView(
+        step = StepView(
             node.node_id,
             node.node_type,
             explain.text_of(node),
             node.result_name,
             node.inferred_status,
-            self._note(node),
-            node.inferred_status_from_ancestor_id,
+            "; ".join(filter(None, (_condition_of(node), self._note(node)))),
+            self._decider_of(node),
             config_of(node).get("signal_name"),
             self.maps.get(node.node_id) if node.inferred_status != "pending" else None,
             [Branch(explain.heading(node.node_type, slot)[2:-1], self.steps(child)) for slot, child in slots],
+            _is_stopped(node),
         )
+        if (
+            step.progress
+            and step.progress.failed
+            and (last := step.branches[0].steps[-1]).status == "completed"
+        ):
+            last.has_failures, last.note = True, f"this is the last item; {step.progress.failed:,} failed"
+        return step
 
     def _note(self, node: NodeReport) -> str:
         status, waits = node.inferred_status, self.waits[node.node_id]
         if status == "skipped":
-            return self._why_skipped(self.nodes.get(node.inferred_status_from_ancestor_id or ""))
+            why = self._why_skipped(self.nodes.get(node.inferred_status_from_ancestor_id or ""))
+            if not _is_stopped(node):
+                return f"skipped: {why}"
+            return "; ".join(filter(None, (f"ran, and was stopped: {why}", self._how_far(node))))
         if status == "pending":
             return _waiting(node, waits[0]) if waits and waits[0].waits_for in {"debounce", "resume"} else ""
         notes = [self._how_far(node)]
@@ -158,24 +200,44 @@ class _Tree:
             )
         return ""
 
+    def _decider_of(self, node: NodeReport) -> str | None:
+        decider = self.nodes.get(node.inferred_status_from_ancestor_id or "")
+        return self._drawn(decider).node_id if decider else None
+
+    def _drawn(self, node: NodeReport) -> NodeReport:
+        """A sequence is not drawn, so the step that ended it stands for it."""
+        while node.node_type == "THEN":
+            left, right = (self.nodes[child] for _, child in children(node))
+            node = right if right.inferred_status in {"completed", "failed", "running"} else left
+        return node
+
     def _why_skipped(self, decider: NodeReport | None) -> str:
         if decider is None:
-            return "skipped: the run ended"
-        if (
-            decider.node_type == "THEN"
-            and decider.status != "failed"
-            and (decider.status_details or {}).get("skipped")
-        ):
-            return "skipped: the run was past this point when it was upgraded"
-        name = f"{decider.node_type} #{int(decider.node_id, 16)}"
+            return "the run ended"
+        is_listed, step = (decider.status_details or {}).get("skipped"), self._drawn(decider)
+        name = repr(step.result_name) if step.result_name else explain.text_of(step)
+        name += f" #{int(step.node_id, 16)}" * bool(step.left_node and not step.result_name)
+        if decider.node_type == "THEN" and decider.status != "failed" and is_listed:
+            return "the run was past this point when it was upgraded"
         if decider.node_type == "THEN":
-            return (
-                f"skipped: an earlier step {'failed' if decider.status == 'failed' else 'broke off'} ({name})"
-            )
+            return f"{name} {'failed' if decider.status == 'failed' else 'ended the sequence'}"
+        if decider.node_type == "JOIN" and is_listed:
+            return "a branch that it comes after did not complete"
         hows = {"IF": "chose the other arm", "RACE": "was won by another"}
-        if decider.node_type == "JOIN" and (decider.status_details or {}).get("skipped"):
-            return "skipped: a branch that it comes after did not complete"
-        return f"skipped: {name} {'failed' if decider.status == 'failed' else hows.get(decider.node_type, 'ended')}"
+        how = "timed out" if decider.node_type == "TIMEOUT" else "failed"
+        return f"{name} {how if decider.status == 'failed' else hows.get(decider.node_type, 'ended')}"
+
+
+def _is_stopped(node: NodeReport) -> bool:
+    return node.inferred_status == "skipped" and node.status == "running"
+
+
+def _condition_of(node: NodeReport) -> str:
+    config = config_of(node) if node.node_type in {"IF", "LOOP"} else {}
+    word = "if" if node.node_type == "IF" else "while"
+    if "condition" in config:
+        return f"{word} {Expression.model_validate(config['condition'])}"
+    return f"if {config['result_name']} has rows" if "condition_type" in config else ""
 
 
 def _waiting(node: NodeReport, wait: Wait) -> str:

@@ -140,7 +140,10 @@ CREATE TABLE df._runs (
     edition uuid,  -- It changes with the input or the graph, so that workers read those again.
     -- The move that its next advance is to make: a graph and its workflow, an edition, and for a fork where it goes on from.
     upgrade jsonb,
-    upgrade_refusal text
+    upgrade_refusal text,
+    -- Where its parent started it.
+    parent_node integer,
+    parent_item integer[]
 ) WITH (fillfactor = 70);
 CREATE INDEX runs_by_workflow ON df._runs (workflow, created_at DESC, id) WHERE workflow IS NOT NULL;
 CREATE INDEX runs_by_failed_undo ON df._runs (created_at DESC, id) WHERE undo_failed;
@@ -423,7 +426,9 @@ CREATE TABLE df._schedules (
     next_tick timestamptz,
     look_at timestamptz,  -- NULL for a workflow's own, which only the workers that have it look at
     problem text,
-    PRIMARY KEY (namespace, submitted_by, key)
+    PRIMARY KEY (namespace, submitted_by, key),
+    -- Roles write these rows, and one that a worker could not read would hold up the others.
+    CONSTRAINT schedules_readable_chk CHECK ((submitted_by = 0 OR cron IS NOT NULL) AND last_tick BETWEEN '2000-01-01 UTC' AND '9000-01-01 UTC')
 );
 
 -- The graphs that tasks have returned. Their nodes are numbered on from 10,001, each graph's in a range of its own.

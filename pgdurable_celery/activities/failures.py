@@ -17,7 +17,7 @@ _CURES = {
 }
 
 
-class Abandoned(Exception):
+class GivenBack(Exception):
     """The attempt stops here and does not count: it is no longer wanted, or our database is away."""
 
     def __init__(self, reason: object, *, died: bool = False) -> None:

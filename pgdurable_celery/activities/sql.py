@@ -19,7 +19,7 @@ from typing import Protocol
 import psycopg
 
 from pgdurable_celery.activities import rows, statements
-from pgdurable_celery.activities.failures import Abandoned
+from pgdurable_celery.activities.failures import GivenBack
 from pgdurable_celery.engine.calls import SqlCall
 from pgdurable_celery.errors import DatabaseUnavailable, DurableError, NonRetryable
 from pgdurable_celery.graph import sql_text
@@ -73,10 +73,10 @@ class Host(Protocol):
     settings: Settings
 
     def watching(self, session: Session) -> contextlib.AbstractContextManager[None]:
-        """Interrupt the session if the attempt stops being wanted, and raise `Abandoned`."""
+        """Interrupt the session if the attempt stops being wanted, and raise `GivenBack`."""
 
     def commit(self, session: Session, value: Value, cleanup: Statements) -> None:
-        """Record success in the open transaction, commit it and run `cleanup`, or raise `Abandoned`."""
+        """Record success in the open transaction, commit it and run `cleanup`, or raise `GivenBack`."""
 
 
 def run(call: SqlCall, host: Host) -> Value:
@@ -130,7 +130,7 @@ def _wait_if_read_only(call: SqlCall, database: Database, session: Session, *, w
         database.forget(session)
         logger.warning("PostgreSQL is read-only, or a standby, so SQL nodes wait until it takes writes")
         time.sleep(1)  # Or the fleet would spin through every node that is ready.
-        raise Abandoned("PostgreSQL is read-only")
+        raise GivenBack("PostgreSQL is read-only")
 
 
 def _set(session: Session, scope: str, settings: Settings) -> list[str]:
@@ -169,7 +169,7 @@ def _logged_in(login: Login, database: Database) -> Iterator[Session]:
     except DatabaseUnavailable as error:
         was_refused = re.search("FATAL|password", str(error)) and not _OUR_OUTAGE.search(str(error))
         if is_connected or login == OWN or not was_refused:
-            raise Abandoned(error, died=is_connected) from error
+            raise GivenBack(error, died=is_connected) from error
         raise LoginFailed(
             f"Failed to connect to database '{login.database or database.name}' as '{login.role or 'the workers'}': {error}. "
             "The role must be able to log in from the workers, by pg_hba.conf or their .pgpass"

@@ -63,7 +63,7 @@ def tree(run: RunView) -> str:
         "tags": tags_of(run.info),
     }
     lines = [
-        f"{click.style(run.id, bold=True)}  {coloured(status_of(run.info), run.status)}  "
+        f"{click.style(run.id, bold=True)}  {coloured(status_of(run.info).replace(run.status, run.state), run.status)}  "
         + printable("  ".join(f"{name}={fact}" for name, fact in facts.items() if fact)),
         *([printable(run.output)[:300]] if run.output else []),
         *(

@@ -69,7 +69,18 @@ def flower(ctx: click.Context, flower_options: tuple[str, ...]) -> None:
 
     ctx.obj = ctx.obj or OWN_APP
     install(load_durable())
-    celery.main(["--app", ctx.obj, "flower", *flower_options], "celery")
+    celery.main(["--app", ctx.obj, "flower", *_joined(flower_options)], "celery")
+
+
+def _joined(words: tuple[str, ...]) -> list[str]:
+    """Flower reads only `--port=5556`, where the other commands also take `--port 5556`."""
+    joined: list[str] = []
+    for word in words:
+        if joined and not word.startswith("-") and joined[-1].startswith("--") and "=" not in joined[-1]:
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 @click.command()

@@ -42,9 +42,9 @@ class _Job:
             given.pop("progress", None),
             given.pop("connection", None),
         )
-        self.only = filters.conditions(given)
+        self.only, is_bare = filters.conditions(given), all(each is None for each in given.values())
         # The first release resumed every failed run when it was given no filter.
-        if not self.only and action != "resume":
+        if not self.only and not (action == "resume" and is_bare):
             raise BadValue(
                 f"the filter is empty, so this would {action} every run; give at least one condition, such as workflow="
             )

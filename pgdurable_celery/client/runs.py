@@ -186,9 +186,7 @@ class BaseRun(Client, Generic[Out]):
         Without `from_` it goes on from where this one stopped. Raises `Refused`.
         """
         envelope, name = (None, None) if graph is None else await upgrades.target_of(self, graph, connection)
-        self._found(next(iter(await self._ask(moves.wholes([self.id], None), connection)), None)).try_fork(
-            envelope, from_
-        )
+        self._found(await upgrades.at_rest(self, self.id, connection)).try_fork(envelope, from_)
         given = (
             None
             if input is NOT_GIVEN

@@ -89,3 +89,13 @@ async def _settled(client: Client, ids: list[str], connection: object) -> dict[s
         if not is_moving or time.monotonic() >= give_up_at:
             return refusals
         await client._sleep(0.02)
+
+
+async def at_rest(client: Client, run_id: str, connection: object) -> moves.Whole | None:
+    """A run, once a worker has taken in the steps that it has finished, if that comes soon."""
+    give_up_at = time.monotonic() + _PATIENCE
+    while (found := await client._ask(moves.wholes([run_id], None), connection)) and found[0].has_unfolded:
+        if time.monotonic() >= give_up_at:
+            break
+        await client._sleep(0.05)
+    return next(iter(found), None)

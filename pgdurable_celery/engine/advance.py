@@ -256,7 +256,10 @@ class Advance:
         if not (earlier and earlier.status == "running"):
             turn.carried.pop(execution.key, None)
         is_carried = execution.key in turn.carried
-        if turn.run.is_paused and not (turn.is_replaying or is_carried or (earlier and place.children)):
+        has_begun = (
+            turn.is_replaying or is_carried or (earlier and place.children) or execution.key in self.supplied
+        )
+        if turn.run.is_paused and not has_begun:
             turn.wait(replace(execution, progress=Progress(is_resumed=entry.is_resumed)), is_put_off=True)
             return
         if earlier:

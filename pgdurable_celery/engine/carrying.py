@@ -222,7 +222,13 @@ class Layout:
             matching.content_of(place),
             place.options,
         )
-        is_unstarted = old and place.kind in WORK and is_changed and old.key not in self.past.busy
+        is_unstarted = (
+            old
+            and place.kind in WORK
+            and is_changed
+            and not old.progress.returned
+            and old.key not in self.past.busy
+        )
         if self.past.reopens or (old and old.status == "pending") or is_unstarted:
             return replace(laid, status="pending")
         self.carried[laid.key] = old.key if old else (0, ())

@@ -13,7 +13,6 @@ from pgdurable_celery.engine.past import Past
 from pgdurable_celery.engine.state import (
     Changes,
     Event,
-    Execution,
     Outcome,
     Resumed,
     Situation,
@@ -56,19 +55,13 @@ def upgrade(run: Situation, state: State, events: Sequence[Event], asked: Upgrad
         turn.write(execution)
     for binding in move.bindings.values():
         turn.write_binding(binding)
-    changes = Advance(turn).apply(list(_as_moved(events, move)), reenters=True)
+    changes = Advance(turn).apply(moved := list(_as_moved(events, move)), reenters=True)
     # Work whose outcome was among the events has been come to again, and has ended.
-    changes.commands = [each for each in changes.commands if _goes_on(each.execution, changes)]
+    ended = {(each.key, each.generation) for each in moved if isinstance(each, Outcome)}
+    changes.commands = [
+        each for each in changes.commands if (each.execution.key, each.execution.generation) not in ended
+    ]
     return changes
-
-
-def _goes_on(waiter: Execution, changes: Changes) -> bool:
-    latest = changes.executions.get(waiter.key)
-    return (
-        not latest
-        or latest.generation < waiter.generation
-        or (latest.generation == waiter.generation and latest.status in {"pending", "running"})
-    )
 
 
 class _Emptied:

@@ -2,36 +2,51 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from collections.abc import Iterator
 
 import psycopg
+from flower.views import monitor
 from prometheus_client import registry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from pgdurable_celery.errors import DurableError
+from pgdurable_celery.flower.handlers import in_thread
 from pgdurable_celery.store import operations
 from pgdurable_celery.store.gateway import Gateway
 
 logger = logging.getLogger(__name__)
 
+#: Well within the ten seconds that Prometheus waits by default.
+_PATIENCE = 4
+
 
 class Collector(registry.Collector):
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
+        self._figures: list[Metric] = []
+        self._reading: asyncio.Future[list[Metric]] | None = None
+
+    async def refresh(self) -> None:
+        """Off Flower's event loop. A read that is stuck behind a lock is not joined by another at each scrape."""
+        if not self._reading or self._reading.done():
+            self._reading = asyncio.ensure_future(in_thread(lambda: list(self._read()), None))
+        try:
+            self._figures = await asyncio.wait_for(asyncio.shield(self._reading), _PATIENCE)
+        except (DurableError, psycopg.Error, TimeoutError) as error:
+            logger.warning(
+                "The pgdurable metrics cannot be read: %s", str(error) or "PostgreSQL has not answered"
+            )
+            self._figures = []
 
     def describe(self) -> list[Metric]:
         """Nothing, so that registering reads nothing."""
         return []
 
     def collect(self) -> Iterator[Metric]:
-        try:
-            figures = list(self._read())
-        except (DurableError, psycopg.Error) as error:
-            logger.warning("The pgdurable metrics cannot be read: %s", error)
-            figures = []
-        yield GaugeMetricFamily("pgdurable_up", "Whether the database could be read", bool(figures))
-        yield from figures
+        yield GaugeMetricFamily("pgdurable_up", "Whether the database could be read", bool(self._figures))
+        yield from self._figures
 
     def _read(self) -> Iterator[Metric]:
         health = self._gateway.ask(operations.health())
@@ -73,3 +88,12 @@ class Collector(registry.Collector):
             ),
             GaugeMetricFamily("pgdurable_workers", "Workers with a live lease", len(health.workers)),
         )
+
+
+class Metrics(monitor.Metrics):  # type: ignore[misc]
+    def initialize(self, collector: Collector) -> None:
+        self._collector = collector
+
+    async def get(self) -> None:
+        await self._collector.refresh()
+        await super().get()

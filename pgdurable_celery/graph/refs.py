@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import operator
 import re
 from collections.abc import Callable, Iterator
@@ -48,6 +49,12 @@ class Expression(BaseModel):
     path: str = ""
     value: dict[str, Any] | None = None  # a stored `Value`: the constant, or the ref's default
     operands: tuple[Expression, ...] = ()
+
+    def __str__(self) -> str:
+        if self.op in {"ref", "constant"}:
+            return self.path or json.dumps((self.value or {}).get("data"), ensure_ascii=False)
+        parts = [f"({each})" if each.operands else str(each) for each in self.operands]
+        return f"not {parts[0]}" if self.op == "not" else f" {self.op} ".join(parts)
 
     def paths(self) -> Iterator[str]:
         if self.op == "ref":

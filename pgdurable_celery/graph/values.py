@@ -73,6 +73,8 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True):
     @classmethod
     def from_python(cls, given: object, what: str = "the value", *, exact: bool = False) -> Value:
         """Store whatever Celery's JSON carries, or raise `BadValue` saying where it went wrong."""
+        if type(given) is Value:
+            return given
         try:
             return cls(*_encode(given, 0, exact))
         except _Unstorable as error:

@@ -27,6 +27,7 @@ from pgdurable_celery.engine.state import (
     Execution,
     Facts,
     Key,
+    Limits,
     NameKey,
     Outcome,
     RunProgress,
@@ -284,14 +285,18 @@ class StoredRun:
         """Wipe what the run has stored, but for the due rows that go on. Returns those that are new."""
         assert self._last.upgrade
         before = {
-            (row.kind, (row.node, row.item)): row.id
-            for row in self._last.upgrade.rows
-            if row.id not in consumed
+            (row.kind, (row.node, row.item)): row for row in self._last.upgrade.rows if row.id not in consumed
         }
         kept, new = [], []
         for command, row in zip(changes.commands, rows, strict=True):
-            if command.carried_from and (row_id := before.get((row.kind, command.carried_from))):
-                kept.append(replace(row, id=row_id))
+            old = before.get((row.kind, command.carried_from)) if command.carried_from else None
+            # Work that has not begun gives up its place in the limits that it no longer has.
+            if old and (
+                old.is_busy
+                or row.kind != "work"
+                or (old.limits or Limits()).needs == (row.limits or Limits()).needs
+            ):
+                kept.append(replace(row, id=old.id))
             elif not (command.carried_from and row.kind == "limit"):
                 new.append(row)
         self._caller.call("_move", self.id, changes.moved, kept)

@@ -144,6 +144,7 @@ class Kept(Struct):
     node: int
     item: Item
     is_busy: bool
+    limits: Limits | None
 
 
 class Asked(Struct):

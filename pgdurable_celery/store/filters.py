@@ -143,6 +143,17 @@ def count(only: Conditions, most: int | None = None) -> Query[int]:
     )
 
 
+def sample(only: Conditions, most: int) -> Query[dict[str, int]]:
+    """By status, how many there are among the newest matches."""
+    grouped = """SELECT coalesce(json_object_agg(status, n), json_build_object())
+        FROM (SELECT status, count(*) AS n FROM (%s) f GROUP BY 1) s"""
+    found = """SELECT (SELECT status FROM df.instances i WHERE i.id = f.id)
+        FROM df._find({only}::jsonb, {namespace}, {most}::integer, NULL) f"""
+    return _query(
+        grouped % found, dict[str, int], only, grouped % "SELECT i.status %s LIMIT {most}::integer", most=most
+    )
+
+
 def causes(only: Conditions, most: int) -> Query[list[Cause]]:
     """Of the newest failed runs that match, the commonest first."""
     grouped = """SELECT to_json(ARRAY(SELECT c FROM (

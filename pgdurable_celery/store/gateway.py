@@ -57,6 +57,11 @@ class Gateway:
                 self._accept(await _fetch_async(connection, queries.schema_version()))
             return query.read(await _fetch_async(connection, self._fitted(query)))
 
+    @property
+    def has_released_schema(self) -> bool:
+        """As of its last query."""
+        return self._version <= released.LAST_VERSION
+
     def choose(self, connection: object) -> object:
         chosen = self.default if connection is None else connection
         return chosen() if inspect.isroutine(chosen) else chosen
@@ -68,7 +73,7 @@ class Gateway:
     def _fitted(self, query: Query[T]) -> Query[T]:
         if "{namespace}" in query.sql:
             query = replace(query, arguments=query.arguments | {"namespace": self._namespace})
-        if self._version <= released.LAST_VERSION:
+        if self.has_released_schema:
             query = query.released or query
             if query.feature:
                 raise released.needs_migration(query.feature)

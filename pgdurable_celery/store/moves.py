@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from pgdurable_celery.engine.moves import Move
 from pgdurable_celery.engine.past import Past
-from pgdurable_celery.engine.state import Binding, Execution, Key, RunProgress
+from pgdurable_celery.engine.state import Binding, Execution, Key
 from pgdurable_celery.errors import Refused
 from pgdurable_celery.graph.plan import MAX_NODES, Place, Plan
 from pgdurable_celery.graph.values import Input
@@ -30,7 +30,8 @@ class Whole(Struct):
     is_cancelled: bool
     resumes: int
     is_resuming: bool
-    progress: RunProgress | None
+    is_undone: bool
+    has_unfolded: bool
     executions: list[Execution]
     bindings: list[Binding]
     returned: list[ReturnedRow]
@@ -42,7 +43,7 @@ class Whole(Struct):
             raise Refused(
                 f"the run is {'being cancelled' if self.status == 'running' else self.status}; it can be forked"
             )
-        if self._has_undone:
+        if self.is_undone:
             raise Refused("the run's steps have been undone, or are being undone")
         self._try(envelope, reopens=self.status == "failed" or self.is_resuming)
 
@@ -50,10 +51,6 @@ class Whole(Struct):
         if cut is None and self.status == "completed":
             raise Refused("the run has completed, so say from which step to go on: fork(from_=...)")
         self._try(envelope or self.next_graph or self.graph, reopens=True, cut=cut)
-
-    @property
-    def _has_undone(self) -> bool:
-        return bool(self.progress and self.progress.undo_begun)
 
     def _try(self, envelope: str, *, reopens: bool, cut: str | None = None) -> None:
         plan, places = plan_of(self.graph), dict[int, Place]()
@@ -76,7 +73,7 @@ class Whole(Struct):
             set(self.busy),
             returned_plan,
             cut,
-            self._has_undone,
+            self.is_undone,
         )
         Move(past, plan_of(envelope), self.id, self.resumes)
 

@@ -12,7 +12,8 @@ from pgdurable_celery.errors import NodeError
 from pgdurable_celery.store.filters import STATUSES
 from pgdurable_celery.store.queries import Query, about
 
-MAX_SPANS = 500
+_SPANS_FOR_EACH_NODE = 40
+_MAX_TIMELINE_NODES = 200
 
 
 class Progress(Struct, frozen=True):
@@ -47,12 +48,15 @@ class Wait(Struct, frozen=True):
 
 
 class Span(Struct, frozen=True):
-    """An attempt or a wait, for a timeline."""
+    """An attempt, the backoff before one, or a wait, for a timeline."""
 
     node_id: str
     started_at: datetime
     ended_at: datetime | None
     failed: bool
+    kind: str = "attempt"
+    #: How many its node has. Only the longest and those that failed are given.
+    among: int = 1
 
 
 class Overview(Struct, frozen=True):
@@ -67,6 +71,7 @@ class Overview(Struct, frozen=True):
     undo_failed: bool | None
     has_undone: bool
     spans: list[Span]
+    cancel_reason: str | None = None
 
 
 class Health(Struct, frozen=True):
@@ -103,25 +108,36 @@ def overview(run_id: str) -> Query[Overview | None]:
         'workflow', r.workflow, 'key', r.key, 'parent_id', r.parent_id, 'created_at', i.created_at,
         'ended_at', r.ended_at, 'now', now(), 'input', left((r.input -> 'data')::text, 2000), 'error', r.error,
         'undo_failed', r.undo_failed, 'has_undone', r.progress ->> 'undo_begun' IS NOT NULL,
-        'spans', ARRAY(SELECT span FROM (
-            SELECT df._node_id(node) AS node_id, coalesce(started_at, ended_at) AS started_at, ended_at,
-                   error IS NOT NULL AS failed
-            FROM df._attempts WHERE instance_id = i.id
-            UNION ALL
-            SELECT df._node_id(node), to_timestamp((progress ->> 'waiting_since')::float8),
-                   to_timestamp((progress ->> 'waited_until')::float8), status = 'failed'
-            FROM df._executions WHERE instance_id = i.id AND progress ->> 'waiting_since' IS NOT NULL
-            ORDER BY 2 DESC LIMIT {MAX_SPANS}) span))"""
+        'cancel_reason', r.cancel_reason,
+        'spans', ARRAY(
+            WITH attempts AS (
+                SELECT node, coalesce(started_at, ended_at) AS started_at, ended_at, error IS NOT NULL AS failed,
+                       lag(ended_at) OVER (PARTITION BY node, item, task_id ORDER BY ended_at) AS last_ended_at
+                FROM df._attempts WHERE instance_id = i.id
+            ), spans AS (
+                SELECT node, started_at, ended_at, failed, 'attempt' AS kind FROM attempts
+                UNION ALL SELECT node, last_ended_at, started_at, false, 'backoff' FROM attempts WHERE last_ended_at < started_at
+                UNION ALL
+                SELECT node, to_timestamp((progress ->> 'waiting_since')::float8),
+                       to_timestamp((progress ->> 'waited_until')::float8),
+                       status = 'failed', 'wait'
+                FROM df._executions WHERE instance_id = i.id AND progress ->> 'waiting_since' IS NOT NULL
+            ), ranked AS (
+                SELECT *, row_number() OVER (own ORDER BY failed DESC, ended_at - started_at DESC) AS rank,
+                       count(*) OVER own AS among,
+                       max(coalesce(ended_at, now()) - started_at) OVER own AS longest
+                FROM spans WINDOW own AS (PARTITION BY node)
+            )
+            SELECT span FROM (
+                SELECT df._node_id(node) AS node_id, started_at, ended_at, failed, kind, among,
+                       dense_rank() OVER (ORDER BY longest DESC, node) AS place
+                FROM ranked WHERE rank <= {_SPANS_FOR_EACH_NODE}
+            ) span WHERE place <= {_MAX_TIMELINE_NODES}))"""
     return about(run_id, fields, Overview)
 
 
 def first_rows(function: str, run_id: str, row: Any, limit: int) -> Query[list[Any] | None]:
     return about(run_id, f"to_json(ARRAY(SELECT df.{function}(i.id) LIMIT {limit}))", list[row])
-
-
-def last_attempts(run_id: str, node_id: str, row: Any) -> Query[list[Any] | None]:
-    attempts = "SELECT a FROM df.node_attempts(i.id, {node}) a ORDER BY ended_at DESC LIMIT 20"
-    return about(run_id, f"to_json(ARRAY({attempts}))", list[row], node=node_id)
 
 
 def counts(most: int | None = None) -> Query[dict[str, int]]:
@@ -144,6 +160,10 @@ def workflow_names() -> Query[list[str]]:
         SELECT name FROM names, LATERAL (SELECT FROM df._runs r WHERE workflow = name AND r.namespace = {namespace} LIMIT 1) ours
         LIMIT 500))"""
     return Query(sql, {}, list[str])
+
+
+def now() -> Query[datetime]:
+    return Query("SELECT now()", {}, datetime)
 
 
 def health() -> Query[Health]:

@@ -186,15 +186,16 @@ def rows_of(function: str, run_id: str, row: Any) -> Query[list[Any] | None]:
 def snapshot(
     run_id: str, node: Any, *, is_brief: bool
 ) -> Query[tuple[str, str, str | None, str | None, list[Any]] | None]:
-    """Root, status, label, output and nodes, all as of one moment. Brief nodes have no result or time.
+    """Root, status, label, output and nodes, all as of one moment. Brief nodes have no time, and no result but an error.
 
     `status_details` names the table's column where there is one, and else the NULL outside. That is
     the probe for the schema's version, and it sees an upgrade at once.
     """
+    brief = "CASE WHEN status = 'failed' THEN result END AS result"
+    more = brief if is_brief else "df._whole_result(instance_id, result) AS result, updated_at"
     fields = f"""json_build_array(i.root_node, i.status, i.label, (SELECT output FROM df.runs WHERE id = i.id), (
         SELECT ARRAY(SELECT n FROM (
-            SELECT id AS node_id, node_type, query, result_name, left_node, right_node, status, status_details
-                   {"" if is_brief else ", df._whole_result(instance_id, result) AS result, updated_at"}
+            SELECT id AS node_id, node_type, query, result_name, left_node, right_node, status, status_details, {more}
             FROM df.nodes WHERE instance_id = i.id ORDER BY id) n)
         FROM (SELECT NULL::jsonb AS status_details) unstamped))"""
     query = about(run_id, fields, tuple[str, str, str | None, str | None, list[node]])

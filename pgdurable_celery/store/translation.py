@@ -55,7 +55,11 @@ def translated() -> Iterator[None]:
         if said.sqlstate in _NO_SCHEMA and "_evaluate" not in (said.context or ""):  # That runs a user's SQL.
             raise SchemaError(migrations.MISSING) from error
         if said.sqlstate == "42501":
-            cure = said.hint or "have the schema's owner run df.grant_usage() for this role"
+            cure = (
+                said.hint
+                if "grant_tasks" in (said.hint or "")
+                else "have the schema's owner run df.grant_usage() for this role"
+            )
             raise DurableError(f"{said.message}: {cure}") from error
         if kind := _OURS.get(said.sqlstate) or _OURS.get(said.sqlstate[:2]):
             raise kind(". ".join(filter(None, (said.message, said.hint)))) from error

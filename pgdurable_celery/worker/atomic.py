@@ -9,7 +9,7 @@ from typing import Any
 
 import psycopg
 
-from pgdurable_celery.activities.failures import Abandoned
+from pgdurable_celery.activities.failures import GivenBack
 from pgdurable_celery.store import work as store
 from pgdurable_celery.store.gateway import fetch, is_async, is_sqlalchemy
 from pgdurable_celery.store.translation import diagnose
@@ -134,7 +134,7 @@ def _begin(attempt: Attempt, connection: Any) -> None:
             "AtomicError", "atomic() needs READ COMMITTED, since at any other level it would not see a cancel"
         )
     if problem and attempt.is_unwanted():
-        raise Abandoned("the node is no longer wanted, and does not start")
+        raise GivenBack("the node is no longer wanted, and does not start")
     if problem:
         raise Final(
             "AtomicError",
@@ -146,7 +146,7 @@ def _begin(attempt: Attempt, connection: Any) -> None:
 def _record(attempt: Attempt, connection: Any, result: object) -> Verdict:
     value = verdicts.value_of(attempt.work, result, attempt.settings, exact=attempt.runtime.keeps_types)
     verdict = Verdict("succeed", value, is_atomic=True, is_followed=attempt.is_followed)
-    unwanted = Abandoned("the task's transaction was rolled back, since its node is no longer wanted")
+    unwanted = GivenBack("the task's transaction was rolled back, since its node is no longer wanted")
     if attempt.has_lost_race():
         raise unwanted
     try:

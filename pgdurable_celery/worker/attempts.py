@@ -20,7 +20,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from msgspec.structs import replace
 
 from pgdurable_celery import internals
-from pgdurable_celery.activities.failures import Abandoned
+from pgdurable_celery.activities.failures import GivenBack
 from pgdurable_celery.engine.calls import TaskCall
 from pgdurable_celery.errors import BadValue, DatabaseUnavailable, NodeError
 from pgdurable_celery.graph.values import Value, ascii_text
@@ -127,10 +127,10 @@ class Attempt:
             with self.database.session() as session:
                 self.call = (run.take_up(session) and run.whole_call(self.work)) or self.call
             if self.call.is_abridged:
-                raise Abandoned("the node is no longer wanted, and does not start")
+                raise GivenBack("the node is no longer wanted, and does not start")
 
     def begin(self) -> None:
-        """Raises `Abandoned` if the node is no longer wanted."""
+        """Raises `GivenBack` if the node is no longer wanted."""
         try:
             if (
                 not isinstance(self.call, TaskCall) or self.call.failure
@@ -138,9 +138,9 @@ class Attempt:
                 self.fill_in(StoredRun(self.call.run))
             is_unwanted = self.has_lost_race() or self._has_gone_stale()
         except TRANSIENT as error:
-            raise Abandoned(error) from error
+            raise GivenBack(error) from error
         if is_unwanted:
-            raise Abandoned("the node is no longer wanted, and does not start")
+            raise GivenBack("the node is no longer wanted, and does not start")
         self._has_begun = True
 
     def _has_gone_stale(self) -> bool:
@@ -182,7 +182,7 @@ class Attempt:
             if self.call.is_racing:
                 self._decide_race(session)
             if not self._write(session, verdict, cleanup=cleanup):
-                raise Abandoned("the statement was rolled back, since its node is no longer wanted")
+                raise GivenBack("the statement was rolled back, since its node is no longer wanted")
         except psycopg.Error as error:
             is_lost = session.connection.broken
             # The trouble may be with the next node's data. Work that has been given back does not go on.
@@ -191,7 +191,7 @@ class Attempt:
             if not is_passing or isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
                 raise
             cause = f"the statement was rolled back, since its outcome could not be recorded: {error}"
-            raise Abandoned(cause, died=is_lost) from error
+            raise GivenBack(cause, died=is_lost) from error
         self.verdict = verdict
 
     def succeed(self, result: object, **marks: Any) -> None:
@@ -228,7 +228,7 @@ class Attempt:
                 return self.settle(plain)  # The database's encoding lacks one of its characters.
             is_accepted, verdict = True, self._keep(verdict, error)
         if not is_accepted and verdict.kind != "release":
-            dropped = Abandoned("the outcome was dropped, since the node is no longer this attempt's")
+            dropped = GivenBack("the outcome was dropped, since the node is no longer this attempt's")
             logger.info("Run %s node %s: %s", self.call.run, self.call.node, dropped)
             return self.settle(self.judge(dropped))
         self.verdict = verdict
@@ -279,7 +279,7 @@ class Attempt:
         is a time limit or a revoke.
         """
         if not internals.is_being_terminated():
-            self.end(Abandoned("the task exited", died=True))
+            self.end(GivenBack("the task exited", died=True))
 
 
 def _in_ascii(verdict: Verdict) -> Verdict:

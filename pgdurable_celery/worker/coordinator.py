@@ -10,7 +10,7 @@ import psycopg
 from kombu.exceptions import ContentDisallowed
 from msgspec.structs import replace
 
-from pgdurable_celery.activities.failures import Abandoned
+from pgdurable_celery.activities.failures import GivenBack
 from pgdurable_celery.engine.state import Outcome
 from pgdurable_celery.errors import NodeError
 from pgdurable_celery.store import work as store
@@ -169,7 +169,7 @@ class Coordinator:
         except TRANSIENT:
             raise
         except Exception as error:  # noqa: BLE001 - routing runs the user's code
-            attempt.end(error if isinstance(error, Abandoned) else messages.cannot_send(error))
+            attempt.end(error if isinstance(error, GivenBack) else messages.cannot_send(error))
             return None
 
     def _is_readable(self, attempt: Attempt, route: routes.Route, profile: Profile) -> bool:

@@ -18,7 +18,7 @@ from celery.exceptions import Ignore, Retry
 from msgspec.structs import replace
 
 from pgdurable_celery import internals, tracing
-from pgdurable_celery.activities.failures import Abandoned
+from pgdurable_celery.activities.failures import GivenBack
 from pgdurable_celery.engine.calls import TaskCall
 from pgdurable_celery.graph.nodes import Node
 from pgdurable_celery.store.work import Verdict
@@ -150,7 +150,7 @@ def _fail(task: Any, attempt: Attempt, error: Exception) -> None:
     if isinstance(error, Retry) and _is_errback(attempt):
         attempt.succeed(None)
         return
-    if isinstance(error, Abandoned):
+    if isinstance(error, GivenBack):
         logger.info("Run %s node %s: %s", attempt.call.run, attempt.call.node, error)
     verdict = attempt.judge(error)
     if verdict.kind == "retry" and not verdict.is_followed and routes.sends_itself(task):

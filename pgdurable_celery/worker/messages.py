@@ -18,7 +18,7 @@ from celery.utils.saferepr import saferepr
 from kombu.exceptions import OperationalError
 
 from pgdurable_celery import internals
-from pgdurable_celery.activities.failures import Abandoned
+from pgdurable_celery.activities.failures import GivenBack
 from pgdurable_celery.engine.calls import AnyCall, TaskCall
 from pgdurable_celery.store.work import Verdict, Work
 from pgdurable_celery.worker import arguments, locks, names
@@ -57,7 +57,7 @@ def send(attempt: Attempt, route: Route) -> None:
     """The row is marked first, so that the message finds it unclaimed however soon it arrives."""
     runtime, work, deadline = attempt.runtime, attempt.work, attempt.settings.opaque_deadline
     if not route.is_served and attempt.has_lost_race():  # No guard will ask.
-        attempt.end(Abandoned("its race is over"))
+        attempt.end(GivenBack("its race is over"))
         return
     changes = {"queue": route.queue, "is_opaque": not route.is_served}
     if not attempt.record(Verdict("send", delay=0 if route.is_served else deadline, changes=changes)):
@@ -73,7 +73,7 @@ def send(attempt: Attempt, route: Route) -> None:
         return
     if not route.is_served:  # No marker looks for it, so its token has stood in case this process died.
         attempt.work = Work(work.task_id, work.task_id, work.call)
-        unsent = attempt.judge(Abandoned("its message could not be sent"))
+        unsent = attempt.judge(GivenBack("its message could not be sent"))
         attempt.settle(Verdict("hand_over", delay=deadline) if is_published else unsent)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from celery.canvas import Signature, StampingVisitor  # type: ignore[attr-defined]
 
 from pgdurable_celery import internals
-from pgdurable_celery.activities.failures import Abandoned
+from pgdurable_celery.activities.failures import GivenBack
 from pgdurable_celery.engine.calls import TaskCall
 from pgdurable_celery.graph.configs import Membership
 from pgdurable_celery.store.work import Verdict
@@ -120,7 +120,7 @@ class Wiring:
         while not attempt.verdict:  # It waits out an outage, since the report must not come first.
             with contextlib.suppress(*TRANSIENT):
                 if not write_status(functools.partial(attempt.record, handed_over)):
-                    raise Abandoned("the node is no longer this attempt's")
+                    raise GivenBack("the node is no longer this attempt's")
                 attempt.verdict = handed_over
 
 

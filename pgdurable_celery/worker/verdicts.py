@@ -11,7 +11,7 @@ from celery.exceptions import Ignore, Reject, Retry
 from celery.result import AsyncResult, GroupResult
 from msgspec.structs import replace
 
-from pgdurable_celery.activities.failures import Abandoned, describe
+from pgdurable_celery.activities.failures import GivenBack, describe
 from pgdurable_celery.activities.http_errors import retry_after
 from pgdurable_celery.engine.calls import HttpCall, SqlCall, TaskCall
 from pgdurable_celery.errors import BadValue, GraphError, NodeError
@@ -74,13 +74,13 @@ def judge(
         )
     if isinstance(ended, Retry) and isinstance(work.call, TaskCall):
         return _own_retry(work, work.call, ended)
-    if isinstance(ended, Abandoned) or (isinstance(ended, Reject) and getattr(ended, "requeue", False)):
+    if isinstance(ended, GivenBack) or (isinstance(ended, Reject) and getattr(ended, "requeue", False)):
         # What has taken effect shows among the attempts. A statement has been rolled back.
         has_effect = has_begun and not (
             isinstance(work.call, SqlCall) or getattr(work.call, "is_atomic", False)
         )
-        cause = NodeError("Abandoned", ascii_text(str(ended))) if has_effect else None
-        max_deaths = settings.max_deaths if isinstance(ended, Abandoned) and ended.died else None
+        cause = NodeError("GivenBack", ascii_text(str(ended))) if has_effect else None
+        max_deaths = settings.max_deaths if isinstance(ended, GivenBack) and ended.died else None
         return Verdict("release", error=cause, delay=0.1, max_deaths=max_deaths)
     if isinstance(ended, Ignore | Reject):
         name = type(ended).__name__

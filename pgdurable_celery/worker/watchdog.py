@@ -13,7 +13,7 @@ from uuid import UUID
 import psycopg
 from msgspec.structs import replace
 
-from pgdurable_celery.activities.failures import Abandoned
+from pgdurable_celery.activities.failures import GivenBack
 from pgdurable_celery.errors import DurableError
 from pgdurable_celery.graph.values import storable_text
 from pgdurable_celery.store.connections import Database, Session
@@ -69,7 +69,7 @@ class Watchdog:
                 del self._statements[token]
             if statement.was_interrupted:
                 session.is_reusable = False  # It could still land on the next statement.
-                raise Abandoned("the statement was interrupted, since its node is no longer wanted")
+                raise GivenBack("the statement was interrupted, since its node is no longer wanted")
 
     @contextlib.contextmanager
     def calling(self, callback: Callable[[], None]) -> Iterator[None]:

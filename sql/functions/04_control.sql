@@ -92,6 +92,9 @@ BEGIN
         v_is_live := v_is_live OR cardinality(v_ids) > 0;
         FOR v_id IN UPDATE df._runs SET is_paused = p_is_paused WHERE id = ANY (v_ids) AND is_paused <> p_is_paused RETURNING id LOOP
             PERFORM df._unpark(v_id) WHERE NOT p_is_paused;
+            -- An older snapshot does not see every row that has been parked, so a worker looks again.
+            PERFORM df._leave_word(namespace, json_build_object('unparks', id)) FROM df._runs
+            WHERE id = v_id AND NOT p_is_paused AND current_setting('transaction_isolation') <> 'read committed';
         END LOOP;
         v_ids := ARRAY(SELECT id FROM df._runs WHERE parent_id = ANY (v_ids) AND ended_at IS NULL);
     END LOOP;
@@ -192,7 +195,7 @@ BEGIN
         'Instance not found or access denied: ' || p_id);
     SELECT status INTO v_status FROM df.instances WHERE id = p_id FOR UPDATE;
     SELECT * INTO v_run FROM df._runs WHERE id = p_id;
-    PERFORM df._require(v_status = 'failed', format('run %s is %s, and only a failed run can be resumed, or one that is paused', p_id, v_status));
+    PERFORM df._require(v_status = 'failed', format('run %s is %s, and only a failed run can be resumed', p_id, v_status));
     PERFORM df._require(v_run.progress ->> 'undo_begun' IS NULL,
         format('run %s cannot be resumed, because its steps have been undone; start a new run', p_id));
     PERFORM df._check_value(p_value, 'the result');

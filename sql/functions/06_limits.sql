@@ -309,8 +309,11 @@ DECLARE
     w record;
 BEGIN
     SELECT * INTO w FROM json_to_record(p_due.payload) word(
-        buckets bigint[], frees boolean, until float8, run text, first integer, last integer, item integer[], role regrole, name text, key text);
-    IF w.name IS NOT NULL THEN
+        buckets bigint[], frees boolean, until float8, run text, first integer, last integer, item integer[], role regrole, name text, key text,
+        unparks text);
+    IF w.unparks IS NOT NULL THEN
+        PERFORM df._unpark(w.unparks);
+    ELSIF w.name IS NOT NULL THEN
         PERFORM df._leave_word(namespace, json_build_object('buckets', ARRAY[id])) FROM df._buckets
         WHERE (submitted_by, namespace, name) = (w.role, p_due.namespace, w.name) AND has_waiters AND w.key IN ('', '=' || key);
     ELSIF w.last IS NOT NULL AND df._has_abandoned_work(w.run, w.first, w.last, w.item) THEN

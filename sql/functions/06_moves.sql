@@ -10,7 +10,7 @@ RETURN p_due.state = 'claimed' OR p_due.is_opaque OR p_due.kind = 'outcome';
 
 CREATE OR REPLACE FUNCTION df._describe_upgrade(p_run df._runs) RETURNS jsonb LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT p_run.upgrade || jsonb_build_object('graph', p_run.upgrade ->> 'graph', 'rows', ARRAY(
-        SELECT jsonb_build_object('id', id, 'kind', kind, 'node', node, 'item', item, 'is_busy', df._is_busy(d)) FROM df._due d
+        SELECT jsonb_build_object('id', id, 'kind', kind, 'node', node, 'item', item, 'is_busy', df._is_busy(d), 'limits', limits) FROM df._due d
         WHERE instance_id = p_run.id AND (kind IN ('work', 'child', 'outcome') OR kind = 'limit' AND holds IS NOT NULL)));
 $$;
 
@@ -33,13 +33,21 @@ BEGIN
     TABLE shown UNION ALL SELECT * FROM df._executions WHERE instance_id = p_id AND node NOT IN (SELECT node FROM shown);
 END $$;
 
+-- Whether its steps have been undone, or are about to be.
+CREATE OR REPLACE FUNCTION df._is_undone(p_run df._runs) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN p_run.progress ->> 'undo_begun' IS NOT NULL OR p_run.cancel_reason IS NOT NULL AND p_run.has_undo AND p_run.ended_at IS NULL;
+
+-- Whether it has finished steps that its executions do not show yet.
+CREATE OR REPLACE FUNCTION df._has_unfolded(p_id text) RETURNS boolean LANGUAGE sql STABLE
+RETURN EXISTS (SELECT FROM df._due WHERE instance_id = p_id AND (kind = 'outcome' OR last_node > 0));
+
 -- All that a client needs to try a move in memory.
 CREATE OR REPLACE FUNCTION df._read_whole(p_id text, p_handle uuid, p_target jsonb) RETURNS json
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
     SELECT json_build_object(
         'id', r.id, 'status', i.status, 'workflow', workflow, 'graph', own::text, 'next_graph', upgrade ->> 'graph',
         'is_on_target', coalesce(upgrade -> 'graph', own) IS NOT DISTINCT FROM p_target, 'is_cancelled', cancel_reason IS NOT NULL,
-        'resumes', resumes, 'progress', progress,
+        'resumes', resumes, 'is_undone', df._is_undone(r), 'has_unfolded', df._has_unfolded(p_id),
         'is_resuming', upgrade -> 'forked_at' IS NOT NULL OR EXISTS (SELECT FROM df._due WHERE instance_id = p_id AND kind = 'resume'),
         'executions', ARRAY(SELECT df._execution_json(e) FROM df._all_executions(p_id) e), 'bindings', df._read_all_bindings(p_id),
         'returned', ARRAY(SELECT to_json(g) FROM df._returned g WHERE instance_id = p_id ORDER BY last),
@@ -108,12 +116,13 @@ BEGIN
     SELECT array_agg(child_id) INTO v_children FROM dropped;
     PERFORM df._cancel(id, format('its parent %s no longer waits for it', p_id), true) FROM df._runs WHERE id = ANY (v_children) AND parent_id = p_id;
     UPDATE df._due d
-    SET anchor = CASE WHEN d.anchor = 0 THEN 0 ELSE k.node END, node = k.node, generation = k.generation, stamp = k.stamp, race = k.race,
-        deadline = to_timestamp(k.deadline), payload = k.payload, limits = CASE WHEN d.holds IS NULL THEN k.limits ELSE coalesce(k.limits, '{}') END
+    SET anchor = CASE WHEN k.limits ->> 'lasts' = 'true' AND d.kind = 'limit' THEN 0 ELSE k.node END, node = k.node, generation = k.generation, stamp = k.stamp, race = k.race,
+        deadline = to_timestamp(k.deadline), payload = k.payload, limits = CASE WHEN d.kind = 'work' AND d.holds IS NOT NULL THEN d.limits ELSE k.limits END
     FROM json_to_recordset(p_kept) k(id uuid, node integer, generation bigint[], stamp text, race integer[], deadline float8, payload json, limits json)
     WHERE d.id = k.id;
     -- The attempts of a step that has gone stay, as those of node 0.
     UPDATE df._attempts SET node = coalesce((p_numbers ->> node::text)::integer, 0) WHERE instance_id = p_id AND node BETWEEN 1 AND 10000;
+    UPDATE df._runs SET parent_node = (p_numbers ->> parent_node::text)::integer WHERE parent_id = p_id AND parent_node <= 10000;
     DELETE FROM df._executions WHERE instance_id = p_id;
     DELETE FROM df._bindings WHERE instance_id = p_id;
     DELETE FROM df._returned WHERE instance_id = p_id;
@@ -133,10 +142,13 @@ BEGIN
     PERFORM FROM df.instances WHERE id = (SELECT id FROM df._runs WHERE id = p_original AND handle = p_original_handle) FOR SHARE;
     SELECT * INTO STRICT v_original FROM df._runs WHERE id = p_original AND handle = p_original_handle;
     PERFORM df._require(v_original.upgrade -> 'forked_at' IS NULL, format('run %s is a fork that has not begun; fork its original', p_original));
+    -- With a step to go on from, the move itself checks that the run had come to it.
+    PERFORM df._require(p_move ->> 'cut' IS NOT NULL AND v_original.cancel_reason IS NULL OR NOT df._has_unfolded(p_original),
+        format('run %s has steps that a worker has yet to take in; fork it once it waits, is paused or has ended', p_original));
     UPDATE df._runs
     SET forked_from = p_original, vars = v_original.vars, turn = v_original.turn, progress = v_original.progress::jsonb - 'undo_begun',
         upgrade = p_move || jsonb_build_object(
-            'forked_at', v_original.resumes, 'has_undone', v_original.progress ->> 'undo_begun' IS NOT NULL, 'edition', gen_random_uuid())
+            'forked_at', v_original.resumes, 'has_undone', df._is_undone(v_original), 'edition', gen_random_uuid())
     WHERE id = p_id AND handle = p_handle AND started_by = pg_current_xact_id() AND upgrade IS NULL;
     PERFORM df._require(FOUND, 'only a run that has just been started can be made a fork');
     INSERT INTO df._executions
@@ -157,7 +169,7 @@ BEGIN
     PERFORM df._ask_upgrade('{}', p_graph, NULL) WHERE p_graph IS NOT NULL;
     SELECT s.id, s.created INTO id, created FROM df._start_in(
         v_graph, v_run.label, v_run.database, coalesce(p_input, v_run.input), p_key, false, v_run.attempts, coalesce(p_workflow, v_run.workflow),
-        NULL, p_namespace => v_run.namespace, p_flow => json_build_object('priority', v_run.priority, 'tags', v_run.tags)) s;
+        NULL, v_run.submitted_by, v_run.namespace, json_build_object('priority', v_run.priority, 'tags', v_run.tags)) s;
     IF created THEN
         PERFORM df._copy_run(id, df._handle(id), p_id, v_handle,
                              jsonb_build_object('graph', coalesce(p_graph, v_run.upgrade -> 'graph', v_graph), 'cut', p_from));

@@ -172,7 +172,8 @@ BEGIN
         json_build_object('tags', v_parent.tags)
     );
     IF v_child.created THEN
-        UPDATE df._runs SET parent_id = p_parent, vars = v_parent.vars, priority = v_parent.priority, turn = v_parent.turn
+        UPDATE df._runs SET parent_id = p_parent, vars = v_parent.vars, priority = v_parent.priority, turn = v_parent.turn,
+            (parent_node, parent_item) = (SELECT node, item FROM df._due WHERE id = p_due)
         WHERE id = v_child.id;
         -- It is no new run, but part of one.
         UPDATE df._due SET line = 'under way', rank = v_parent.priority, turn = v_parent.turn WHERE instance_id = v_child.id;
@@ -208,7 +209,8 @@ BEGIN
     SET status = p_end ->> 'status', updated_at = clock_timestamp(),
         completed_at = CASE WHEN p_end ->> 'status' = 'completed' THEN clock_timestamp() END
     WHERE id = p_id AND status IN ('pending', 'running');
-    DELETE FROM df._signals WHERE instance_id = p_id AND p_end ->> 'status' <> 'failed';  -- It may be resumed.
+    DELETE FROM df._signals WHERE instance_id = p_id AND (p_end ->> 'status' <> 'failed'  -- It may be resumed.
+        OR (SELECT payload ->> 'is_fleeting' FROM df._due WHERE id = wake) = 'true');
     PERFORM df._report_to_parents(p_id);
 END $$;
 

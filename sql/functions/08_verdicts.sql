@@ -211,7 +211,7 @@ BEGIN
     EXECUTE 'CLOSE pgdurable_atomic';  -- It is gone if the task has ended the transaction.
     -- Deferred triggers are the app's code, and must run before the engine's rows are locked. So this keeps the app's search_path.
     SET CONSTRAINTS ALL IMMEDIATE;
-    PERFORM pg_catalog.set_config('idle_in_transaction_session_timeout', (p_idle * 1000)::integer::text, true);
+    PERFORM pg_catalog.set_config('idle_in_transaction_session_timeout', (p_idle * 1000)::pg_catalog.int4::pg_catalog.text, true);
     PERFORM pg_catalog.set_config('df.in_workflow', 'true', true);
     RETURN df._record(p_id, p_token, pg_catalog.json_build_object('value', p_value), NULL, true, CASE WHEN p_is_followed THEN '' END, false);
 END $$;

@@ -22,7 +22,7 @@ def violations(site, expected, journal):
     recorded = dict(
         site.rows("""
             SELECT task_id::text, extract(epoch FROM min(ended_at)) FROM df._attempts
-            WHERE error IS NULL OR error ->> 'type' NOT IN ('WorkerLost', 'Abandoned') GROUP BY 1""")
+            WHERE error IS NULL OR error ->> 'type' NOT IN ('WorkerLost', 'Abandoned', 'GivenBack') GROUP BY 1""")
     )
     live = {
         run_id

@@ -98,10 +98,13 @@ def test_waiting_inside_the_transaction_that_started_the_run(site):
             run.result(5)
 
 
-def test_a_workflow_name_where_a_graph_belongs(site):
+def test_a_misspelt_workflow_name(site):
     site.durable.workflow("checkout", ORDER)
-    with pytest.raises(GraphError, match=r"pass durable.workflows\['checkout'\]"):
-        site.durable.start("checkout")
+    assert site.durable.start("checkout").refresh().workflow == "checkout"
+    with pytest.raises(
+        GraphError, match="no worker has published a workflow named 'chekout'; start a worker"
+    ):
+        site.durable.start("chekout")
 
 
 def test_chaining_with_a_pipe():

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from pgdurable_celery import Durable, if_, map_, ref, sleep, task, wait_for_signal
-from pgdurable_celery.cli import doctor, main, runs
+from pgdurable_celery.cli import actions, doctor, main, runs
 from tests.support import tasks
 from tests.support.site import wait_until_running
 from tests.support.waiting import PATIENCE, until
@@ -21,7 +21,7 @@ def cli(fleet, monkeypatch):
         durable = getattr(on.app, "pgdurable", None) or Durable(on.app, database_url=on.url)
         if not durable.workflows:
             durable.workflow("echo", task(tasks.echo, ref("input")))
-        for module in (runs, doctor):
+        for module in (runs, actions, doctor):
             monkeypatch.setattr(module, "load_durable", lambda: durable)
         ran = CliRunner().invoke(main, arguments, catch_exceptions=False, **options)
         assert ran.exit_code == exits, ran.output

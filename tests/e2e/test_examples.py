@@ -144,3 +144,50 @@ def test_the_sync_keeps_each_tenants_latest_version(project, empty_site):
     assert (tenants, versions, printed) == ((7, 8, 9), (20,) * 3, f"60 webhooks, {sum(syncs)} syncs\n")
     assert sum(syncs) < 60
     assert "crm" in sync.python("-m", "pgdurable_celery", "limits")
+
+
+def test_the_agent_outlives_a_kill_and_refunds_once_it_is_allowed(project, empty_site):
+    agent, durable = project("agent"), empty_site.durable
+    durable.migrate()
+    worker = agent.worker("agent")
+    agent.python(
+        "-m", "pgdurable_celery", "start", "agent", "--key=7", '--input={"question": "My teapot came broken"}'
+    )
+    run = durable.get(key=7)
+    until(lambda: [each for each in run.waits() if each.match == "1042"])
+    worker.kill()
+    run.signal("approval", {"ok": True}, match=1042)
+    worker.start()
+
+    assert run.result(PATIENCE) == "order 1042 came broken; order 1042 is refunded"
+    assert len(run.attempts()) == 7
+
+
+def test_dunning_runs_get_a_new_step_while_they_sleep(project, empty_site):
+    durable = empty_site.durable
+    durable.migrate()
+    empty_site.rows((ROOT / "examples/dunning/schema.sql").read_text())
+    old = project("dunning").worker("dunning")
+    paid, unpaid = durable.start_many("dunning", [{"invoice": 17}, {"invoice": 18}])
+    until(
+        lambda: all(
+            len(run.waits()) == 2 and run.value("reminder", None) is not None for run in (paid, unpaid)
+        )
+    )
+    old.kill()
+    deployed = project("dunning", DUNNING_VERSION="2")
+    deployed.worker("dunning")
+
+    assert (
+        deployed.python("-m", "pgdurable_celery", "upgrade", "--workflow=dunning")
+        == "2 upgraded, 0 unchanged\n"
+    )
+    assert durable.signal("paid", tags={"invoice": 17}) == [paid]
+    paid.wait(PATIENCE)
+    until(lambda: empty_site.hurry() or unpaid.status() == "completed")
+    assert empty_site.rows(
+        "SELECT invoice, array_agg(kind ORDER BY sent_at) FROM notices GROUP BY 1 ORDER BY 1"
+    ) == [
+        (17, ["reminder"]),
+        (18, ["reminder", "text", "warning", "suspension"]),
+    ]

@@ -73,7 +73,7 @@ def test_a_deferred_trigger_runs_as_the_role(new_role, tag):
 def test_temporary_types_and_a_search_path_do_not_reach_definer_code(fleet, new_role, tag):
     unpinned = """SELECT proname FROM pg_proc WHERE pronamespace = 'df'::regnamespace AND prosqlbody IS NULL
         AND coalesce(proconfig::text, '') NOT LIKE '%search_path=pg_catalog, pg_temp%' ORDER BY 1"""
-    assert fleet.rows(unpinned) == [("_evaluate",), ("explain",)]
+    assert fleet.rows(unpinned) == [("_end_atomic",), ("_evaluate",), ("explain",)]
     role = new_role()
     with role.connect(autocommit=True) as connection:
         connection.execute(f"""

@@ -21,7 +21,7 @@ CREATE TEMP TABLE cases AS SELECT df.start_with(graph, label => $$it's$$, attemp
     ('SELECT 1' & df.fail('no'), '"JOIN branch 2 failed: no"'),
     (df.sleep(600) | df.fail('no'), '"RACE right branch failed: no"'),
     (df.break(), '"df.break() was called outside of a loop; it can only end a df.loop() around it"'),
-    (df.if_rows('r', 'a', 'b'), $$"if_rows: result 'r' not found"$$),
+    (df.if('SELECT false', 'SELECT 1' |=> 'r', 'SELECT 2') ~> df.if_rows('r', 'a', 'b'), $$"if_rows: result 'r' not found"$$),
     (df.sleep(0) |=> 'r' ~> df.if_rows('r', 'a', 'b'), $$"if_rows: result 'r' is not a SQL result"$$),
     ('SELECT 1 WHERE false' |=> 'r' ~> 'SELECT $r', '"$r has no rows; write $r? to get NULL instead"'),
     ('SELECT NULL AS c' |=> 'r' ~> 'SELECT $r.c', '"$r.c is NULL; write $r.c? to get NULL instead"'),

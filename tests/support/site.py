@@ -127,6 +127,8 @@ class Fleet(Site):
             "task_routes": {"foreign.*": {"queue": "foreign"}},
             **(celery or {}),
         }
+        if route.is_quorum:  # Such a queue has two priorities of its own, and refuses to be given more.
+            self.celery.pop("task_queue_max_priority", None)
         self.celery["broker_transport_options"] |= transport or {}
         self.settings = {
             "database_url": route.database_url(url),

@@ -1,8 +1,6 @@
 // The picture. Each function returns a block: {width, height, element}, entered at the middle of
 // its top and left at the middle of its bottom.
 
-import { numberOf, svg } from "./dom.js";
-
 const LEAF = { width: 250, height: 34 };
 const LINE = 14;
 const CHARACTER = 6.7;
@@ -11,8 +9,19 @@ const PAD = 12;
 const STEPS_PER_COLUMN = 14;
 const BRANCHES_PER_ROW = 4;
 const MAX_BRANCHES = 64;
-const MARKS = { completed: "✓", failed: "✕", running: "●", pending: "○", skipped: "–" };
+const MARKS = { completed: "✓", failed: "✕", running: "●", pending: "○", skipped: "–", stopped: "■" };
 
+// Elements are built from text nodes, never from markup, so that users' text stays text.
+function svg(tag, attributes, ...children) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children.flat(Infinity).filter(Boolean));
+  return element;
+}
+
+let drawsAll;
+const numberOf = (id) => `#${parseInt(id, 16)}`;
+const stateOf = (step) => (step.is_stopped ? "stopped" : step.status);
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 const at = (x, y, block) => svg("g", { transform: `translate(${x} ${y})` }, block.element);
 const edge = (d) => svg("path", { d, class: "wf-edge", "marker-end": "url(#arrow)" });
@@ -28,8 +37,8 @@ function caption(step, width) {
   const lines = note.match(new RegExp(`\\S.{0,${room + 3}}(?=\\s|$)|\\S{${room + 4}}`, "g")) ?? [];
   const shown = lines.length > 3 ? [...lines.slice(0, 2), `${lines[2]}…`] : lines;
   const elements = [
-    svg("title", {}, `${step.text}\n${step.status}\n${note}`),
-    svg("text", { x: 11, y: 22, class: "wf-mark" }, MARKS[step.status]),
+    svg("title", {}, `${step.text}\n${stateOf(step)}\n${note}`),
+    svg("text", { x: 11, y: 22, class: "wf-mark" }, MARKS[stateOf(step)]),
     svg("text", { x: 29, y: 22, class: "wf-title" }, cut(title, room)),
     shown.map((line, index) => svg("text", { x: 29, y: 38 + index * LINE, class: "wf-note" }, line)),
   ];
@@ -38,11 +47,13 @@ function caption(step, width) {
 
 function box(step, width, height, ...contents) {
   const attributes = {
-    class: `wf-node ${step.status} ${step.branches ? "frame" : "leaf"}`,
+    class: `wf-node ${step.status} ${step.branches ? "frame" : "leaf"} ${step.is_stopped ? "stopped" : ""} ${step.has_failures ? "troubled" : ""}`,
+    id: `node-${step.id}`,
     "data-id": step.id,
+    "data-decided-by": step.decided_by ?? "",
     tabindex: 0,
     role: "button",
-    "aria-label": `${step.text}, ${step.status}`,
+    "aria-label": `${step.text}${step.name ? ` as ${step.name}` : ""}, ${stateOf(step)}`,
   };
   return svg("g", attributes, svg("rect", { width, height, rx: 8, class: "wf-box" }), contents);
 }
@@ -53,14 +64,14 @@ function progressBar({ total, completed, failed }, y, width) {
   return [part(0, total || 1, "track"), part(0, completed, "completed"), part(completed, failed, "failed")];
 }
 
-// Of very many branches, only those that need a look are drawn.
+// Of very many branches, only those that failed are drawn, and a few others.
 function fold(step) {
-  if (step.branches.length <= MAX_BRANCHES) return step;
+  if (drawsAll || step.branches.length <= MAX_BRANCHES) return step;
   const having = (status) => step.branches.filter((branch) => branch.steps.some((each) => each.status === status));
   const [failed, total] = [having("failed"), step.branches.length];
   const completed = step.branches.filter((branch) => branch.steps.every((each) => each.status === "completed")).length;
-  const branches = [...new Set([...failed, ...having("running"), ...step.branches])].slice(0, BRANCHES_PER_ROW * 2);
-  const note = `${completed} of ${total} done; showing ${branches.length}`;
+  const branches = [...new Set([...failed, ...having("running"), ...step.branches])].slice(0, Math.max(failed.length, BRANCHES_PER_ROW * 2));
+  const note = `${completed} of ${total} done, ${failed.length} failed; showing ${branches.length}. Choose this box for the rest`;
   return { ...step, branches, note, progress: { total, completed, failed: failed.length } };
 }
 
@@ -127,7 +138,8 @@ function sequence(steps) {
   return { width: x - 2 * GAP, height, element: svg("g", {}, placed) };
 }
 
-export function draw(steps) {
+export function draw(steps, all) {
+  drawsAll = all;
   const { width, height, element } = sequence(steps);
   const head = { id: "arrow", viewBox: "0 0 8 8", refX: 7, refY: 4, markerWidth: 5, markerHeight: 5, orient: "auto" };
   const arrow = svg("marker", head, svg("path", { d: "M0 0 L8 4 L0 8 z", class: "wf-arrow" }));

@@ -11,7 +11,8 @@ ALTER INDEX df.new_runs_by_graph RENAME TO runs_by_graph;
 
 ALTER TABLE df._runs ADD COLUMN level smallint NOT NULL DEFAULT 1, ALTER COLUMN graph DROP NOT NULL,
     ADD COLUMN priority integer NOT NULL DEFAULT 0, ADD COLUMN turn bigint NOT NULL DEFAULT 0, ADD COLUMN not_before timestamptz,
-    ADD COLUMN edition uuid, ADD COLUMN upgrade jsonb, ADD COLUMN upgrade_refusal text;
+    ADD COLUMN edition uuid, ADD COLUMN upgrade jsonb, ADD COLUMN upgrade_refusal text,
+    ADD COLUMN parent_node integer, ADD COLUMN parent_item integer[];
 GRANT INSERT (namespace, priority, turn, not_before) ON df._runs TO PUBLIC;
 
 ALTER TABLE df._attempts
@@ -38,7 +39,8 @@ ALTER TABLE df._schedules
     ADD COLUMN look_at timestamptz,
     ADD COLUMN problem text;
 UPDATE df._schedules SET key = workflow;
-ALTER TABLE df._schedules ADD PRIMARY KEY (namespace, submitted_by, key);
+ALTER TABLE df._schedules ADD PRIMARY KEY (namespace, submitted_by, key),
+    ADD CONSTRAINT schedules_readable_chk CHECK ((submitted_by = 0 OR cron IS NOT NULL) AND last_tick BETWEEN '2000-01-01 UTC' AND '9000-01-01 UTC');
 
 -- This depends on what is dropped below. It is emptied instead, because users' objects may depend on it.
 CREATE OR REPLACE FUNCTION df.node_waits(instance_id text)

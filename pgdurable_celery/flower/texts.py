@@ -1,0 +1,28 @@
+"""How the templates write times, spans of time and sizes."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime, timedelta
+
+from pgdurable_celery.graph.placeholders import as_text
+
+__all__ = ["as_text", "duration", "moment", "number_of"]
+
+
+def moment(at: datetime | None) -> str:
+    """In UTC, whatever zone the database gave it in."""
+    return f"{at.astimezone(UTC):%Y-%m-%d %H:%M:%S}" if at else ""
+
+
+def duration(span: timedelta | float | None) -> str:
+    if span is None:
+        return ""
+    seconds = span.total_seconds() if isinstance(span, timedelta) else span
+    size, unit = next(
+        each for each in ((86_400, "d"), (3600, "h"), (60, "min"), (1, "s")) if max(seconds, 1) >= each[0]
+    )
+    return f"{seconds / size:.1f} {unit}" if seconds >= 1 else f"{max(seconds, 0) * 1000:.0f} ms"
+
+
+def number_of(node_id: str) -> str:
+    return f"#{int(node_id, 16)}"

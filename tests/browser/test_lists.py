@@ -1,0 +1,105 @@
+"""The lists, and the pages in an outage."""
+
+import httpx
+from playwright.sync_api import expect
+
+from pgdurable_celery import child, ref, task, wait_for_signal
+from tests.browser.conftest import confirm, node, photograph, serve
+from tests.support.waiting import PATIENCE, until
+
+CONTRASTS = """buttons => buttons.map(button => {
+    const light = colour => colour.match(/[\\d.]+/g).slice(0, 3).map(part => part / 255)
+        .map(c => c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4)
+        .reduce((sum, c, index) => sum + c * [0.2126, 0.7152, 0.0722][index], 0.05);
+    const {color, backgroundColor} = getComputedStyle(button);
+    return Math.max(light(color) / light(backgroundColor), light(backgroundColor) / light(color));
+})"""
+
+
+def test_an_incident_from_the_search_to_the_bulk_resume(fleet, page, tag):
+    durable, rows = fleet.durable, page.locator(".wf-runs tbody tr")
+    flow = durable.workflow("charge", task("flaky", ref("input.tag"), 1), tags={"customer": ref("input.n")})
+    keys = [f"ORD-2031-1048{n}-initech-{'long-' * 20}" for n in range(5)]
+    failed = flow.start_many([{"tag": f"{tag}{n}", "n": n} for n in range(5)], keys=keys, attempts=1)
+    other = durable.workflow("other", child(task("boom"))).start(attempts=1)
+    for run in (*failed, other):
+        run.wait(PATIENCE)
+    page.goto(f"{fleet.address}/workflows/")
+    expect(rows.filter(has_text=f"child of {other.id}")).to_contain_text("ValueError: boom")
+    page.get_by_label("Workflow", exact=True).select_option("charge")
+    expect(page.locator(".wf-count.failed")).to_have_text("5 failed")
+    page.go_back()
+    expect(page.get_by_label("Workflow", exact=True)).to_have_value("")
+    page.get_by_label("Search by id").fill("ord-2031-10482")
+    page.get_by_role("button", name="Search").click()
+    expect(rows).to_have_count(1)
+    expect(rows.get_by_title(keys[2])).to_be_visible()
+    rows.get_by_role("link", name="customer=2").click()
+    expect(page.get_by_label("Tags")).to_have_value("customer=2")
+    rows.get_by_role("link", name=failed[2].id).click()
+    confirm(page, "Resume")
+    expect(page.locator("#status")).to_have_text("completed")
+    page.go_back()
+    expect(rows).to_contain_text("completed")
+
+    page.goto(f"{fleet.address}/workflows?status=failed")
+    photograph(page, "list")
+    for theme in ("dark", "light"):
+        page.emulate_media(color_scheme=theme)
+        expect(page.locator("html")).to_have_attribute("data-bs-theme", theme)
+        assert min(page.locator(".wf-button").evaluate_all(CONTRASTS)) >= 4.5
+    page.locator("#causes").get_by_role("link", name="ConnectionError").click()
+    page.get_by_role("button", name="Resume all").click()
+    expect(page.locator("#dialog-count")).to_have_text("This will act on 4 run(s).")
+    late = flow.start({"tag": tag, "n": 9}, attempts=1)
+    late.wait(PATIENCE)
+    page.get_by_role("button", name="Confirm").click()
+    expect(page.locator("#message")).to_have_text("Done for 4 run(s).")
+    expect(rows).to_contain_text([late.id])
+    expect(rows).to_have_count(1)
+
+
+def test_definitions_and_schedules(fleet, page):
+    run = fleet.durable.start("dunning")
+    run.signal("paid")
+    run.wait(PATIENCE)
+    fleet.durable.schedule("dunning", "@daily", key="nightly <b>")
+    page.goto(f"{fleet.address}/workflows")
+    page.get_by_role("link", name="Definitions").click()
+    page.get_by_role("link", name="dunning").click()
+    expect(page.locator("tbody td")).to_contain_text(["dunning", "1 completed", "s"])
+    expect(node(page, "SIGNAL 'paid'")).to_be_visible()
+    photograph(page, "definition")
+    page.get_by_role("link", name="Schedules").click()
+    expect(page.locator("tr", has_text="nightly <b>")).to_contain_text("00:00:00")
+    photograph(page, "schedules")
+    confirm(page, "Pause")
+    expect(page.locator("tbody")).to_contain_text("paused")
+    confirm(page, "Run now")
+    expect(page.locator("#title")).to_have_text("dunning")
+    page.go_back()
+    confirm(page, "Delete")
+    expect(page.locator("tbody")).to_contain_text("There are no schedules")
+
+
+def test_a_database_that_hangs_or_stops(own_fleet, own_postgres, page):
+    fleet = serve(own_fleet(own_postgres.url))
+    page.goto(f"{fleet.address}/workflows")
+    expect(page.locator("tbody")).to_contain_text("No run has been started yet")
+    run = fleet.durable.start(wait_for_signal("go"))
+    page.get_by_role("link", name=run.id).click()
+    expect(page.locator("#status")).to_have_text("pending")
+    with fleet.connect() as locker:
+        locker.execute("LOCK df.instances")
+        expect(page.locator("#stale")).to_contain_text("This page is not up to date")
+        assert "pgdurable_up 0.0" in httpx.get(f"{fleet.address}/metrics", timeout=PATIENCE).text
+        assert httpx.get(f"{fleet.address}/healthcheck").text == "OK"
+    expect(page.locator("#stale")).to_be_hidden()
+    until(lambda: "pgdurable_up 1.0" in httpx.get(f"{fleet.address}/metrics").text)
+
+    own_postgres.process.kill()
+    page.reload()
+    expect(page.locator("#problem")).to_contain_text("The database cannot be reached")
+    photograph(page, "outage")
+    own_postgres.process.start()
+    expect(page.locator("#status")).to_have_text("pending")
