@@ -1,6 +1,7 @@
 """One Celery app for canvas and for this package, which is imported only for its own turns."""
 
 import os
+import time
 
 from celery import Celery, chord
 
@@ -8,6 +9,7 @@ from bench import step
 
 app = Celery("bench", broker=os.environ["BENCH_REDIS_URL"], backend=os.environ["BENCH_REDIS_URL"])
 insert = app.task(name="insert")(step.insert)
+nap = app.task(name="nap")(lambda seconds: time.sleep(seconds))  # noqa: PLW0108 - Celery needs a signature
 
 if os.environ.get("BENCH_PRODUCTION"):
     import sentry_sdk

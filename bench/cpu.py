@@ -13,6 +13,8 @@ def _part(process):
     name = process.name()
     if name == "postgres":
         return "PostgreSQL"
+    if name == "pgbouncer":
+        return "PgBouncer"
     if name in {"redis-server", "valkey-server"}:
         return "Redis"
     return "Worker" if process.parent() == psutil.Process() else "Pool children"

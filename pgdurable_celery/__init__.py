@@ -41,8 +41,8 @@ from pgdurable_celery.graph.envelope import child
 from pgdurable_celery.graph.flow import Debounce, Limit
 from pgdurable_celery.graph.nodes import Node
 from pgdurable_celery.graph.refs import Ref, ref
+from pgdurable_celery.graph.schedule import Schedule
 from pgdurable_celery.worker.attempts import current_step
-from pgdurable_celery.worker.schedules import Schedule
 
 __all__ = [
     "BadValue",

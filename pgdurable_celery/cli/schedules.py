@@ -10,7 +10,7 @@ from pgdurable_celery.cli.context import Json, json_option, load_durable, print_
 from pgdurable_celery.cli.drawing import print_table
 from pgdurable_celery.cli.options import read_tags
 from pgdurable_celery.errors import DurableError
-from pgdurable_celery.worker.schedules import Schedule
+from pgdurable_celery.graph.schedule import Schedule
 
 
 @click.command()

@@ -17,11 +17,11 @@ from pgdurable_celery.errors import RunNotFound
 from pgdurable_celery.graph.envelope import is_name
 from pgdurable_celery.graph.flow import Limit, RateLike, Tags, checked_tags
 from pgdurable_celery.graph.nodes import NodeLike
+from pgdurable_celery.graph.schedule import Schedule, ScheduleLike
 from pgdurable_celery.graph.values import Value
 from pgdurable_celery.store import filters, limits, migrations, queries, schedules
 from pgdurable_celery.store.limits import LimitReport
 from pgdurable_celery.store.schedules import ScheduleReport
-from pgdurable_celery.worker.schedules import Schedule, ScheduleLike
 
 
 class BaseDurable(ManyRuns[R]):

@@ -21,6 +21,7 @@ from pgdurable_celery.graph.flow import Debounce, Flow, Tags
 from pgdurable_celery.graph.nodes import DurationLike, NodeLike, as_node
 from pgdurable_celery.graph.plan import Plan
 from pgdurable_celery.graph.refs import Ref, ref
+from pgdurable_celery.graph.schedule import Schedule, ScheduleLike
 from pgdurable_celery.settings import load_settings
 from pgdurable_celery.store import filters
 from pgdurable_celery.store.connections import Database
@@ -29,7 +30,6 @@ from pgdurable_celery.store.queries import Status
 from pgdurable_celery.worker import bootstep
 from pgdurable_celery.worker.declared import Declared
 from pgdurable_celery.worker.runtime import Runtime
-from pgdurable_celery.worker.schedules import Schedule, ScheduleLike
 
 
 class Durable(BaseDurable[Run], Blocking):

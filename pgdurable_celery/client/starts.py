@@ -15,11 +15,11 @@ from pgdurable_celery.errors import BadValue, GraphError
 from pgdurable_celery.graph.envelope import to_envelope
 from pgdurable_celery.graph.flow import Flow, Tags
 from pgdurable_celery.graph.nodes import DurationLike, NodeLike, as_node
+from pgdurable_celery.graph.schedule import Schedule
 from pgdurable_celery.graph.schemas import Model
 from pgdurable_celery.graph.values import Input, Value
 from pgdurable_celery.store import queries
 from pgdurable_celery.store.queries import Query
-from pgdurable_celery.worker.schedules import Schedule
 
 In = TypeVar("In", default=Any, contravariant=True)  # noqa: PLC0105 - users read this name
 NO_INPUT: Any = None

@@ -15,7 +15,7 @@ from pgdurable_celery.engine.calls import AnyCall, TaskCall
 from pgdurable_celery.engine.state import Changes, Command, Woken
 from pgdurable_celery.errors import NodeError
 from pgdurable_celery.graph.values import ascii_text
-from pgdurable_celery.store import released, work
+from pgdurable_celery.store import functions, released
 from pgdurable_celery.store.connections import COMMIT, NOTIFY, Database, Session, is_outage
 from pgdurable_celery.store.coordination import Overtaken, Remedy, StoredRun
 from pgdurable_celery.store.due import DueRow, Locked
@@ -91,7 +91,7 @@ class Advance:
                         return self._commit(session)
                     if not is_counted and any(due.sends >= _SUSPICIOUS_SENDS for due in locked.due):
                         is_counted = True  # Now, since a process that is killed counts nothing.
-                        session.call("_stall", run.id, _DIED, False, after=COMMIT)
+                        session.call(functions.stall(run.id, _DIED, backs_off=False), after=COMMIT)
                         continue
                     remedy = max(remedy, Remedy[locked.remedy or "NONE"])
                     begun = None if remedy else self._begin(session, locked)
@@ -109,7 +109,7 @@ class Advance:
                 fault = fault or _fault_of(error)
                 if _is_passing(error) or remedy == Remedy.END:
                     logger.warning("Run %s could not be advanced, and backs off: %s", run.id, error)
-                    self.database.call("_stall", run.id, fault, True)
+                    self.database.call(functions.stall(run.id, fault, backs_off=True))
                     return None
                 logger.exception("Run %s cannot be advanced as it is", run.id)
                 remedy = Remedy(remedy + 1)
@@ -117,7 +117,7 @@ class Advance:
     def _give_back(self) -> None:
         """The error may have come after the commit that granted a claim."""
         if self.takes:
-            self.database.call("_release", self.slot.token, None)
+            self.database.call(functions.release(self.slot.token))
 
     def _begin(self, session: Session, locked: Locked) -> Taken | None:
         start, *others = locked.due
@@ -138,7 +138,9 @@ class Advance:
         if filing.priority or filing.queue not in self.slot.queues:
             self.run.unfollow()
             return None
-        if not session.call("_begin", start.id, next_row(command, filing), at, self.slot, after=COMMIT):
+        if not session.call(
+            functions.begin(start.id, next_row(command, filing), at, self.slot), after=COMMIT
+        ):
             self.may_pass = False
             raise Overtaken
         claimed = Work(start.id, filing.task_id, command.call, command.execution.generation)
@@ -153,7 +155,7 @@ class Advance:
             released.fit_rows(rows, self.run.plan)
         has_woken = self.run.save(changes, consumed, rows, queue)
         if changes.absorbed:
-            session.call("_count_loop_failures", changes.absorbed)
+            session.call(functions.count_loop_failures(changes.absorbed))
         ready = [row.queue for row in rows if row.kind in {"work", "limit"} and not row.due_at]
         is_for_others = ready[1:] or (ready and not (self.takes and ready[0] in {"", *self.slot.queues}))
         is_due_soon = any(row.due_at and row.due_at < locked.now + POLL for row in rows)
@@ -185,7 +187,7 @@ class Advance:
     def _commit(self, session: Session, *, notifies: bool = False) -> Taken | None:
         after = (*COMMIT, NOTIFY) if notifies else COMMIT
         if self.takes:
-            return work.take(session, self.slot, after=after)
+            return session.call(functions.take(self.slot), after=after)
         session.execute(*after)
         return None
 

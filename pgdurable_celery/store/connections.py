@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 from uuid import UUID
 
 import psycopg
@@ -23,7 +23,9 @@ from psycopg.pq.abc import PGconn, PGresult
 from pgdurable_celery.errors import ConfigurationError, DatabaseUnavailable, SchemaError
 from pgdurable_celery.graph import codec
 from pgdurable_celery.store import released
+from pgdurable_celery.store.functions import Call
 
+T = TypeVar("T")
 Statements = tuple[str, ...]
 #: Reads the results of one statement.
 Reader = Callable[[PGconn], PQGen[list[PGresult]]]
@@ -66,11 +68,10 @@ def is_outage(error: BaseException) -> bool:
 
 
 class Caller(Protocol):
-    def call(self, function: str, *args: object, into: Any = Any, **named: Any) -> Any:
-        """Call `df.<function>`, and read its result as the type `into`."""
+    """A connection, in a transaction that `before` may begin and `after` may end."""
 
+    def call(self, call: Call[T], *, before: Statements = (), after: Statements = ()) -> T: ...
 
-class InTransaction(Caller, Protocol):
     def try_out(self, text: str) -> None:
         """Raise what PostgreSQL would if it had to store this JSON, and leave the transaction usable."""
 
@@ -133,25 +134,19 @@ class Session:
     def first_value(self, query: str) -> bytes | None:
         return self.execute(query)[0].get_value(0, 0)
 
-    def call(
-        self,
-        function: str,
-        *args: object,
-        into: Any = Any,
-        before: Statements = (),
-        after: Statements = (),
-        **named: object,
-    ) -> Any:
-        """Each named argument `x` is the function's `p_x`."""
+    def call(self, call: Call[T], *, before: Statements = (), after: Statements = ()) -> T:
+        return cast(
+            T, self._call(call.function, call.args, call.named, into=call.into, before=before, after=after)
+        )
+
+    def _call(self, function: str, args: tuple[object, ...], named: dict[str, object], **how: Any) -> Any:
         if not ((named or function in released.STAND_INS) and self.has_released_schema()):
             sql = call_of(function, len(args), tuple(named))
-            return self.query(sql, *args, *named.values(), into=into, before=before, after=after)
+            return self.query(sql, *args, *named.values(), **how)
         released.refuse_new_features(named)
         stand_in, args = released.stand_in(function, args)
         try:
-            return self.query(
-                stand_in or call_of(function, len(args), ()), *args, into=into, before=before, after=after
-            )
+            return self.query(stand_in or call_of(function, len(args), ()), *args, **how)
         except psycopg.Error as error:
             if isinstance(error, psycopg.ProgrammingError | psycopg.InternalError | psycopg.IntegrityError):
                 self.execute("ROLLBACK")
@@ -248,7 +243,9 @@ class Login(NamedTuple):
 OWN = Login()
 
 
-class _Pool:
+class _Kept:
+    """The idle connections of one process."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.idle: list[tuple[Login, Session, float]] = []
@@ -257,8 +254,8 @@ class _Pool:
 class Database:
     """Connects on first use, separately in each process.
 
-    psycopg's pool does not survive a fork, and would need one pool for each role and database with
-    no bound on them all.
+    psycopg_pool does not survive a fork. It would also keep connections for each role and database,
+    with no bound on them all.
     """
 
     def __init__(self, url: str) -> None:
@@ -272,16 +269,16 @@ class Database:
         if "," in f"{self._parameters.get('host')}{self._parameters.get('hostaddr')}":
             self._parameters.setdefault("target_session_attrs", "primary")
         self.schema = Schema()
-        # A child leaves its parent's pool alone: closing a connection would end the parent's session.
-        self._pools: dict[int, _Pool] = {}
+        # A child leaves its parent's connections alone: closing one would end the parent's session.
+        self._by_process: dict[int, _Kept] = {}
 
     def __del__(self) -> None:
-        if hasattr(self, "_pools"):
+        if hasattr(self, "_by_process"):
             self.close()
 
     @property
-    def _pool(self) -> _Pool:
-        return self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), _Pool())
+    def _kept(self) -> _Kept:
+        return self._by_process.get(os.getpid()) or self._by_process.setdefault(os.getpid(), _Kept())
 
     def open(self, login: Login = OWN) -> psycopg.Connection[Any]:
         """A new connection, which the caller closes."""
@@ -328,11 +325,11 @@ class Database:
         session.is_reusable = False
         self.close()
 
-    def call(self, function: str, *args: object, into: Any = Any, notify: bool = False, **named: Any) -> Any:
+    def call(self, call: Call[T], *, notify: bool = False) -> T:
         """Call a function in a transaction of its own."""
         after = (*COMMIT, NOTIFY) if notify else COMMIT
         with self.session() as session:
-            return session.call(function, *args, into=into, before=session.begin(), after=after, **named)
+            return session.call(call, before=session.begin(), after=after)
 
     def is_read_only(self) -> bool:
         """For a new session, since a setting of the database or the role does not reach older ones."""
@@ -345,23 +342,23 @@ class Database:
 
     def close(self, *, only_idle_guests: bool = False) -> None:
         """Close idle connections, or those to other roles and databases that have been so a while."""
-        pool, oldest = self._pool, time.monotonic() - GUEST_IDLE_SECONDS
-        with pool.lock:
+        kept, oldest = self._kept, time.monotonic() - GUEST_IDLE_SECONDS
+        with kept.lock:
             closing = [
-                each for each in pool.idle if not only_idle_guests or (each[0] != OWN and each[2] < oldest)
+                each for each in kept.idle if not only_idle_guests or (each[0] != OWN and each[2] < oldest)
             ]
-            pool.idle = [each for each in pool.idle if each not in closing]
+            kept.idle = [each for each in kept.idle if each not in closing]
         for _, session, _ in closing:
             session.connection.close()
 
     def _take(self, login: Login) -> Session | None:
-        pool = self._pool
+        kept = self._kept
         while True:
-            with pool.lock:
-                found = next((each for each in reversed(pool.idle) if each[0] == login), None)
+            with kept.lock:
+                found = next((each for each in reversed(kept.idle) if each[0] == login), None)
                 if found is None:
                     return None
-                pool.idle.remove(found)
+                kept.idle.remove(found)
             session = found[1]
             # An idle connection has something to read only if the server has hung up.
             poller = select.poll()
@@ -377,10 +374,10 @@ class Database:
                 session.execute("ROLLBACK")
         surplus: Session | None = session
         if session.is_reusable and session.is_idle:
-            pool = self._pool
-            with pool.lock:
-                pool.idle.append((login, session, time.monotonic()))
-                surplus = pool.idle.pop(0)[1] if len(pool.idle) > MAX_IDLE else None
+            kept = self._kept
+            with kept.lock:
+                kept.idle.append((login, session, time.monotonic()))
+                surplus = kept.idle.pop(0)[1] if len(kept.idle) > MAX_IDLE else None
         if surplus:
             surplus.connection.close()
 

@@ -7,7 +7,7 @@ import functools
 import logging
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from uuid import UUID
 
@@ -43,9 +43,11 @@ from pgdurable_celery.errors import BadValue, GraphError, NodeError, Refused
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.plan import MAX_NODES, Place, Plan
 from pgdurable_celery.graph.values import Input, Value, read_json
-from pgdurable_celery.store.connections import InTransaction, Statements
+from pgdurable_celery.store import functions
+from pgdurable_celery.store.connections import Caller, Statements
 from pgdurable_celery.store.due import UNREADABLE, Asked, DueRow, Locked, events_of
-from pgdurable_celery.store.returned import ReturnedRow, row_of
+from pgdurable_celery.store.functions import Call
+from pgdurable_celery.store.returned import row_of
 from pgdurable_celery.store.work import Work
 
 logger = logging.getLogger(__name__)
@@ -54,7 +56,6 @@ logger = logging.getLogger(__name__)
 _CACHED_BYTES = 8 * 2**20
 _MAX_CALL_BYTES = 64 * 1024
 _OVERTAKEN = "DF004"
-_MAYBE_LOCKED, _MAYBE_RETURNED = Locked | None, ReturnedRow | None
 
 
 class Remedy(enum.IntEnum):
@@ -100,7 +101,7 @@ class StoredRun:
 
     def __init__(self, run_id: str) -> None:
         self.id = run_id
-        self._caller: InTransaction
+        self._caller: Caller
         self._known: Facts | None = None
         self._last: Locked  # as it was last read or saved
         self._asked_at = 0.0
@@ -125,13 +126,12 @@ class StoredRun:
 
     def returned_plan(self, node: int) -> Plan | None:
         plan: Plan | None = self._unsaved.get(node) or _recall(self._key_of(node))[0]
-        if not plan and (row := self._caller.call("_read_returned", self.id, node, into=_MAYBE_RETURNED)):
+        if not plan and (row := self._caller.call(functions.read_returned(self.id, node))):
             self._keep_plan(plan := row.plan(self.place))
         return plan
 
     def returned_with_undo(self) -> list[int]:
-        roots: list[int] = self._caller.call("_read_returned_with_undo", self.id)
-        return roots
+        return self._caller.call(functions.read_returned_with_undo(self.id))
 
     def _key_of(self, node: int) -> str:
         """A number that has been committed is never given to another node."""
@@ -144,7 +144,7 @@ class StoredRun:
 
     def lock(
         self,
-        caller: InTransaction,
+        caller: Caller,
         namespace: str,
         level: int,
         *,
@@ -152,20 +152,25 @@ class StoredRun:
         **how: Statements,
     ) -> Locked | None:
         """None if there is no advancing it now. See `df._lock`."""
-        locked = self._read(caller, "_lock", namespace, level, is_thorough, **how)
+        locked = self._read(
+            caller, functions.lock(self.id, self._edition(), namespace, level, is_thorough), **how
+        )
         self._version = -1  # Until the advance is known to have committed.
         return locked
 
-    def take_up(self, caller: InTransaction) -> bool:
+    def take_up(self, caller: Caller) -> bool:
         """Read a run in which this slot has a claim, with no lock. False if that cannot be done."""
         self._caller = caller
-        return self.is_current or self._read(caller, "_read_run") is not None
+        return self.is_current or self._read(caller, functions.read_run(self.id, self._edition())) is not None
 
-    def _read(self, caller: InTransaction, function: str, *args: object, **how: Statements) -> Locked | None:
-        self._caller, self._followed, self._asked_at = caller, Changes(), time.monotonic()
+    def _edition(self) -> UUID | None:
+        """Of the facts that this process has, which need not be sent again."""
         self._known = self._known or _recall(self.id)[0]
-        handle = self._known and (self._known.edition or self._known.handle)
-        locked: Locked | None = caller.call(function, self.id, handle, *args, into=_MAYBE_LOCKED, **how)
+        return (self._known.edition or self._known.handle) if self._known else None
+
+    def _read(self, caller: Caller, call: Call[Locked | None], **how: Statements) -> Locked | None:
+        self._caller, self._followed, self._asked_at = caller, Changes(), time.monotonic()
+        locked = caller.call(call, **how)
         self.is_current = locked is not None
         if locked:
             if locked.version != self._version:
@@ -202,12 +207,12 @@ class StoredRun:
         except (Refused, GraphError) as refusal:
             logger.warning("Run %s cannot be moved: %s", self.id, refusal)
             if asked.forked_at is None:
-                self._caller.call("_refuse_upgrade", self.id, str(refusal))
+                self._caller.call(functions.refuse_upgrade(self.id, str(refusal)))
                 return None
             status: Any = "failed" if situation.cancel_reason is None else "cancelled"
             return Changes(ending=Ending(status, error=NodeError("Refused", str(refusal))))
 
-    def follow(self, caller: InTransaction, event: Outcome | Woken) -> tuple[Command, float] | None:
+    def follow(self, caller: Caller, event: Outcome | Woken) -> tuple[Command, float] | None:
         """The work that a slot may go straight on to, and the time as of which it is entered."""
         self._caller, now = caller, self._last.now
         if isinstance(event, Outcome):
@@ -267,15 +272,24 @@ class StoredRun:
         children = {row.id: row.payload for row in rows if row.kind == "child"}
         # Of a loop's ranges, each holds those before it.
         pruned = {(each.first, each.item, each.since): each for each in changes.pruned}
-        parts = (
-            *(changes.abandoned, children, changes.progress, changes.cleared, list(pruned.values())),
-            *(list(changes.executions.values()), list(changes.bindings.values()), rows, changes.ending),
+        save = functions.save(
+            self.id,
+            consumed="{" + ",".join(map(str, consumed)) + "}",
+            abandoned=changes.abandoned or None,
+            children=children or None,
+            progress=changes.progress,
+            cleared=changes.cleared or None,
+            pruned=list(pruned.values()) or None,
+            executions=list(changes.executions.values()) or None,
+            bindings=list(changes.bindings.values()) or None,
+            due=rows or None,
+            end=changes.ending,
+            queue=queue,
         )
-        ids = "{" + ",".join(map(str, consumed)) + "}"
         if changes.returned:
-            self._caller.call("_mount", self.id, [row_of(each) for each in changes.returned])
+            self._caller.call(functions.mount(self.id, [row_of(each) for each in changes.returned]))
         try:
-            return bool(self._caller.call("_save", self.id, ids, *(part or None for part in parts), queue))
+            return bool(self._caller.call(save))
         except psycopg.Error as error:
             if error.sqlstate == _OVERTAKEN:
                 raise Overtaken from None
@@ -299,7 +313,7 @@ class StoredRun:
                 kept.append(replace(row, id=old.id))
             elif not (command.carried_from and row.kind == "limit"):
                 new.append(row)
-        self._caller.call("_move", self.id, changes.moved, kept)
+        self._caller.call(functions.move(self.id, changes.moved, kept))
         return new
 
     def committed(self, changes: Changes) -> None:
@@ -327,7 +341,7 @@ class StoredRun:
             key = stored.digest or stored.graph or ""
             plan, size = _recall(key)
             if plan is None:
-                graph = stored.graph or self._caller.call("_read_graph", self.id)
+                graph = stored.graph or self._caller.call(functions.read_graph(self.id))
                 plan, size = Plan(graph), len(graph)
                 _remember(key, plan, size)
             given = codec.load_as(Input, stored.input) if stored.input else Input(None)
@@ -352,43 +366,46 @@ class StoredRun:
         return self._known
 
     def executions(self, keys: Sequence[Key]) -> list[Execution | None]:
-        return self._fetch("_read_executions", keys, self._followed.executions, self._executions, Execution)
+        return self._fetch(functions.read_executions, keys, self._followed.executions, self._executions)
 
     def bindings(self, keys: Sequence[NameKey]) -> list[Binding | None]:
-        return self._fetch("_read_bindings", keys, self._followed.bindings, self._bindings, Binding)
+        return self._fetch(functions.read_bindings, keys, self._followed.bindings, self._bindings)
 
     def all_bindings(self) -> list[Binding]:
-        found: list[Binding] = self._caller.call("_read_all_bindings", self.id, into=list[Binding])
-        return found
+        return self._caller.call(functions.read_all_bindings(self.id))
 
     def _fetch(
-        self, function: str, keys: Sequence[Any], followed: dict[Any, Any], cache: dict[Any, Any], kind: Any
+        self,
+        read: Callable[..., Call[list[Any]]],
+        keys: Sequence[Any],
+        followed: dict[Any, Any],
+        cache: dict[Any, Any],
     ) -> list[Any]:
         if not self._is_whole and (
             missing := [key for key in keys if key not in cache and key not in followed]
         ):
             wanted = [dict(zip(("node", "item", "name"), key, strict=False)) for key in missing]
-            found = self._caller.call(function, self.id, wanted, into=list[kind])
+            found = self._caller.call(read(self.id, wanted))
             cache |= dict.fromkeys(missing) | {each.key: each for each in found}
         return [followed.get(key) or cache.get(key) for key in keys]
 
     def executions_of(self, nodes: Sequence[int] | None) -> list[Execution]:
-        asked = ("_read_all_executions", self.id) if nodes is None else ("_read_nodes", self.id, nodes)
-        found: list[Execution] = self._caller.call(*asked, into=list[Execution])
+        call = (
+            functions.read_all_executions(self.id) if nodes is None else functions.read_nodes(self.id, nodes)
+        )
+        found = self._caller.call(call)
         self._executions |= {each.key: each for each in found}
         return found
 
     def waiters(self, signal: str) -> list[Waiter]:
-        found: list[Waiter] = self._caller.call("_read_waiters", self.id, signal, into=list[Waiter])
-        return found
+        return self._caller.call(functions.read_waiters(self.id, signal))
 
     def oldest_signals(self, cursors: Mapping[str, SignalCursor]) -> dict[str, int]:
-        oldest: dict[str, int] = self._caller.call("_read_oldest_signals", self.id, cursors)
-        return oldest
+        return self._caller.call(functions.read_oldest_signals(self.id, cursors))
 
     def take_signal(self, name: str, serial: int) -> Value | BadValue:
         try:
-            value: Value = self._caller.call("_take_signal", self.id, name, serial, into=Value)
+            value = self._caller.call(functions.take_signal(self.id, name, serial))
             read_json(codec.dumps(value.data))
         except (BadValue, *UNREADABLE) as error:
             return BadValue(f"the data of the signal {name!r} cannot be used: {error}")

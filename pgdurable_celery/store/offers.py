@@ -1,24 +1,53 @@
-"""An outcome that could not be written at once. Its work is done, so it is kept until it can be."""
+"""Offering a verdict to the database. If it cannot be written at once it is kept, since its work is done."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from uuid import UUID
 
 import psycopg
+from msgspec.structs import replace
 
 from pgdurable_celery.errors import DatabaseUnavailable
-from pgdurable_celery.store.connections import Database, is_outage
+from pgdurable_celery.store import functions
+from pgdurable_celery.store.connections import Caller, Database, Statements, is_outage
+from pgdurable_celery.store.work import Slot, Taken, Verdict, Work
 
 logger = logging.getLogger(__name__)
 
 #: How often a database that takes other writes may fail on this one.
 _MAX_STRIKES = 5
+REFUSED = "DF003"
+
+
+def settle(
+    caller: Caller, work: Work, token: UUID, verdict: Verdict, slot: Slot | None = None, **how: Statements
+) -> Taken | None:
+    """None if the verdict is refused. A `slot` is given by one that would go on with the run."""
+    try:
+        if verdict.is_atomic and work.call.role:  # This is that role's connection.
+            outcome, queue = {"value": verdict.value}, "" if verdict.is_followed else None
+            caller.call(
+                functions.record(work.id, token, outcome, error=None, atomic=True, queue=queue, show=False),
+                **how,
+            )
+            return Taken()
+        bare = replace(verdict, value=None, changes=None, is_racing=work.call.is_racing)
+        return caller.call(
+            functions.settle(work.id, token, bare, verdict.value, verdict.changes, slot), **how
+        )
+    except psycopg.Error as error:
+        if error.sqlstate != REFUSED:
+            raise
+        return None
 
 
 @dataclass
 class Offer:
+    """An outcome that is kept until it can be written."""
+
     name: str
     write: Callable[[], bool]
     #: Fails the node with the reason why its outcome can never be written.
@@ -27,7 +56,8 @@ class Offer:
 
     def make(self, database: Database) -> bool:
         """Whether it has been accepted or refused. Raises while the database is away."""
-        database.call("_schema_version")  # After this, a lost connection may be the outcome's own doing.
+        # Once this has been answered, a lost connection may be the outcome's own doing.
+        database.call(functions.schema_version())
         try:
             accepted = self.write()
         except (DatabaseUnavailable, psycopg.Error) as error:

@@ -7,20 +7,16 @@ import uuid
 from typing import Any, Literal
 from uuid import UUID
 
-import psycopg
 from msgspec import Struct, field
-from msgspec.structs import replace
 
 from pgdurable_celery.engine.calls import AnyCall
 from pgdurable_celery.engine.lineage import Generation
 from pgdurable_celery.errors import NodeError
 from pgdurable_celery.graph.values import Value
-from pgdurable_celery.store.connections import Caller, Statements
 from pgdurable_celery.store.queries import Query
 
 #: The first part of the order in which slots take rows.
 Line = Literal["advance", "undo", "under way", "unsorted", "new"]
-REFUSED = "DF003"
 
 
 class Slot(Struct, frozen=True):
@@ -82,48 +78,6 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
     passed_at: float | None = None
     #: Columns of the work's row, for its next attempt or for the next node.
     changes: dict[str, Any] | None = None
-
-
-_MAYBE_TAKEN, _MAYBE_WORK = Taken | None, Work | None
-
-
-def take(caller: Caller, slot: Slot, **how: Statements) -> Taken | None:
-    taken: Taken | None = caller.call("_take", slot, into=_MAYBE_TAKEN, **how)
-    return taken
-
-
-def claim(caller: Caller, slot: Slot, task_id: UUID, attempt: int, retries: int) -> Work | None:
-    """None if the message is late, or a duplicate."""
-    work: Work | None = caller.call("_claim_sent", task_id, attempt, retries, slot, into=_MAYBE_WORK)
-    return work
-
-
-def seize(caller: Caller, slot: Slot, task_id: UUID, attempt: int | None) -> Work | None:
-    """Take over an attempt that has ended out of its guard's sight. See `df._seize`."""
-    work: Work | None = caller.call("_seize", task_id, attempt, slot, into=_MAYBE_WORK)
-    return work
-
-
-def settle(
-    caller: Caller, work: Work, token: UUID, verdict: Verdict, slot: Slot | None = None, **how: Statements
-) -> Taken | None:
-    """None if the verdict is refused. A `slot` is given by one that would go on with the run."""
-    try:
-        if verdict.is_atomic and work.call.role:  # This is that role's connection.
-            follower = "" if verdict.is_followed else None
-            caller.call(
-                "_record", work.id, token, {"value": verdict.value}, None, True, follower, False, **how
-            )
-            return Taken()
-        bare = replace(verdict, value=None, changes=None, is_racing=work.call.is_racing)
-        taken: Taken | None = caller.call(
-            "_settle", work.id, token, bare, verdict.value, verdict.changes, slot, into=_MAYBE_TAKEN, **how
-        )
-    except psycopg.Error as error:
-        if error.sqlstate != REFUSED:
-            raise
-        return None
-    return taken
 
 
 def begin_atomic(work: Work, token: UUID) -> Query[str | None]:

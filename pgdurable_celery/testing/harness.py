@@ -20,10 +20,11 @@ from pgdurable_celery.errors import DurableError
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.nodes import NodeLike
 from pgdurable_celery.graph.plan import WRAPPERS, Place
-from pgdurable_celery.store import migrations
+from pgdurable_celery.store import functions, migrations
 from pgdurable_celery.store.connections import Database
 from pgdurable_celery.store.coordination import Remedy, StoredRun
 from pgdurable_celery.store.due import DueRow
+from pgdurable_celery.store.fleet import Profile
 from pgdurable_celery.store.operations import Progress
 from pgdurable_celery.testing import steps
 from pgdurable_celery.testing.transaction import Transaction
@@ -69,7 +70,7 @@ class _Runtime(Runtime):
     worker_id = uuid.uuid4()
 
     def report_progress(self, work: uuid.UUID, token: uuid.UUID, progress: Progress) -> None:
-        self.database.call("_report_progress", [{"id": work, "token": token, "progress": progress}])
+        self.database.call(functions.report_progress([{"id": work, "token": token, "progress": progress}]))
 
 
 class Harness:
@@ -158,8 +159,17 @@ class Harness:
         """As a worker that has just started does."""
         if (declared := self._durable._declared).count != self._published:
             self._published, namespace = declared.count, self._durable.settings.namespace
-            self._transaction.call("_beat", _Runtime.worker_id, "harness", [], {}, 3600, namespace=namespace)
-            self._transaction.call("_publish", _Runtime.worker_id, declared.workflows, declared.hooks)
+            self._transaction.call(
+                functions.beat(
+                    _Runtime.worker_id,
+                    "harness",
+                    tasks=[],
+                    profile=Profile(),
+                    lease=3600,
+                    namespace=namespace,
+                )
+            )
+            self._transaction.call(functions.publish(_Runtime.worker_id, declared.workflows, declared.hooks))
 
     def _pass(self, seconds: float) -> None:
         """The engine's clock runs ahead of the database's by all that was skipped."""

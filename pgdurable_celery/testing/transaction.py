@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import psycopg
 
@@ -14,6 +14,7 @@ from pgdurable_celery.graph import codec, sql_text
 from pgdurable_celery.graph.checks import TRANSACTION_CONTROL
 from pgdurable_celery.graph.values import Value
 from pgdurable_celery.store.connections import Schema, Statements, as_argument, call_of
+from pgdurable_celery.store.functions import Call, T
 from pgdurable_celery.store.gateway import cursor_of, is_sqlalchemy
 
 
@@ -52,13 +53,12 @@ class Transaction:
     def begin(self, idle: float | None = None) -> Statements:
         return ()
 
-    def call(self, function: str, *args: object, into: Any = Any, **named: Any) -> Any:
+    def call(self, call: Call[T], **_: object) -> T:
         """Nothing is begun, committed or notified."""
-        named = {name: given for name, given in named.items() if name not in {"before", "after", "notify"}}
-        sql = call_of(function, len(args), tuple(named), slot="%s")
+        sql = call_of(call.function, len(call.args), tuple(call.named), slot="%s")
         with self._in_workflow():
-            ((answer,),) = self.fetch(f"{sql}::text", *map(as_argument, (*args, *named.values())))
-        return codec.load_as(into, answer or "null")
+            ((answer,),) = self.fetch(f"{sql}::text", *map(as_argument, (*call.args, *call.named.values())))
+        return cast(T, codec.load_as(call.into, answer or "null"))
 
     def try_out(self, text: str) -> None:
         with self._in_workflow():

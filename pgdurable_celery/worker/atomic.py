@@ -10,6 +10,7 @@ from typing import Any
 import psycopg
 
 from pgdurable_celery.activities.failures import GivenBack
+from pgdurable_celery.store import offers
 from pgdurable_celery.store import work as store
 from pgdurable_celery.store.gateway import fetch, is_async, is_sqlalchemy
 from pgdurable_celery.store.translation import diagnose
@@ -155,7 +156,7 @@ def _record(attempt: Attempt, connection: Any, result: object) -> Verdict:
             store.end_atomic(attempt.work, attempt.claim.token, verdict, 2 * attempt.settings.lease),
         )
     except Exception as error:
-        if (said := diagnose(error)) and said.sqlstate == store.REFUSED:
+        if (said := diagnose(error)) and said.sqlstate == offers.REFUSED:
             raise unwanted from error
         raise
     return verdict

@@ -24,11 +24,10 @@ from pgdurable_celery.activities.failures import GivenBack
 from pgdurable_celery.engine.calls import TaskCall
 from pgdurable_celery.errors import BadValue, DatabaseUnavailable, NodeError
 from pgdurable_celery.graph.values import Value, ascii_text
-from pgdurable_celery.store import released
-from pgdurable_celery.store import work as store
+from pgdurable_celery.store import functions, released
 from pgdurable_celery.store.connections import COMMIT, NOTIFY, Session, Statements, is_outage
 from pgdurable_celery.store.coordination import StoredRun
-from pgdurable_celery.store.offers import Offer
+from pgdurable_celery.store.offers import Offer, settle
 from pgdurable_celery.store.operations import Progress
 from pgdurable_celery.store.work import Slot, Taken, Verdict, Work
 from pgdurable_celery.worker import verdicts
@@ -99,13 +98,15 @@ class Attempt:
     @classmethod
     def by_message(cls, runtime: Runtime, task_id: UUID, attempt: int, retries: int) -> Attempt | None:
         return cls._granted(
-            runtime, lambda slot: store.claim(runtime.database, slot, task_id, attempt, retries)
+            runtime, lambda slot: runtime.database.call(functions.claim_sent(task_id, attempt, retries, slot))
         )
 
     @classmethod
     def seize(cls, runtime: Runtime, task_id: UUID, attempt: int | None) -> Attempt | None:
         """Take over an attempt that has ended out of its guard's sight."""
-        return cls._granted(runtime, lambda slot: store.seize(runtime.database, slot, task_id, attempt))
+        return cls._granted(
+            runtime, lambda slot: runtime.database.call(functions.seize(task_id, attempt, slot))
+        )
 
     @classmethod
     def _granted(cls, runtime: Runtime, ask: Callable[[Slot], Work | None]) -> Attempt | None:
@@ -155,21 +156,21 @@ class Attempt:
 
     def is_unwanted(self) -> bool:
         if self.call.is_limited:  # A rate counts from when the task really starts.
-            return not self.database.call("_renew", self.work.id, self.claim.token)
-        return bool(self.database.call("_unwanted", {str(self.work.id): self.claim.token}))
+            return not self.database.call(functions.renew(self.work.id, self.claim.token))
+        return bool(self.database.call(functions.unwanted({str(self.work.id): self.claim.token})))
 
     def has_lost_race(self) -> bool:
         claim = (self.work.id, self.claim.token)
-        if not (self.call.is_racing and self.database.call("_is_undecided", *claim, False)):
+        if not (self.call.is_racing and self.database.call(functions.is_undecided(*claim, locks=False))):
             return False
         with self.database.session() as session:
             self._decide_race(session, before=session.begin(2 * self.settings.lease))
-            is_undecided = session.call("_is_undecided", *claim, True, after=COMMIT)
+            is_undecided = session.call(functions.is_undecided(*claim, locks=True), after=COMMIT)
         return is_undecided or self.is_unwanted()
 
     def _decide_race(self, session: Session, before: Statements = ()) -> None:
         """Only the engine can tell whether an outcome ends a race, so it is given any that is waiting."""
-        if session.call("_is_undecided", self.work.id, self.claim.token, True, before=before):
+        if session.call(functions.is_undecided(self.work.id, self.claim.token, locks=True), before=before):
             self.runtime.advance(self.call.run)
 
     def watching(self, session: Session) -> contextlib.AbstractContextManager[None]:
@@ -252,7 +253,7 @@ class Attempt:
         is_for_relays = not verdict.is_followed and verdict.kind not in {"send", "hand_over"}
         how: dict[str, Any] = {"before": before, "after": (*COMMIT, *cleanup, *[NOTIFY] * is_for_relays)}
         with self.runtime.watchdog.claiming(slot.token if slot else None):
-            self.taken = store.settle(session, self.work, self.claim.token, verdict, slot, **how)
+            self.taken = settle(session, self.work, self.claim.token, verdict, slot, **how)
         return self.taken is not None
 
     def _keep(self, verdict: Verdict, cause: Exception) -> Verdict:

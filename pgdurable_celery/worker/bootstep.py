@@ -18,8 +18,10 @@ from celery.exceptions import TimeLimitExceeded, WorkerLostError
 
 from pgdurable_celery import internals
 from pgdurable_celery.settings import Settings
+from pgdurable_celery.store import functions
 from pgdurable_celery.store.connections import Database
 from pgdurable_celery.store.coordination import StoredRun
+from pgdurable_celery.store.fleet import Profile
 from pgdurable_celery.worker import census, guard, logs, reports, routes, service, tasks
 from pgdurable_celery.worker.board import Overseer
 from pgdurable_celery.worker.declared import Declared
@@ -27,7 +29,7 @@ from pgdurable_celery.worker.leases import Keeper
 from pgdurable_celery.worker.names import COORDINATOR, MARKER
 from pgdurable_celery.worker.relay import Relay
 from pgdurable_celery.worker.retention import Eraser, Retention, Unserved
-from pgdurable_celery.worker.runtime import WORKER_ID, Profile, Runtime, supports_chords
+from pgdurable_celery.worker.runtime import WORKER_ID, Runtime, supports_chords
 from pgdurable_celery.worker.schedules import Scheduler
 from pgdurable_celery.worker.tickets import Obsolete, Ticket, is_work_id, recognise
 from pgdurable_celery.worker.verdicts import Final
@@ -261,7 +263,7 @@ class _Step(bootsteps.StartStopStep):
         self._report(
             Context({**(message.headers or {}), "task": name, "id": id}),
             lambda ticket: self.runtime.database.call(
-                "_record_unknown", ticket.id, ticket.attempt, patience, notify=True
+                functions.record_unknown(ticket.id, ticket.attempt, patience), notify=True
             ),
         )
 

@@ -12,10 +12,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pgdurable_celery import internals
-from pgdurable_celery.store import operations
+from pgdurable_celery.store import functions, operations
+from pgdurable_celery.store.fleet import Profile
 from pgdurable_celery.store.gateway import Gateway
 from pgdurable_celery.store.operations import Worker
-from pgdurable_celery.worker.runtime import Profile, Runtime
+from pgdurable_celery.worker.runtime import Runtime
 from pgdurable_celery.worker.service import Service
 
 logger = logging.getLogger(__name__)
@@ -90,24 +91,26 @@ class Census(Service):
 
     def step(self) -> float:
         broker = broker_of(self.runtime.app)
-        ours: dict[str, Any] = {"namespace": self.runtime.settings.namespace, "broker": broker}
+        ask = functions.suspects(namespace=self.runtime.settings.namespace, broker=broker)
         may_judge = self._profile().answers and self._quiet_until <= time.monotonic()
-        if may_judge and (suspects := self.runtime.database.call("_suspects", **ours)):
-            self._end_leases(suspects, ours)
+        if may_judge and (suspects := self.runtime.database.call(ask)):
+            self._end_leases(suspects, broker)
         elif not self._has_looked_around:
             self._look_around(broker)
         if self._released is not None:
             heard = (
                 [name for name, _ in roll_call(self.runtime.app, self._released)] if self._released else []
             )
-            self._released = self.runtime.database.call("_renew_released", heard, self.runtime.settings.lease)
+            self._released = self.runtime.database.call(
+                functions.renew_released(heard, self.runtime.settings.lease)
+            )
         return _INTERVAL
 
     def reset(self) -> None:
         """Whatever has cut this worker off may have cut the others off too, and for longer."""
         self._quiet_until = time.monotonic() + self.runtime.settings.lease
 
-    def _end_leases(self, suspects: dict[str, str], ours: dict[str, Any]) -> None:
+    def _end_leases(self, suspects: dict[str, str], broker: str) -> None:
         runtime = self.runtime
         heard = Counter(name for name, _ in roll_call(runtime.app, [self._hostname, *suspects.values()]))
         if not heard[self._hostname]:  # Then silence proves nothing.
@@ -115,9 +118,10 @@ class Census(Service):
         # A worker that has been restarted answers to the name of the one that died.
         heard -= Counter(each.name for each in self._workers() if each.id not in suspects)
         if gone := {worker: name for worker, name in suspects.items() if not heard[name]}:
-            released = runtime.database.call(
-                "_end_leases", gone, runtime.settings.max_deaths, notify=True, **ours
+            end = functions.end_leases(
+                gone, runtime.settings.max_deaths, namespace=runtime.settings.namespace, broker=broker
             )
+            released = runtime.database.call(end, notify=True)
             if released:
                 logger.warning(
                     "Recovered %d node(s) of %s, which has gone", released, ", ".join(gone.values())

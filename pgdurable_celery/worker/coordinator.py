@@ -13,15 +13,16 @@ from msgspec.structs import replace
 from pgdurable_celery.activities.failures import GivenBack
 from pgdurable_celery.engine.state import Outcome
 from pgdurable_celery.errors import NodeError
-from pgdurable_celery.store import work as store
+from pgdurable_celery.store import functions
 from pgdurable_celery.store.advancing import Advance, next_row
 from pgdurable_celery.store.connections import Session
 from pgdurable_celery.store.coordination import StoredRun
+from pgdurable_celery.store.fleet import Profile
 from pgdurable_celery.store.work import Slot, Taken, Verdict, Work
 from pgdurable_celery.worker import in_slot, messages, routes
 from pgdurable_celery.worker.attempts import Attempt
 from pgdurable_celery.worker.routes import Way
-from pgdurable_celery.worker.runtime import NEW_RUNS_TURN, TRANSIENT, Profile, Runtime
+from pgdurable_celery.worker.runtime import NEW_RUNS_TURN, TRANSIENT, Runtime
 from pgdurable_celery.worker.watchdog import INTERVAL
 
 logger = logging.getLogger(__name__)
@@ -91,7 +92,9 @@ class Coordinator:
 
     def _take(self) -> Next:
         self._run.is_current = False
-        return self._runtime.claiming(functools.partial(store.take, self._runtime.database), takes=True)
+        return self._runtime.claiming(
+            lambda slot: self._runtime.database.call(functions.take(slot)), takes=True
+        )
 
     def _turn_to(self, run_id: str) -> StoredRun:
         self._run = self._run if run_id == self._run.id else StoredRun(run_id)
@@ -112,7 +115,7 @@ class Coordinator:
             for run, since in list(self._unfolded.items())
             if since <= before and self._unfolded.pop(run, 0)
         ]
-        for run in self._runtime.database.call("_unfolded_runs", runs) if runs else ():
+        for run in self._runtime.database.call(functions.unfolded_runs(runs)) if runs else ():
             advance(self._runtime, run)
 
     def _do(self, taken: Taken, work: Work, slot: Slot) -> Next:

@@ -7,11 +7,11 @@ from typing import Any
 from celery import signals
 
 from pgdurable_celery import internals
+from pgdurable_celery.store.fleet import Profile
 from pgdurable_celery.worker import arguments, guard, messages
 from pgdurable_celery.worker.attempts import Attempt
 from pgdurable_celery.worker.headers import Headers
 from pgdurable_celery.worker.routes import Route
-from pgdurable_celery.worker.runtime import Profile
 
 
 def run(attempt: Attempt, route: Route, profile: Profile) -> None:

@@ -12,23 +12,16 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from msgspec import Struct
-
 from pgdurable_celery import engine, internals
-from pgdurable_celery.store import released
+from pgdurable_celery.store import functions, released
 from pgdurable_celery.store.connections import COMMIT
+from pgdurable_celery.store.fleet import Beat, Profile
 from pgdurable_celery.worker.declared import Declared
-from pgdurable_celery.worker.runtime import TRANSIENT, Profile, Runtime
+from pgdurable_celery.worker.runtime import TRANSIENT, Runtime
 from pgdurable_celery.worker.service import Service
 from pgdurable_celery.worker.tickets import is_work_id
 
 logger = logging.getLogger(__name__)
-
-
-class _Beat(Struct):
-    version: int
-    #: The processes that hold claims, and are not known to be alive.
-    pids: list[int]
 
 
 class Keeper(Service):
@@ -70,7 +63,13 @@ class Keeper(Service):
         trusts_leases = now - self._connected_since >= settings.lease
         if dead or trusts_leases:
             released = runtime.database.call(
-                "_reap", runtime.worker_id, dead, trusts_leases, settings.lease, settings.max_deaths
+                functions.reap(
+                    runtime.worker_id,
+                    dead,
+                    expired=trusts_leases,
+                    lease=settings.lease,
+                    max_deaths=settings.max_deaths,
+                )
             )
             if released:
                 runtime.database.notify()
@@ -80,27 +79,29 @@ class Keeper(Service):
     def reset(self) -> None:
         self._last_beat = 0
 
-    def _beat(self, tasks: list[str] | None) -> _Beat | None:
+    def _beat(self, tasks: list[str] | None) -> Beat | None:
         runtime, worker, profile = self.runtime, self._worker, self._profile()
         waiting = internals.held_requests(getattr(worker, "consumer", None))
         with runtime.database.session() as session:
-            beat: _Beat | None = session.call(
-                "_beat",
-                *(runtime.worker_id, worker.hostname, tasks, profile, runtime.settings.lease),
-                into=_Beat | None,
-                before=session.begin(runtime.settings.lease),
+            call = functions.beat(
+                runtime.worker_id,
+                worker.hostname,
+                tasks,
+                profile,
+                runtime.settings.lease,
                 is_direct=session.is_direct,
                 namespace=runtime.settings.namespace,
                 level=engine.LEVEL,
                 pids=[os.getpid(), *filter(_is_alive, internals.pool_pids(worker.pool))],
                 held=[each.id for each in waiting if is_work_id(each.id, each.task_name)] or None,
             )
+            beat = session.call(call, before=session.begin(runtime.settings.lease))
             # In the same commit, so that no worker is ever seen without its workflows.
             count = self._declared.count
             is_new = tasks is not None or count != self._declared_count
             if publishes := beat and is_new and beat.version > released.LAST_VERSION:
                 session.call(
-                    "_publish", runtime.worker_id, dict(self._declared.workflows), self._declared.hooks
+                    functions.publish(runtime.worker_id, dict(self._declared.workflows), self._declared.hooks)
                 )
             session.execute(*COMMIT)
         self._declared_count = count if publishes else self._declared_count

@@ -12,16 +12,18 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import psycopg
-from msgspec import Struct
 from msgspec.structs import replace
 
 from pgdurable_celery import internals
+from pgdurable_celery.store import functions
 from pgdurable_celery.store.advancing import POLL
 from pgdurable_celery.store.connections import Session
+from pgdurable_celery.store.fleet import Profile
 from pgdurable_celery.worker import messages
 from pgdurable_celery.worker.names import COORDINATOR, MARKER
-from pgdurable_celery.worker.runtime import Profile, Runtime
+from pgdurable_celery.worker.runtime import Runtime
 from pgdurable_celery.worker.service import Service
 from pgdurable_celery.worker.tickets import is_work_id
 
@@ -31,14 +33,6 @@ _GLANCE = 0.01
 _BUSY_MARKERS = 30
 #: The priority that `df._look` gives an advance or an undo step.
 _AT_ONCE = -32768
-
-
-class _Look(Struct):
-    ready: int
-    has_sent: bool
-    next_in: float | None
-    priority: int | None = None
-    seen: str | None = None
 
 
 class Relay(Service):
@@ -92,7 +86,7 @@ class Relay(Service):
         runtime, now, ours = self.runtime, time.monotonic(), self._ours()
         seen = self._seen[1] if self._seen[0] == profile.queues and now < self._next_due else None
         slot = replace(runtime.new_slot(), queues=profile.queues)
-        look = runtime.database.call("_look", slot, profile.slots + 1, seen, into=_Look | None)
+        look = runtime.database.call(functions.look(slot, most=profile.slots + 1, seen=seen))
         self._has_news = False
         if look:
             # A row that is due and yet is not ready is locked by someone, who is not worth spinning for.
@@ -145,18 +139,22 @@ class Relay(Service):
         """Only down queues that this worker consumes, so that they never pile up unread."""
         runtime, is_busy = self.runtime, len(internals.reserved_requests()) >= profile.slots
         app: Any = runtime.app
-        how: dict[str, Any] = {
-            "namespace": runtime.settings.namespace,
-            "interval": _BUSY_MARKERS if is_busy else 1,
-        }
-        for marker in runtime.database.call("_take_markers", profile.queues, **how):
+        interval = _BUSY_MARKERS if is_busy else 1
+        take = functions.take_markers(profile.queues, namespace=runtime.settings.namespace, interval=interval)
+        for marker in runtime.database.call(take):
             if self._producer is None:
-                # Its own connection: a pooled one's lock could be held at the moment a child is forked.
+                # Its own connection: a shared one's lock could be held at the moment a child is forked.
                 connection = app.connection_for_write().ensure_connection(max_retries=0)
                 self._producer = app.amqp.Producer(connection, auto_declare=False)
-            marker["sent_at"] = float(marker["sent_at"])
-            options = {"queue": marker["queue"], "priority": runtime.priority_of(marker.get("priority", 0))}
-            app.send_task(MARKER, (), marker, producer=self._producer, ignore_result=True, **options)
+            options = {"queue": marker.queue, "priority": runtime.priority_of(marker.priority)}
+            app.send_task(
+                MARKER,
+                (),
+                msgspec.to_builtins(marker),
+                producer=self._producer,
+                ignore_result=True,
+                **options,
+            )
 
     def reset(self) -> None:
         listener, producer, self._listener, self._producer = self._listener, self._producer, None, None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
+from pgdurable_celery.store import functions
 from pgdurable_celery.store.connections import COMMIT
 from pgdurable_celery.worker.service import Service
 
@@ -13,7 +14,7 @@ _INTERVAL = 60
 
 class Unserved(Service):
     def step(self) -> float:
-        self.runtime.database.call("_free_unserved", namespace=self.runtime.settings.namespace)
+        self.runtime.database.call(functions.free_unserved(namespace=self.runtime.settings.namespace))
         return self.runtime.settings.lease / 3
 
 
@@ -22,7 +23,7 @@ class Eraser(Service):
 
     def step(self) -> float:
         with self.runtime.database.session() as session:
-            ids = session.call("_erase", self.runtime.settings.namespace, before=session.begin(60))
+            ids = session.call(functions.erase(self.runtime.settings.namespace), before=session.begin(60))
             with contextlib.suppress(NotImplementedError):  # It keeps no results.
                 for task_id in ids:
                     self.runtime.app.backend.forget(task_id)
@@ -32,9 +33,9 @@ class Eraser(Service):
 
 class Retention(Service):
     def step(self) -> float:
-        retention = self.runtime.settings.retention
+        retention, namespace = self.runtime.settings.retention, self.runtime.settings.namespace
         purged = self.runtime.database.call(
-            "_purge", retention or None, BATCH, namespace=self.runtime.settings.namespace
+            functions.purge(age=retention or None, limit=BATCH, namespace=namespace)
         )
-        forgotten = self.runtime.database.call("_forget_buckets", self.runtime.settings.namespace, BATCH)
+        forgotten = self.runtime.database.call(functions.forget_buckets(namespace, limit=BATCH))
         return 0.1 if BATCH in {purged, forgotten} else min(retention or _INTERVAL, _INTERVAL)

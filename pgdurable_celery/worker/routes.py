@@ -13,8 +13,9 @@ from pgdurable_celery import internals
 from pgdurable_celery.engine.calls import AnyCall, TaskCall
 from pgdurable_celery.errors import BadValue
 from pgdurable_celery.store.advancing import Filing
+from pgdurable_celery.store.fleet import Profile
 from pgdurable_celery.worker import arguments
-from pgdurable_celery.worker.runtime import TRANSIENT, Profile, Runtime
+from pgdurable_celery.worker.runtime import TRANSIENT, Runtime
 from pgdurable_celery.worker.tickets import new_work_id, task_of
 
 # A header of one of these names would replace Celery's own, the task's name among them.

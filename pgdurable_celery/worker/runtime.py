@@ -17,13 +17,15 @@ from celery.backends.redis import RedisBackend
 from celery.backends.rpc import RPCBackend
 from kombu import serialization
 from kombu.exceptions import ContentDisallowed
-from msgspec import Struct
 
 from pgdurable_celery import engine
 from pgdurable_celery.errors import DatabaseUnavailable
 from pgdurable_celery.internals import ChildLimits
 from pgdurable_celery.settings import Settings
+from pgdurable_celery.store import functions
 from pgdurable_celery.store.connections import Database
+from pgdurable_celery.store.fleet import Profile
+from pgdurable_celery.store.functions import Call
 from pgdurable_celery.store.operations import Progress
 from pgdurable_celery.store.work import Line, Slot
 from pgdurable_celery.worker.board import Board
@@ -45,27 +47,6 @@ TRANSIENT = (DatabaseUnavailable, psycopg.OperationalError, psycopg.errors.ReadO
 #: After so many nodes of runs under way, a process takes one of a new run.
 NEW_RUNS_TURN = 8
 _FLEET_CACHE_SECONDS = 2
-
-
-class Profile(Struct, frozen=True):
-    """What only a worker's main process knows, and can change while it runs."""
-
-    queues: frozenset[str] = frozenset()
-    rate_limited: frozenset[str] = frozenset()
-    #: Soft and hard, or 0 for none.
-    time_limits: tuple[float, float] = (0, 0)
-    #: A limit on a node in a slot's loop is kept, or else is one that its pool ignores.
-    times_slots: bool = False
-    sends_events: bool = False
-    slots: int = 0
-    #: Its broker's address and the engine's queue there, which the workers of one fleet share.
-    broker: str = ""
-    engine_queue: str = ""
-    #: It would answer a control command within a second.
-    answers: bool = False
-
-
-_MAYBE_PROFILE = Profile | None
 
 
 class Runtime:
@@ -181,23 +162,24 @@ class Runtime:
         return set(serialization.prepare_accept_content(self.app.conf.accept_content) or ())
 
     def profile(self) -> Profile:
-        return self._ask_fleet("_worker_profile", self.worker_id, into=_MAYBE_PROFILE) or Profile()
+        return self._ask_fleet(functions.worker_profile(self.worker_id)) or Profile()
 
     def is_served(self, task: str, queue: str) -> bool:
         """Whether a worker with this package runs the task from that queue."""
         is_served_here = task in self.app.tasks and queue in self.profile().queues
-        return is_served_here or bool(
-            self._ask_fleet("_is_served", task, queue, namespace=self.settings.namespace)
+        return is_served_here or self._ask_fleet(
+            functions.is_served(task, queue, namespace=self.settings.namespace)
         )
 
-    def _ask_fleet(self, *call: Any, **named: Any) -> Any:
-        expires_at, answer = self._fleet.get(call, (0, None))
+    def _ask_fleet(self, call: Call[T]) -> T:
+        key = (call.function, *call.args)
+        expires_at, answer = self._fleet.get(key, (0, None))
         if expires_at < time.monotonic():
-            answer = self.database.call(*call, **named)
+            answer = self.database.call(call)
             if len(self._fleet) > 1000:
                 self._fleet.clear()
-            self._fleet[call] = (time.monotonic() + (_FLEET_CACHE_SECONDS if answer else 0.2), answer)
-        return answer
+            self._fleet[key] = (time.monotonic() + (_FLEET_CACHE_SECONDS if answer else 0.2), answer)
+        return cast(T, answer)
 
 
 def supports_chords(app: Celery) -> bool:

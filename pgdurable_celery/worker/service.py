@@ -10,7 +10,7 @@ import time
 import psycopg
 
 from pgdurable_celery.errors import DurableError, SchemaError
-from pgdurable_celery.store import migrations
+from pgdurable_celery.store import functions, migrations
 from pgdurable_celery.worker import messages
 from pgdurable_celery.worker.runtime import Runtime
 
@@ -70,7 +70,7 @@ class Service(abc.ABC):
                 raise SchemaError(
                     f"workers must connect as {owner}, which owns the df schema, or as a member of that role"
                 )
-            self.runtime.database.schema.version = session.call("_schema_version")
+            self.runtime.database.schema.version = session.call(functions.schema_version())
 
 
 def start(*services: Service) -> None:

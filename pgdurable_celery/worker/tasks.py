@@ -13,7 +13,7 @@ from pgdurable_celery import context
 from pgdurable_celery.activities import sql
 from pgdurable_celery.engine.calls import HttpCall, SqlCall
 from pgdurable_celery.errors import DurableError
-from pgdurable_celery.store import released
+from pgdurable_celery.store import functions, released
 from pgdurable_celery.worker import guard, names, reports
 from pgdurable_celery.worker.attempts import Attempt
 from pgdurable_celery.worker.coordinator import Coordinator, advance
@@ -116,8 +116,10 @@ def register(runtime: Runtime, *, lazy: bool = True) -> None:
     @engine_task(names.MARKER, send_events=False)
     def marker(*, queue: str, sent_at: float, priority: int = 0) -> None:
         """The main process calls this as the message arrives, so it needs no slot."""
-        ours: dict[str, Any] = {"namespace": runtime.settings.namespace, "priority": priority}
-        runtime.database.call("_marker_arrived", queue, sent_at, **ours)
+        namespace = runtime.settings.namespace
+        runtime.database.call(
+            functions.marker_arrived(queue, sent_at, namespace=namespace, priority=priority)
+        )
 
 
 def _attempt(task: Any, run: str, node: str) -> Attempt:

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from pgdurable_celery.activities.failures import GivenBack
 from pgdurable_celery.errors import DurableError
 from pgdurable_celery.graph.values import storable_text
+from pgdurable_celery.store import functions
 from pgdurable_celery.store.connections import Database, Session
 from pgdurable_celery.store.offers import Offer
 from pgdurable_celery.store.operations import Progress
@@ -152,7 +153,7 @@ class Watchdog:
             for token, (work, said) in latest.items()
         ]
         if rows:
-            self._database.call("_report_progress", rows)
+            self._database.call(functions.report_progress(rows))
 
     def _offer(self) -> None:
         if self._next_offers <= time.monotonic():
@@ -166,7 +167,7 @@ class Watchdog:
         now = time.monotonic()
         for token, claim in list(self._disowned.items()):
             if claim.next_look <= now:
-                was_held = self._database.call("_release", token, None, notify=True)
+                was_held = self._database.call(functions.release(token), notify=True)
                 claim.wait *= 2
                 claim.next_look = now + claim.wait
                 if was_held or claim.wait > _LONGEST_COMMIT:
@@ -178,7 +179,7 @@ class Watchdog:
             for token, each in list(self._statements.items())
             if each.began < time.monotonic() - INTERVAL
         }
-        for token in self._database.call("_unwanted", slow, into=list[UUID]) if slow else ():
+        for token in self._database.call(functions.unwanted(slow)) if slow else ():
             with self._lock:
                 if statement := self._statements.get(token):
                     statement.was_interrupted = True

@@ -1,5 +1,11 @@
+"""Storms, one after another. Those that pass are added to a tally, so the count can grow over many sittings."""
+
+import json
 import secrets
 import sys
+import time
+from collections import Counter
+from pathlib import Path
 
 import click
 
@@ -7,27 +13,66 @@ from pgdurable_celery.settings import Settings
 from tests.chaos.faults import SABOTAGE
 from tests.chaos.storm import Storm
 
+LARGEST_STORM = 10_000
+
+
+def read(tally):
+    return [json.loads(line) for line in tally.read_text().splitlines()] if tally.exists() else []
+
+
+def report(storm, violations):
+    for name, seconds in storm.recovery.items():
+        print(f"{name:22}{seconds:6.1f} s to recover")
+    for check, cases in violations.items():
+        print(f"FAIL  {check}: {len(cases)}, such as {cases[:3]}" if cases else f"ok    {check}", flush=True)
+
 
 @click.command()
 @click.option(
     "--seed", default=secrets.randbelow(10_000), help="Fixes the workflows and the faults, not their timing."
 )
-@click.option("--runs", default=1000, help="The least to start while faults strike at random.")
+@click.option(
+    "--until", type=int, help="Go on until the tally has so many runs. By default it gains 1,000 or more."
+)
+@click.option(
+    "--tally", type=Path, default=Path("chaos.jsonl"), help="A line for each storm that has passed."
+)
 @click.option("--lease", default=float(Settings.model_fields["lease"].default))
+@click.option("--gap", default=4.0, help="The mean seconds between faults.")
+@click.option("--one-by-one", is_flag=True, help="First inject each fault alone, and time the recovery.")
 @click.option(
     "--turn-off", type=click.Choice(list(SABOTAGE)), help="Break the product, to see the checks fail."
 )
-def main(seed, runs, lease, turn_off):
-    print(f"Seed {seed}, lease {lease:g} s", flush=True)
-    storm = Storm(seed, runs, lease, patience=lease * 6 + 20)
-    violations = storm.run(one_by_one=not turn_off, turn_off=turn_off)
-    print(f"\n{len(storm.expected)} runs\n\n{'fault':22}injected  seconds to recover, when alone")
-    for name, count in storm.injected.items():
-        print(f"{name:22}{count:8}  {storm.recovery.get(name, float('nan')):6.1f}")
-    print(f"\nWorkers restarted after kombu ended them: {storm.faults.restarts}\n")
-    for check, cases in violations.items():
-        print(f"FAIL  {check}: {len(cases)}, such as {cases[:3]}" if cases else f"ok    {check}")
-    sys.exit(any(violations.values()))
+def main(seed, until, tally, lease, gap, **how):
+    def counted():
+        return sum(each["runs"] for each in read(tally))
+
+    until = until or counted() + 1000
+    while (left := until - counted()) > 0:
+        print(f"\nSeed {seed}, lease {lease:g} s", flush=True)
+        storm, began = (
+            Storm(seed, min(left, LARGEST_STORM), lease, gap, patience=lease * 6 + 60),
+            time.monotonic(),
+        )
+        report(storm, violations := storm.run(**how))
+        if any(violations.values()):
+            sys.exit(1)
+        passed = {
+            "seed": seed,
+            "lease": lease,
+            "seconds": round(time.monotonic() - began),
+            "runs": storm.record.runs,
+        }
+        passed |= {
+            "faults": storm.injected,
+            "stories": storm.record.stories,
+            "kombu_restarts": storm.faults.restarts,
+        }
+        with tally.open("a") as lines:
+            print(json.dumps(passed), file=lines)
+        seed += 1
+    faults = sum((Counter(each["faults"]) for each in read(tally)), Counter())
+    print(f"\n{tally}: {counted():,} runs in {len(read(tally))} storms, with {faults.total():,} faults.")
 
 
 main()

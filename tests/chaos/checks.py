@@ -3,66 +3,68 @@
 import json
 from collections import Counter, defaultdict
 
-from pgdurable_celery import RunFailed
 from tests.chaos import workload
+from tests.chaos.cast import LIVE
+from tests.chaos.stories import end_of
 from tests.support.spans import most_at_once, shortest_window
 
+RECORDED = """
+SELECT task_id::text, extract(epoch FROM min(ended_at)) FROM df._attempts
+WHERE error IS NULL OR error ->> 'type' NOT IN ('WorkerLost', 'Abandoned', 'GivenBack') GROUP BY 1"""
+UNFINISHED_NODES = """
+SELECT i.id, n.node_id FROM df.instances i, df.instance_nodes(i.id) n
+WHERE i.status NOT IN ('pending', 'running') AND n.inferred_status IN ('pending', 'running')"""
 
-def end_of(run):
-    try:
-        return "completed", run.result(0)
-    except RunFailed:
-        return "failed", None
 
-
-def violations(site, expected, journal):
-    """The cases that break each promise. `expected` has the ways that each run may end."""
-    notes = [json.loads(line) for line in journal.read_text().splitlines()]
+def violations(site, record, journal):
+    """The cases that break each promise."""
+    notes = [defaultdict(bool, json.loads(line)) for line in journal.read_text().splitlines()]
+    starts = [note for note in notes if not note["began"]]
     effects = dict(site.rows("SELECT key, count(*) FROM effects GROUP BY 1"))
-    recorded = dict(
-        site.rows("""
-            SELECT task_id::text, extract(epoch FROM min(ended_at)) FROM df._attempts
-            WHERE error IS NULL OR error ->> 'type' NOT IN ('WorkerLost', 'Abandoned', 'GivenBack') GROUP BY 1""")
-    )
-    live = {
-        run_id
-        for (run_id,) in site.rows("SELECT id FROM df.instances WHERE status IN ('pending', 'running')")
+    recorded = dict(site.rows(RECORDED))
+    live = {run_id for (run_id,) in site.rows(LIVE)}
+    return {
+        "every committed start ended": sorted(live),
+        "each ended with a right result": [
+            run.id for run, ends in record.expected.items() if run.id not in live and end_of(run) not in ends
+        ],
+        "no start that rolled back exists": site.durable.list(label="rolled back"),
+        "no SQL or atomic effect exists twice": [key for key, count in effects.items() if count > 1],
+        "no SQL or atomic effect is missing": [
+            note for note in starts if note["effect"] and note["effect"] not in effects
+        ],
+        "no task started after its outcome was recorded": [
+            note for note in starts if note["at"] > recorded.get(note["task"], float("inf"))
+        ],
+        "no task started in a pause": [
+            note for note in starts if note["at"] < record.paused_until.get(note["run"], 0)
+        ],
+        "no node of an ended run is running or pending": site.rows(UNFINISHED_NODES),
+        "every cancelled run was undone": site.rows("SELECT story FROM loans"),
+        "every hook was sent": sorted(record.hooked - {note["heard_of"] for note in starts}),
+        "no erased run exists": site.rows(
+            "SELECT id FROM df.instances WHERE id = ANY (%s)", list(record.erased)
+        ),
+        "the schedule ticked": [] if any(key.startswith("tick") for key in effects) else ["never"],
+        "no limit was exceeded": _exceeded(notes, recorded, record.limited),
+        "no place is still held": [each for each in site.durable.limits() if each.in_use or each.waiting],
     }
-    # The places of a worker that is lost are given to others, so only what ran once and was recorded counts.
+
+
+def _exceeded(notes, recorded, limited_runs):
+    """By the tasks' own times. A lost worker's places go to others, so only what ran once and was recorded counts."""
     counts = Counter(note["task"] for note in notes)
     whole = [
         note for note in notes if note["began"] and counts[note["task"]] == 2 and note["task"] in recorded
     ]
-    spans, by_run = [(note["began"], note["at"]) for note in whole], defaultdict(list)
-    limited = {run_id for (run_id,) in site.rows("SELECT id FROM df.instances WHERE label = 'limited'")}
+    work, by_run = [(note["began"], note["at"]) for note in whole if note["is_limited"]], defaultdict(list)
     for note in whole:
-        by_run[note["run"]] += [note["began"], note["at"]] * (note["run"] in limited)
-    runs = [(min(times), max(times)) for times in by_run.values() if times]
-    limits = {
-        "work at once": 0 < most_at_once(spans) <= workload.AT_ONCE,
+        if note["run"] in limited_runs:
+            by_run[note["run"]] += [note["began"], note["at"]]
+    runs = [(min(times), max(times)) for times in by_run.values()]
+    is_kept = {
+        "work at once": 0 < most_at_once(work) <= workload.AT_ONCE,
         "runs at once": 0 < most_at_once(runs) <= workload.RUNS_AT_ONCE,
-        "starts in a second": shortest_window(spans, workload.IN_A_SECOND) >= 1,
+        "starts in a second": shortest_window(work, workload.IN_A_SECOND) >= 1,
     }
-    return {
-        "no limit was exceeded": [name for name, is_kept in limits.items() if not is_kept],
-        "no place is still held": [each for each in site.durable.limits() if each.in_use or each.waiting],
-        "every committed start ended": sorted(live),
-        "each ended with a right result": [
-            run.id for run, ends in expected.items() if run.id not in live and end_of(run) not in ends
-        ],
-        "no start that rolled back exists": site.rows(
-            "SELECT id FROM df.instances WHERE label = 'rolled back'"
-        ),
-        "no SQL effect exists twice": [key for key, count in effects.items() if count > 1],
-        "no SQL effect is missing": [
-            note for note in notes if note["effect"] and note["effect"] not in effects
-        ],
-        "no task started after its outcome was recorded": [
-            note
-            for note in notes
-            if not note["began"] and note["at"] > recorded.get(note["task"], float("inf"))
-        ],
-        "no node of an ended run is running or pending": site.rows("""
-            SELECT i.id, n.node_id FROM df.instances i, df.instance_nodes(i.id) n
-            WHERE i.status NOT IN ('pending', 'running') AND n.inferred_status IN ('pending', 'running')"""),
-    }
+    return [name for name in is_kept if not is_kept[name]]

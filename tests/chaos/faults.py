@@ -44,18 +44,18 @@ class Faults:
         """Everyone reaches PostgreSQL through `proxy`."""
         self.fleet, self.proxy, self.broker, self.lease = fleet, proxy, broker, lease
         self.locks = {part: threading.Lock() for part in (proxy, broker, *fleet.workers)}
-        self.old_messages = []
+        self.workers, self.old_messages = list(fleet.workers), []
         self.restarts = 0
 
     @contextlib.contextmanager
     def _worker(self, rng):
-        worker = rng.choice(self.fleet.workers)
+        worker = rng.choice(self.workers)
         with self.locks[worker]:
             yield worker
 
     def supervise(self):
         """Restart a worker that Celery has ended, as it can when Redis dies under unacknowledged messages."""
-        for worker in self.fleet.workers:
+        for worker in list(self.workers):
             if self.locks[worker].acquire(blocking=False):
                 try:
                     if not worker.is_running and _KOMBU_FAULT in worker.output():
@@ -64,6 +64,11 @@ class Faults:
                         self.restarts += 1
                 finally:
                     self.locks[worker].release()
+
+    def retire(self, worker):
+        with self.locks[worker]:
+            self.workers.remove(worker)
+            worker.kill()
 
     def kill_child(self, rng):
         with self._worker(rng) as worker, contextlib.suppress(psutil.NoSuchProcess, IndexError):

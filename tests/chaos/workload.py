@@ -1,70 +1,94 @@
-"""The workflows, and the tasks that they run. Tasks write to a file, which no fault reaches."""
+"""Random graphs, in which each piece of work has an effect in the database under a key of its own."""
 
-import json
-import os
-import time
-from pathlib import Path
+from celery import chord, signature
 
-from pgdurable_celery import Limit, current_step, http, map_, race, ref, seq, sql, task, wait_for_schedule
+from pgdurable_celery import (
+    Limit,
+    child,
+    from_canvas,
+    http,
+    join,
+    map_,
+    race,
+    ref,
+    seq,
+    sql,
+    task,
+    wait_for_schedule,
+)
 from pgdurable_celery.graph.builders import _node
 from tests.support import random_graphs
-from tests.support.tasks import app
 
-SCHEMA = "CREATE TABLE effects (key text)"
-WIDE_BODY = task("chaos.key") >> race("SELECT 1", task("chaos.key"))
-AT_ONCE, IN_A_SECOND, RUNS_AT_ONCE = 2, 30, 4
+SCHEMA = """
+CREATE TABLE effects (key text);
+CREATE TABLE loans (story int);
+CREATE TABLE deeds (story int, deed text, PRIMARY KEY (story, deed));
+"""
+#: For the connections of the suite and of its app. The product's own have its defaults.
+IMPATIENT = "?tcp_user_timeout=1000&keepalives_idle=1&keepalives_interval=1&connect_timeout=2"
+AT_ONCE, IN_A_SECOND, RUNS_AT_ONCE = 2, 10, 4
 WORK_LIMITS = Limit("work", concurrency=AT_ONCE), Limit("starts", rate=IN_A_SECOND)
 RUN_LIMIT = Limit("runs", concurrency=RUNS_AT_ONCE)
+KEY = task("chaos.key")
 
 
-def note(request, effect, began=None):
-    """With `began`, the task is ending."""
-    line = json.dumps(
-        {
-            "task": request.id,
-            "run": current_step().run_id,
-            "at": time.time(),
-            "effect": effect,
-            "began": began,
-        }
-    )
-    with Path(os.environ["PGDURABLE_CHAOS_JOURNAL"]).open("a") as journal:
-        journal.write(line + "\n")
+def effect(key):
+    return sql(f"INSERT INTO effects SELECT {key} FROM pg_sleep(0.01)")
 
 
-@app.task(name="chaos.key", bind=True)
-def key(self):
-    note(self.request, None)
-    return current_step().idempotency_key
+def _work(name, seen, **options):
+    return task(name, ref("_key"), *seen, **options)
 
 
-@app.task(name="chaos.work", bind=True, acks_late=True)
-def work(self, effect, *seen):
-    began = time.time()
-    note(self.request, effect)
-    time.sleep(0.02)
-    note(self.request, effect, began)
-    if (value := random_graphs.work(*seen)) is None:
-        raise ValueError("no luck")
-    return value
+def plain(*seen):
+    return seq(KEY.named("_key"), effect("$_key"), _work("chaos.work", seen))
 
 
-def random_workflow(rng, web_url):
-    """A graph and the ways it may end. Each piece of work has a SQL effect under a key of its own."""
+def limited(*seen):
+    work = _work("chaos.work", seen, is_limited=True).limit(*WORK_LIMITS)
+    return seq(KEY.named("_key"), effect("$_key"), work)
+
+
+def atomic(*seen):
+    return seq(task("chaos.write").atomic().named("_key"), _work("chaos.awaited", seen))
+
+
+def ordered(*seen):
+    return join(effect("$_key").after("_key"), KEY.named("_key")) >> _work("chaos.work", seen)
+
+
+def returned(*seen):
+    return task("chaos.plan", *seen)
+
+
+def by_name(*seen):
+    return child("by name", list(seen))
+
+
+def canvas(*seen):
+    return from_canvas(chord([signature("add", [1, 2])] * 2, signature("echo"))) >> plain(*seen)
+
+
+#: Ways to do a piece of work, with their weights. The first release had only `plain`.
+WAYS = {plain: 4, limited: 2, atomic: 6, ordered: 1, returned: 2, by_name: 1, canvas: 0.3}
+
+
+def random_workflow(rng, web_url, ways):
+    """A graph and the ways it may end."""
+    extras = {
+        (): 86,
+        (http(web_url),): 8,
+        (_node("HTTP_MULTIPART", url=web_url, parts=[{"name": "file", "data_b64": "AA=="}]),): 3,
+        (wait_for_schedule("* * * * * *"),): 2,
+        (map_(range(12), KEY >> race("SELECT 1", KEY)),): 1,  # Wider than the fleet.
+    }
 
     def make_work(*seen):
-        upload = _node("HTTP_MULTIPART", url=web_url, parts=[{"name": "file", "data_b64": "AA=="}])
-        extra = rng.choices(
-            [[], [http(web_url)], [upload], [wait_for_schedule("* * * * * *")]], [14, 3, 1, 1]
-        )[0]
-        effect = sql("INSERT INTO effects SELECT $_key FROM pg_sleep(0.02)")
-        extra += [map_(range(12), WIDE_BODY)] * (rng.random() < 0.05)  # Wider than the fleet.
-        return seq(
-            task("chaos.key").named("_key"),
-            effect,
-            *extra,
-            task("chaos.work", ref("_key"), *seen).limit(*WORK_LIMITS),
-        )
+        return seq(*pick(rng, extras), pick(rng, ways)(*seen))
 
-    tree, ends = random_graphs.random_case(rng, rng.randint(1, 3))
-    return random_graphs.to_graph(tree, make_work, lambda _: task("chaos.key"), pause=0.05), ends
+    tree, ends = random_graphs.random_case(rng, pick(rng, {0: 10, 1: 7, 2: 2, 3: 1}))
+    return random_graphs.to_graph(tree, make_work, lambda _: KEY, pause=0.05), ends
+
+
+def pick(rng, weights):
+    return rng.choices(list(weights), weights.values())[0]

@@ -38,8 +38,8 @@ from tests.support.tasks import write_mark
 
 call, awaited = Session.call, os.environ["PGDURABLE_FREEZE_AT"]
 
-def call_and_freeze(self, function, *args, **options):
-    answer = call(self, function, *args, **options)
+def call_and_freeze(self, made, **options):
+    answer, function = call(self, made, **options), made.function
     if function == awaited and not getattr(answer, "run", None) and write_mark("frozen") == 1:
         os.killpg(0, signal.SIGSTOP)
     elif function == "_claim_sent":

@@ -8,6 +8,7 @@ import greenlet
 from celery import Celery
 
 from pgdurable_celery import Durable, engine
+from pgdurable_celery.store import functions
 from pgdurable_celery.store.connections import Database
 from pgdurable_celery.store.work import Slot
 from pgdurable_celery.worker import guard, tasks
@@ -194,7 +195,9 @@ class Stage:
         else:
             slot.crash() if kind == "crash" else setattr(slot, "has_lost_lease", True)
             pids = [pid for (pid,) in self.database.execute("SELECT DISTINCT pid FROM df._due WHERE pid > 0")]
-            self.reruns_allowed += self._call("_reap", slot.worker_id, pids, False, 1, 100)
+            self.reruns_allowed += self._call(
+                functions.reap(slot.worker_id, pids, expired=False, lease=1, max_deaths=100)
+            )
 
     def _relay(self, *, far):
         """What is due within a minute comes due. With `far`, the next timer does."""
@@ -206,10 +209,10 @@ class Stage:
         self.database.execute(
             f"UPDATE df._due SET due_at = now(), ready_at = least(ready_at, now()) WHERE due_at IS NOT NULL AND {which}"
         )
-        self._call("_look", Slot(uuid.uuid4(), 0, "default", engine.LEVEL), 1, None)
+        self._call(functions.look(Slot(uuid.uuid4(), 0, "default", engine.LEVEL), most=1, seen=None))
 
-    def _call(self, function, *args):
-        return self.client._database.call(function, *args)
+    def _call(self, call):
+        return self.client._database.call(call)
 
     def effects(self):
         return [key for (key,) in self.database.execute("SELECT key FROM effects ORDER BY id")]

@@ -1,0 +1,68 @@
+"""What the database says to a worker's main process about the fleet, its queues and its schedules."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from pgdurable_celery.graph.schedule import Schedule
+
+
+class Profile(Struct, frozen=True):
+    """What only a worker's main process knows, and can change while it runs."""
+
+    queues: frozenset[str] = frozenset()
+    rate_limited: frozenset[str] = frozenset()
+    #: Soft and hard, or 0 for none.
+    time_limits: tuple[float, float] = (0, 0)
+    #: A limit on a node in a slot's loop is kept, or else is one that its pool ignores.
+    times_slots: bool = False
+    sends_events: bool = False
+    slots: int = 0
+    #: Its broker's address and the engine's queue there, which the workers of one fleet share.
+    broker: str = ""
+    engine_queue: str = ""
+    #: It would answer a control command within a second.
+    answers: bool = False
+
+
+class Beat(Struct):
+    version: int
+    #: The processes that hold claims, and are not known to be alive.
+    pids: list[int]
+
+
+class Look(Struct):
+    """What a relay finds. See `df._look`."""
+
+    ready: int
+    has_sent: bool
+    next_in: float | None
+    priority: int | None = None
+    seen: str | None = None
+
+
+class Marker(Struct, omit_defaults=True):
+    """Its fields are the arguments of its message. A worker of the first release takes no priority."""
+
+    queue: str
+    sent_at: float
+    priority: int = 0
+
+
+class SchedulePosition(Struct):
+    now: float
+    last_tick: float
+    is_running: bool
+    is_paused: bool = False
+
+
+class StoredSchedule(SchedulePosition, kw_only=True):
+    key: str
+    role: int
+    schedule: Schedule
+
+
+class Started(Struct):
+    id: str | None
+    #: Why no run was started.
+    problem: str | None = None

@@ -1,0 +1,85 @@
+"""The app of the chaos suite's workers. Its tasks write to a file, which no fault reaches."""
+
+import asyncio
+import json
+import os
+import time
+from pathlib import Path
+
+import psycopg
+
+from pgdurable_celery import Durable, current_step, ref
+from tests.chaos import workload
+from tests.support import random_graphs
+from tests.support.tasks import app
+
+app.conf.update(json.loads(os.environ["TEST_CELERY"]))
+_opened = []
+
+
+def connection():
+    if not _opened or _opened[0].closed:
+        _opened[:] = [
+            psycopg.connect(os.environ["PGDURABLE_DATABASE_URL"] + workload.IMPATIENT, autocommit=True)
+        ]
+    return _opened[0]
+
+
+def note(request, **facts):
+    facts |= {"task": request.id, "run": current_step().run_id, "at": time.time()}
+    with Path(os.environ["PGDURABLE_CHAOS_JOURNAL"]).open("a") as journal:
+        journal.write(json.dumps(facts) + "\n")
+
+
+def result_of(seen):
+    if (value := random_graphs.work(*seen)) is None:
+        raise ValueError("no luck")
+    return value
+
+
+@app.task(name="chaos.key", bind=True)
+def key(self):
+    note(self.request)
+    return current_step().idempotency_key
+
+
+@app.task(name="chaos.work", bind=True, acks_late=True)
+def work(self, effect, *seen, is_limited=False):
+    began = time.time()
+    note(self.request, effect=effect)
+    time.sleep(0.02)
+    note(self.request, began=began, is_limited=is_limited)
+    return result_of(seen)
+
+
+@app.task(name="chaos.awaited", bind=True)
+async def awaited(self, effect, *seen):
+    note(self.request, effect=effect)
+    await asyncio.sleep(0.005)
+    current_step().progress(1, 1)
+    return result_of(seen)
+
+
+@app.task(name="chaos.write", bind=True)
+def write(self):
+    note(self.request)
+    effect = current_step().idempotency_key
+    connection().execute("INSERT INTO effects SELECT %s FROM pg_sleep(0.01)", [effect])
+    return effect
+
+
+@app.task(name="chaos.plan", bind=True)
+def plan(self, *seen):
+    note(self.request)
+    return workload.plain(*seen)
+
+
+@app.task(name="chaos.hook", bind=True)
+def hook(self, run):
+    note(self.request, heard_of=run["id"])
+
+
+durable = Durable(app, connection=connection)
+durable.workflow("by name", workload.plain(*(ref(f"input.{index}") for index in range(5))))
+durable.workflow("tick", workload.effect("'tick ' || $input.tick"))
+durable.on_end(hook, status=["completed", "failed"], workflow="hooked")

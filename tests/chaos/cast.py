@@ -1,0 +1,62 @@
+"""The client's side of a storm: it keeps stories going, and records what each expects."""
+
+import itertools
+import random
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tests.chaos import stories, workload
+from tests.chaos.stories import Story, persistently
+
+IN_FLIGHT = 80
+LIVE = "SELECT id FROM df.instances WHERE status IN ('pending', 'running')"
+
+
+@dataclass
+class Record:
+    #: The ways that each run may end.
+    expected: dict = field(default_factory=dict)
+    #: No task of the run may have started before this time.
+    paused_until: dict = field(default_factory=dict)
+    limited: set = field(default_factory=set)
+    hooked: set = field(default_factory=set)
+    erased: set = field(default_factory=set)
+    stories: Counter = field(default_factory=Counter)
+
+    @property
+    def runs(self):
+        return len(self.expected) + len(self.erased)
+
+
+class Cast:
+    def __init__(self, site, seed, web_url):
+        self.site, self.durable, self.web_url = site, site.durable, web_url
+        self.rng, self.numbers = random.Random(seed), itertools.count()
+        self.record, self.going, self.live = Record(), [], set()
+        self.is_migrated, self._connection = False, None
+
+    def connection(self):
+        if not self._connection or self._connection.closed:
+            self._connection = self.site.connect(autocommit=True)
+        return self._connection
+
+    def play(self, *, with_new=True):
+        """Let each story take its next turn, and begin more. Says whether anything is still going on."""
+        self.live = persistently(lambda: {run_id for (run_id,) in self.connection().execute(LIVE)})
+        self.going = [story for story in self.going if next(story, False) is None]
+        # Stuck runs must not hold up the suite, nor may a long fault bring a flood.
+        for _ in range(max(IN_FLIGHT - len(self.live), self.rng.random() < 0.5) if with_new else 0):
+            next(story := self._begin())
+            self.going.append(story)
+        time.sleep(0.1)
+        return bool(self.going or self.live)
+
+    def _begin(self):
+        ways, told = (
+            (workload.WAYS, stories.ALL) if self.is_migrated else ({workload.plain: 1}, stories.RELEASED)
+        )
+        tell = workload.pick(self.rng, told)
+        self.record.stories[tell.__name__] += 1
+        self.durable.workflows.clear()
+        return tell(Story(self, next(self.numbers), *workload.random_workflow(self.rng, self.web_url, ways)))
