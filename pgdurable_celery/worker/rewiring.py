@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import uuid
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,13 +33,18 @@ class Wiring:
     """While its body runs, a canvas's task sees the request that Celery would have given it."""
 
     def __init__(self, attempt: Attempt, request: Any) -> None:
-        self._attempt, self._request = attempt, request
+        # The request holds this object. In a cycle, its arguments would stay in memory until a full collection.
+        self._attempt, self._find_request = attempt, weakref.ref(request)
         self.membership = (
             attempt.call.canvas if isinstance(attempt.call, TaskCall) else None
         ) or Membership()
         self._real = {name: getattr(request, name) for name in _WIRING}
         self._has_added = False
         self.is_atomic = isinstance(attempt.call, TaskCall) and attempt.call.is_atomic
+
+    @property
+    def _request(self) -> Any:
+        return self._find_request()
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:

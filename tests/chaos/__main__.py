@@ -56,7 +56,8 @@ def main(seed, until, tally, lease, gap, **how):
         )
         report(storm, violations := storm.run(**how))
         if any(violations.values()):
-            sys.exit(1)
+            (log := tally.with_suffix(".log")).write_text("\n\n".join([*storm.waiting, storm.log]))
+            sys.exit(f"The workers' logs, and any runs that are stuck, are in {log}.")
         passed = {
             "seed": seed,
             "lease": lease,

@@ -31,12 +31,16 @@ class Storm:
 
     def run(self, *, one_by_one=False, turn_off=None):
         """Returns the violations of each check."""
-        with contextlib.ExitStack() as held:
+        # The threads end first, while the servers that they wait for are still there.
+        with (
+            contextlib.ExitStack() as held,
+            ThreadPoolExecutor(5) as self.threads,
+            contextlib.ExitStack() as last,
+        ):
             self._set_up(held)
             is_over = threading.Event()
-            self.threads = held.enter_context(ThreadPoolExecutor(5))
+            last.callback(is_over.set)
             self.threads.submit(self._supervise, is_over)
-            held.callback(is_over.set)
             self.playing = self.threads.submit(self._play)
             try:
                 self._upgrade()
@@ -50,6 +54,9 @@ class Storm:
             self.playing.result()
             self._wait_until(lambda: not any(each.in_use for each in self.fleet.durable.limits()))
             self.log = self.fleet.log()
+            self.waiting = [
+                run.explain() for run in self.fleet.durable.list(status=["pending", "running"], limit=3)
+            ]
             return checks.violations(self.fleet, self.record, self.journal)
 
     def _set_up(self, held):
@@ -82,7 +89,7 @@ class Storm:
     def _upgrade(self):
         """Migrate with runs in flight and faults under way, and then retire the release's worker."""
         self._strike()
-        self._wait_until(lambda: self.record.runs >= self.runs // 50)
+        self._wait_until(lambda: self.record.runs >= self.runs // 50 or self.playing.done())
         self._strike()
         persistently(self.fleet.durable.migrate)
         self._let_faults_end()

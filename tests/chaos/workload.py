@@ -30,6 +30,8 @@ AT_ONCE, IN_A_SECOND, RUNS_AT_ONCE = 2, 10, 4
 WORK_LIMITS = Limit("work", concurrency=AT_ONCE), Limit("starts", rate=IN_A_SECOND)
 RUN_LIMIT = Limit("runs", concurrency=RUNS_AT_ONCE)
 KEY = task("chaos.key")
+EVERY_SECOND = wait_for_schedule("* * * * * *")
+WIDER_THAN_THE_FLEET = map_(range(12), KEY >> race("SELECT 1", KEY))
 
 
 def effect(key):
@@ -75,16 +77,11 @@ WAYS = {plain: 4, limited: 2, atomic: 6, ordered: 1, returned: 2, by_name: 1, ca
 
 def random_workflow(rng, web_url, ways):
     """A graph and the ways it may end."""
-    extras = {
-        (): 86,
-        (http(web_url),): 8,
-        (_node("HTTP_MULTIPART", url=web_url, parts=[{"name": "file", "data_b64": "AA=="}]),): 3,
-        (wait_for_schedule("* * * * * *"),): 2,
-        (map_(range(12), KEY >> race("SELECT 1", KEY)),): 1,  # Wider than the fleet.
-    }
+    upload = _node("HTTP_MULTIPART", url=web_url, parts=[{"name": "file", "data_b64": "AA=="}])
+    extras = [[], [http(web_url)], [upload], [EVERY_SECOND], [WIDER_THAN_THE_FLEET]]
 
     def make_work(*seen):
-        return seq(*pick(rng, extras), pick(rng, ways)(*seen))
+        return seq(*rng.choices(extras, [86, 8, 3, 2, 1])[0], pick(rng, ways)(*seen))
 
     tree, ends = random_graphs.random_case(rng, pick(rng, {0: 10, 1: 7, 2: 2, 3: 1}))
     return random_graphs.to_graph(tree, make_work, lambda _: KEY, pause=0.05), ends

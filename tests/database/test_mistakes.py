@@ -5,7 +5,6 @@ from urllib.parse import quote, urlencode
 import pytest
 from celery import Celery
 from celery.result import AsyncResult
-from celery.schedules import crontab
 
 from pgdurable_celery import (
     BadValue,
@@ -129,7 +128,7 @@ def test_a_ref_in_a_python_condition():
         (lambda: task("charged 3"), "pass the task instead of calling it"),
         (lambda: Durable("postgresql:///shop"), r"Durable\(app, database_url="),
         (
-            lambda: Durable().workflow("nightly", "SELECT 1", schedule=crontab(hour=2)),
+            lambda: Durable().workflow("nightly", "SELECT 1", schedule=3600),
             "a cron expression such as",
         ),
         (lambda: list(ref("input")), r"go through it with map_\(\)"),
