@@ -17,11 +17,13 @@ from pgdurable_celery.store.translation import diagnose
 from pgdurable_celery.store.work import Verdict
 from pgdurable_celery.worker import verdicts
 from pgdurable_celery.worker.attempts import Attempt
+from pgdurable_celery.worker.runtime import TRANSIENT
 from pgdurable_celery.worker.verdicts import Final
 
 logger = logging.getLogger(__name__)
 
 _NO_ENGINE = {"3F000", "42883"}
+_READ_ONLY = "25006"
 #: The commit that `df._begin_atomic` forbids, and the sign that its transaction is over.
 _ENDED_ITSELF = {"DF005", "34000"}
 _OWN_COMMIT = (
@@ -31,7 +33,7 @@ _OWN_COMMIT = (
 
 
 def run(attempt: Attempt, body: Callable[[], object]) -> object:
-    connection = _connection_of(attempt)
+    connection = driver = _connection_of(attempt)
     verdict = None
 
     def committed() -> None:
@@ -39,6 +41,7 @@ def run(attempt: Attempt, body: Callable[[], object]) -> object:
 
     try:
         with _transaction(connection, committed) as flush:
+            driver = getattr(connection, "connection", connection)  # Django replaces it if it breaks.
             _begin(attempt, connection)
             result = body()
             flush()
@@ -50,6 +53,10 @@ def run(attempt: Attempt, body: Callable[[], object]) -> object:
             )
         elif has_ended_itself(error):
             raise Final("AtomicError", _OWN_COMMIT) from error
+        elif getattr(driver, "closed", False) or getattr(error, "connection_invalidated", False):
+            raise GivenBack(f"lost the task's connection: {error}", died=True) from error
+        elif _met_read_only_server(attempt, error):
+            raise GivenBack("PostgreSQL is read-only") from error
         else:
             raise
     if not attempt.is_followed:
@@ -64,6 +71,16 @@ def has_ended_itself(error: Exception) -> bool:
         words in str(error)
         for words in ("forbidden when an 'atomic' block", "forbidden within a Transaction context")
     )
+
+
+def _met_read_only_server(attempt: Attempt, error: Exception) -> bool:
+    """If only the task's connection is read-only, the failure is the task's own."""
+    if not ((said := diagnose(error)) and said.sqlstate == _READ_ONLY):
+        return False
+    try:
+        return attempt.runtime.database.is_read_only()
+    except TRANSIENT:
+        return True
 
 
 def _connection_of(attempt: Attempt) -> Any:

@@ -47,6 +47,9 @@ def main(seed, until, tally, lease, gap, **how):
     def counted():
         return sum(each["runs"] for each in read(tally))
 
+    sys.setswitchinterval(
+        0.0005
+    )  # The threads that carry the fleet's packets share this process with the client.
     until = until or counted() + 1000
     while (left := until - counted()) > 0:
         print(f"\nSeed {seed}, lease {lease:g} s", flush=True)

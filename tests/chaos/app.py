@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import os
 import time
 from pathlib import Path
@@ -10,18 +11,20 @@ import psycopg
 
 from pgdurable_celery import Durable, current_step, ref
 from tests.chaos import workload
+from tests.chaos.stories import persistently
 from tests.support import random_graphs
 from tests.support.tasks import app
 
 app.conf.update(json.loads(os.environ["TEST_CELERY"]))
+for chatty in ("celery.app.trace", "celery.worker.strategy"):  # Two lines for every task.
+    logging.getLogger(chatty).setLevel(logging.WARNING)
 _opened = []
 
 
 def connection():
     if not _opened or _opened[0].closed:
-        _opened[:] = [
-            psycopg.connect(os.environ["PGDURABLE_DATABASE_URL"] + workload.IMPATIENT, autocommit=True)
-        ]
+        url = os.environ["PGDURABLE_DATABASE_URL"] + workload.IMPATIENT
+        _opened[:] = [persistently(psycopg.connect, url, autocommit=True)]
     return _opened[0]
 
 
@@ -47,7 +50,7 @@ def key(self):
 def work(self, effect, *seen, is_limited=False):
     began = time.time()
     note(self.request, effect=effect)
-    time.sleep(0.02)
+    time.sleep(0.01)
     note(self.request, began=began, is_limited=is_limited)
     return result_of(seen)
 
@@ -80,6 +83,6 @@ def hook(self, run):
 
 
 durable = Durable(app, connection=connection)
-durable.workflow("by name", workload.plain(*(ref(f"input.{index}") for index in range(5))))
+durable.workflow("by_name", workload.plain(*(ref(f"input.{index}") for index in range(5))))
 durable.workflow("tick", workload.effect("'tick ' || $input.tick"))
 durable.on_end(hook, status=["completed", "failed"], workflow="hooked")

@@ -3,13 +3,15 @@
 import itertools
 import random
 import time
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from tests.chaos import stories, workload
 from tests.chaos.stories import Story, persistently
 
-IN_FLIGHT = 80
+IN_FLIGHT = 150
+#: The share of stories that bring a new graph. The others run a recent one again, as real apps do.
+NEW_GRAPHS = 0.15
 LIVE = "SELECT id FROM df.instances WHERE status IN ('pending', 'running')"
 
 
@@ -34,6 +36,7 @@ class Cast:
         self.site, self.durable, self.web_url = site, site.durable, web_url
         self.rng, self.numbers = random.Random(seed), itertools.count()
         self.record, self.going, self.live = Record(), [], set()
+        self.recent = deque(maxlen=10)
         self.is_migrated, self._connection = False, None
 
     def connection(self):
@@ -59,4 +62,6 @@ class Cast:
         tell = workload.pick(self.rng, told)
         self.record.stories[tell.__name__] += 1
         self.durable.workflows.clear()
-        return tell(Story(self, next(self.numbers), *workload.random_workflow(self.rng, self.web_url, ways)))
+        if not self.recent or self.rng.random() < NEW_GRAPHS:
+            self.recent.append(workload.random_workflow(self.rng, self.web_url, ways))
+        return tell(Story(self, next(self.numbers), *self.rng.choice(self.recent)))

@@ -26,7 +26,9 @@ def violations(site, record, journal):
     return {
         "every committed start ended": sorted(live),
         "each ended with a right result": [
-            run.id for run, ends in record.expected.items() if run.id not in live and end_of(run) not in ends
+            (run.id, run.refresh().error or end_of(run), ends)
+            for run, ends in record.expected.items()
+            if run.id not in live and end_of(run) not in ends
         ],
         "no start that rolled back exists": site.durable.list(label="rolled back"),
         "no SQL or atomic effect exists twice": [key for key, count in effects.items() if count > 1],

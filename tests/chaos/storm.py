@@ -69,7 +69,7 @@ class Storm:
         release.python(proxy.url, "durable.migrate()")
         fleet.rows(workload.SCHEMA)
         self.old_worker = fleet.worker("--include=tests.chaos.workload", root=release.root, concurrency=2)
-        fleet.worker(app="tests.chaos.app", concurrency=4)
+        fleet.worker(app="tests.chaos.app", concurrency=6)
         fleet.worker(app="tests.chaos.app", concurrency=2, run_ahead=0)
         self.faults = Faults(fleet, proxy, broker, self.lease)
         self.cast = Cast(fleet, self.seed, held.enter_context(web.serving()).url)

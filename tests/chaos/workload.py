@@ -26,7 +26,7 @@ CREATE TABLE deeds (story int, deed text, PRIMARY KEY (story, deed));
 """
 #: For the connections of the suite and of its app. The product's own have its defaults.
 IMPATIENT = "?tcp_user_timeout=1000&keepalives_idle=1&keepalives_interval=1&connect_timeout=2"
-AT_ONCE, IN_A_SECOND, RUNS_AT_ONCE = 2, 10, 4
+AT_ONCE, IN_A_SECOND, RUNS_AT_ONCE = 2, 25, 6
 WORK_LIMITS = Limit("work", concurrency=AT_ONCE), Limit("starts", rate=IN_A_SECOND)
 RUN_LIMIT = Limit("runs", concurrency=RUNS_AT_ONCE)
 KEY = task("chaos.key")
@@ -64,11 +64,13 @@ def returned(*seen):
 
 
 def by_name(*seen):
-    return child("by name", list(seen))
+    return child("by_name", list(seen))
 
 
 def canvas(*seen):
-    return from_canvas(chord([signature("add", [1, 2])] * 2, signature("echo"))) >> plain(*seen)
+    return from_canvas(chord([signature("add", [1, 2], immutable=True)] * 2, signature("echo"))) >> plain(
+        *seen
+    )
 
 
 #: Ways to do a piece of work, with their weights. The first release had only `plain`.

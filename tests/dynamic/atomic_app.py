@@ -33,7 +33,7 @@ elif DRIVER == "sqlalchemy":
 else:
 
     def connection():
-        if not opened:
+        if not opened or opened[0].closed:
             opened[0] = (
                 psycopg2.connect(site.url)
                 if DRIVER == "psycopg2"
@@ -62,6 +62,11 @@ def upsert(tag, then=None):
         raise ValueError("not yet")
     if then == "die" and is_first:
         os.kill(os.getpid(), signal.SIGKILL)
+    if then == "cut off" and is_first:
+        execute("SELECT pg_terminate_backend(pg_backend_pid())")
+    if then == "read only":
+        execute("SET TRANSACTION READ ONLY")
+        execute("DELETE FROM marks")
     if then == "wait":
         wait_at(tag)
     if then == "commit":

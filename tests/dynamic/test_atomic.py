@@ -38,6 +38,15 @@ def test_its_writes_take_effect_once(fleet, tag, trouble):
     until(lambda: fleet.marks(f"{tag}2 started"))
 
 
+def test_a_lost_connection_does_not_use_up_an_attempt(fleet, tag):
+    assert fleet.result(upsert(tag, "cut off").retry(1)) == tag
+    assert (fleet.marks(tag), len(fleet.marks(f"{tag} tries"))) == (["written"], 2)
+
+
+def test_a_transaction_that_only_the_task_made_read_only_fails_it(fleet, tag):
+    assert fleet.failure(upsert(tag, "read only").retry(1))[1].sqlstate == "25006"
+
+
 @pytest.mark.parametrize("stop", ["cancel", "race"])
 def test_they_never_take_effect_once_it_is_unwanted(fleet, tag, stop):
     run = fleet.durable.start(race(upsert(tag, "wait"), wait_for_signal("stop")))
