@@ -9,7 +9,6 @@ from bench import step
 
 app = Celery("bench", broker=os.environ["BENCH_REDIS_URL"], backend=os.environ["BENCH_REDIS_URL"])
 insert = app.task(name="insert")(step.insert)
-nap = app.task(name="nap")(lambda seconds: time.sleep(seconds))  # noqa: PLW0108 - Celery needs a signature
 
 if os.environ.get("BENCH_PRODUCTION"):
     import sentry_sdk
@@ -20,6 +19,11 @@ if os.environ.get("BENCH_PRODUCTION"):
     sentry_sdk.init("http://key@127.0.0.1/1", transport=lambda event: None)
 if os.environ.get("BENCH_OWN_QUEUE"):
     app.conf.task_routes = {"insert": {"queue": "own"}}
+
+
+@app.task(name="nap")
+def nap(seconds):
+    time.sleep(seconds)
 
 
 @app.task(name="next_chord", ignore_result=True)

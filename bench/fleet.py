@@ -69,4 +69,5 @@ def main(steps):
                     )
 
 
-main()
+if __name__ == "__main__":
+    main()

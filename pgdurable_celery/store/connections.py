@@ -9,6 +9,7 @@ import select
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 from uuid import UUID
@@ -241,6 +242,10 @@ class Login(NamedTuple):
 
 
 OWN = Login()
+#: The innermost session that this thread or greenlet has taken.
+_HELD: ContextVar[tuple[Database | None, Login, Session | None]] = ContextVar(
+    "pgdurable_session", default=(None, OWN, None)
+)
 
 
 class _Kept:
@@ -303,6 +308,7 @@ class Database:
     @contextlib.contextmanager
     def session(self, login: Login = OWN) -> Iterator[Session]:
         session = self._take(login) or Session(self.open(login), self.schema)
+        outer = _HELD.set((self, login, session))
         try:
             yield session
         except psycopg.Error as error:
@@ -318,6 +324,7 @@ class Database:
                 ) from error
             raise
         finally:
+            _HELD.reset(outer)
             self._give_back(login, session)
 
     def forget(self, session: Session) -> None:
@@ -330,6 +337,16 @@ class Database:
         after = (*COMMIT, NOTIFY) if notify else COMMIT
         with self.session() as session:
             return session.call(call, before=session.begin(), after=after)
+
+    def read(self, call: Call[T]) -> T:
+        """Like `call`, but in the caller's transaction if it is in one.
+
+        Behind a pooler, slots that each hold one connection and wait for another can wait for ever.
+        """
+        database, login, session = _HELD.get()
+        if session and (database, login) == (self, OWN) and not session.is_idle:
+            return session.call(call)
+        return self.call(call)
 
     def is_read_only(self) -> bool:
         """For a new session, since a setting of the database or the role does not reach older ones."""

@@ -38,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 #: For how long a claim is good without asking again. It is the margin of `df._window`.
 _FRESH = 0.02
+_ADVANCES_IN_A_RACE = 5
 
 
 @dataclass(frozen=True)
@@ -160,18 +161,16 @@ class Attempt:
         return bool(self.database.call(functions.unwanted({str(self.work.id): self.claim.token})))
 
     def has_lost_race(self) -> bool:
-        claim = (self.work.id, self.claim.token)
-        if not (self.call.is_racing and self.database.call(functions.is_undecided(*claim, locks=False))):
-            return False
-        with self.database.session() as session:
-            self._decide_race(session, before=session.begin(2 * self.settings.lease))
-            is_undecided = session.call(functions.is_undecided(*claim, locks=True), after=COMMIT)
-        return is_undecided or self.is_unwanted()
+        """Only the engine can tell whether an outcome ends a race, so it is first given any that is waiting.
 
-    def _decide_race(self, session: Session, before: Statements = ()) -> None:
-        """Only the engine can tell whether an outcome ends a race, so it is given any that is waiting."""
-        if session.call(functions.is_undecided(self.work.id, self.claim.token, locks=True), before=before):
+        A race that stays undecided counts as lost for now, and the work is tried again later.
+        """
+        undecided = functions.is_undecided(self.work.id, self.claim.token, locks=False)
+        for advances in range(_ADVANCES_IN_A_RACE):
+            if not (self.call.is_racing and self.database.call(undecided)):
+                return advances > 0 and self.is_unwanted()
             self.runtime.advance(self.call.run)
+        return True
 
     def watching(self, session: Session) -> contextlib.AbstractContextManager[None]:
         return self.runtime.watchdog.watching(self.work.id, self.claim.token, session)
@@ -180,8 +179,10 @@ class Attempt:
         """Record success inside the statement's own transaction, and commit both or neither."""
         verdict = Verdict("succeed", value, is_atomic=True, is_followed=self.is_followed)
         try:
-            if self.call.is_racing:
-                self._decide_race(session)
+            # The lock keeps further outcomes of the race out until this one has committed.
+            undecided = functions.is_undecided(self.work.id, self.claim.token, locks=True)
+            if self.call.is_racing and session.call(undecided):
+                self.runtime.advance(self.call.run)
             if not self._write(session, verdict, cleanup=cleanup):
                 raise GivenBack("the statement was rolled back, since its node is no longer wanted")
         except psycopg.Error as error:

@@ -175,7 +175,7 @@ class Runtime:
         key = (call.function, *call.args)
         expires_at, answer = self._fleet.get(key, (0, None))
         if expires_at < time.monotonic():
-            answer = self.database.call(call)
+            answer = self.database.read(call)
             if len(self._fleet) > 1000:
                 self._fleet.clear()
             self._fleet[key] = (time.monotonic() + (_FLEET_CACHE_SECONDS if answer else 0.2), answer)

@@ -51,7 +51,7 @@ DIRECT = Route()
 
 
 @contextlib.contextmanager
-def pgbouncer(url):
+def pgbouncer(url, size=20):
     """In transaction mode. Yields its port."""
     server, port = conninfo_to_dict(url), free_port()
     with servers.scratch_folder() as folder:
@@ -60,7 +60,7 @@ def pgbouncer(url):
             f"[databases]\n* = host={server['host']} port={server['port']}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\npool_mode = transaction\n"
             f"auth_type = trust\nauth_file = users\nauth_user = {server['user']}\nserver_idle_timeout = 2\n"
-            "max_client_conn = 1000\n"
+            f"max_client_conn = 1000\ndefault_pool_size = {size}\n"
         )
         program = shutil.which("pgbouncer") or "/usr/sbin/pgbouncer"
         owner = servers.unprivileged_owner(folder)
