@@ -35,3 +35,11 @@ def spent():
     yield by_part
     for (part, pid), seconds in _seconds().items():
         by_part[part] += seconds - before.get((part, pid), 0)
+
+
+def idle_share():
+    """The share of one core that the servers and workers use while the benchmark does nothing."""
+    time.sleep(2)
+    with spent() as by_part:
+        time.sleep(10)
+    return (by_part.total() - by_part["Client"]) / 10

@@ -39,10 +39,7 @@ def waiters(site, durable):
 
     def measure():
         step = min(site.time(lambda: ten.start_many(range(300)), 3000) for _ in range(3)) / 3
-        time.sleep(2)
-        with cpu.spent() as by_part:
-            time.sleep(10)
-        return f"a step takes {step:.2f} ms, and an idle fleet {10 * (sum(by_part.values()) - by_part['Client']):.1f}% of a core"
+        return f"a step takes {step:.2f} ms, and an idle fleet {cpu.idle_share():.1%} of a core"
 
     alone = measure()
     durable.set_limit("keyed", concurrency=0)

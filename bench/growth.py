@@ -9,6 +9,7 @@ import psutil
 import psycopg
 from celery import Celery
 
+from bench import finding
 from bench import flow as flow_control
 from bench.contenders import celery_worker, node_of
 from bench.site import sites
@@ -68,7 +69,7 @@ def children(worker):
 
 
 def compare(name, size, cost):
-    """In interleaved rounds, since a machine's speed drifts by more than the target allows."""
+    """In interleaved rounds, since a machine's speed drifts from one minute to the next."""
     rounds = [(cost(size), cost(10 * size)) for _ in range(3)]
     small, large = map(statistics.median, zip(*rounds, strict=True))
     least, ratio, most = sorted(then / first for first, then in rounds)
@@ -175,6 +176,7 @@ def main():
                 sizes(fresh, durable)
         history(new_site)
         flow_control.main(new_site)
+        finding.main(new_site)
 
 
 if __name__ == "__main__":

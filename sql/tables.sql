@@ -87,8 +87,8 @@ CREATE TABLE df._graphs (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     digest bytea NOT NULL,
     has_undo boolean NOT NULL,
-    -- Its runs have all begun with work of the default priority on this queue, so the next can wait its turn
-    -- there before it is looked at. NULL until one has begun, and '' if they have not. '*' if they begin by waiting
+    -- The queue on which all its runs have begun, with work of the default priority. New starts can then wait their turn
+    -- there without an advance. NULL until a run has begun, and '' if runs begin in different ways. '*' if they begin by waiting
     -- for a limit, which any slot can see to.
     queue text,
     graph jsonb NOT NULL,
@@ -243,7 +243,7 @@ CREATE TABLE df._due (
     ready_at timestamptz NOT NULL DEFAULT clock_timestamp(),  -- from when it could be acted on
     due_at timestamptz,  -- when a relay makes a waiting or sent row ready
     waiting_since timestamptz,  -- for a row that was made to wait for its time
-    written_by xid8 NOT NULL DEFAULT pg_current_xact_id(),  -- which lets an idle relay skip its look
+    written_by xid8 NOT NULL DEFAULT pg_current_xact_id(),  -- the transaction that wrote it, so that an idle relay can see that nothing is new
 
     queue text NOT NULL DEFAULT '',  -- whose slots may take it; '' is everyone's
     line df._line NOT NULL DEFAULT 'advance',
@@ -331,7 +331,7 @@ CREATE TYPE df._verdict AS (
     max_deaths integer,  -- given if what ran the work has died
     is_atomic boolean,  -- This is the statement's own transaction.
     is_racing boolean,
-    is_followed boolean,  -- The caller sees to what comes next: an advance, or a retry's message.
+    is_followed boolean,  -- The caller will do what comes next: advance the run, or send the retry's message.
     holds_back double precision,  -- for how long a server wants no more requests
     passed_at double precision  -- The claim is to pass to the next node, entered at this time.
 );
@@ -344,7 +344,7 @@ CREATE TABLE df._buckets (
     name text NOT NULL,
     key text,
     handle uuid NOT NULL DEFAULT gen_random_uuid(),  -- as in df._runs
-    -- As the code last said.
+    -- The numbers that the workflow's code last gave.
     concurrency integer,
     rate_count integer,
     rate_period double precision,

@@ -58,7 +58,7 @@ BEHAVIOURS: dict[str, type[Behaviour]] = {
     "COMPENSATE": structures.Compensate,
 }
 _WAITS = {"SLEEP", "WAIT_SCHEDULE", "SIGNAL", "CHILD"}
-#: What these do depends on nothing outside their own branch, and bears on nothing outside it.
+#: A claim may pass through these, since they neither read nor change anything outside their own branch.
 _LOCAL = {*WORK, "THEN", "IF", "LOOP", "CATCH", "COMPENSATE"}
 ROOT: Key = (1, ())
 
@@ -127,7 +127,8 @@ class Advance:
             for event in events:  # Timers go last: whatever has been recorded, or committed, beats them.
                 if isinstance(event, TimerFired):
                     self._fire(event)
-        if self.ending:  # Only now, since a later event of the batch may be a step to undo.
+        # This comes after all the events, since any of them may complete a step that must be undone.
+        if self.ending:
             self.stop = None
             undo.begin(turn, self.ending)
             self._settle()
@@ -135,7 +136,7 @@ class Advance:
         return turn.finish()
 
     def replay(self, events: Sequence[Event]) -> None:
-        """Only the steps that a slot has gone on from."""
+        """Apply only those outcomes after which a slot has already begun the next node."""
         passed = [
             each
             for each in events
@@ -178,7 +179,7 @@ class Advance:
 
     @contextlib.contextmanager
     def _as_of(self, passed_at: float | None) -> Iterator[None]:
-        """Replay what a slot has followed, as it saw the run then."""
+        """Replay a step that a slot has passed on from, with the time that the slot used."""
         turn, run = self.turn, self.turn.run
         if passed_at:
             turn.run, turn.is_replaying = replace(run, now=passed_at, rights=None, is_careful=False), True

@@ -56,7 +56,7 @@ class Behaviour:
 
     @property
     def deadline(self) -> float | None:
-        """That of the nearest timeout."""
+        """The deadline of the nearest timeout around it."""
         if "TIMEOUT" not in self.place.plan.kinds:
             return None
         keys = [
@@ -80,7 +80,7 @@ class Behaviour:
         return self.turn.run.facts.is_limited or bool(self.limits_around)
 
     def limits_of(self, place: Place) -> Limits:
-        """Those of a LIMIT that is this node, or is around it."""
+        """The limits of a LIMIT node, which is this node or an ancestor."""
         needs = tuple(
             Need(
                 rule.name,

@@ -25,7 +25,7 @@ class Call(Struct, frozen=True, omit_defaults=True, kw_only=True, tag=True):
     retry: Retry
     item: tuple[int, ...] = ()
     options: dict[str, Any] = {}  # Celery's
-    #: Its run's, as it was made. After an upgrade its node's number may be another's.
+    #: The run's edition when the call was made. After an upgrade, the node's number may mean another node.
     edition: UUID | None = None
     trace: str | None = None
     #: The headers that a task would have had if the run's starter had sent it.
@@ -36,7 +36,7 @@ class Call(Struct, frozen=True, omit_defaults=True, kw_only=True, tag=True):
     is_limited: bool = False
     #: Nothing follows it in its branch.
     is_last: bool = False
-    #: It is in a join or a map and runs against no time, so its advance can wait to be done with those of others.
+    #: Its outcome may wait to be folded in with others: it is in a join or a map, and in no race or timeout.
     may_wait: bool = False
     #: Only its start is here, for people to read. Whoever runs it has the engine fill it in again.
     is_abridged: bool = False
@@ -78,7 +78,7 @@ class TaskCall(Call, frozen=True, kw_only=True):
     canvas: configs.Membership | None = None
     has_intervals: bool = False
     is_atomic: bool = False
-    #: Learnt when it first does so.
+    #: Set when the task first calls `self.retry`.
     retries_itself: bool = False
 
 
@@ -86,7 +86,7 @@ AnyCall = SqlCall | HttpCall | TaskCall
 
 
 def abridged(call: AnyCall, max_bytes: int | None) -> AnyCall:
-    """So that the nodes which share a large value do not each store a copy."""
+    """Cut a large call short, so that the nodes which share a large value do not each store a copy."""
     text = codec.dumps(call) if max_bytes else ""
     if len(text) <= (max_bytes or 0) or "\\u0000" in text:  # The store must see a NUL, to refuse it.
         return call

@@ -15,12 +15,12 @@ from pgdurable_celery.graph.plan import WORK, WRAPPERS, Place, Plan
 from pgdurable_celery.graph.values import NULL, Value
 
 _NAME_IT = "give it a name with .named() in both graphs"
-#: These say which of their nodes run, and how often. So a step that has begun must stay in the same ones.
+#: A step that has begun must stay inside the same such structures, since they decide whether and how often it runs.
 _DECIDING = {"IF", "LOOP", "MAP"}
 
 
 class Layout:
-    """The executions that the run has in the new graph. Making one raises `Refused` where that is not sure."""
+    """The executions that the run has in the new graph. Raises `Refused` if they cannot be worked out for sure."""
 
     def __init__(
         self, past: Past, plan: Plan, run_id: str, resumes: int, key_of: Callable[[Execution], str | None]
@@ -37,7 +37,7 @@ class Layout:
         self._reached: set[Key] = set()  # Something in it has begun.
         self._opened: set[Key] = set()  # Something in it is still to end.
         self._endings: dict[Key, Execution] = {}
-        self._covered: set[Key] = set()  # Old ones whose ending stands for all that is in them.
+        self._covered: set[Key] = set()  # Nodes of the old graph whose ending covers everything inside them.
         for old in self.position.begun.values():
             self._take_over(old)
         if (1, ()) in self._reached:
@@ -107,7 +107,7 @@ class Layout:
     def _lay(
         self, place: Place, item: Item, generation: Generation, *, is_behind: bool, is_idle: bool
     ) -> Execution:
-        """All in it counts as done if it `is_behind`. If it `is_idle`, it is in something that has ended without it."""
+        """Lay out a subtree. With `is_behind`, all of it counts as done. With `is_idle`, an ancestor has ended without it."""
         key = (place.number, item)
         old, ending = self.sources.get(key), self._ending_of(place, key)
         if (ending or is_behind) and key in self._opened:

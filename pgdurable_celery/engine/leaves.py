@@ -95,7 +95,8 @@ class Work(Behaviour):
         return calls.http_call(place, self.names, secret_mark=secrets.mark(run.facts.handle), **common)
 
     def _call_that_failed(self, failure: NodeError) -> tuple[str, Value] | None:
-        with contextlib.suppress(BadValue):  # It may have failed for want of its arguments.
+        # The task may have failed because its arguments could not be filled in.
+        with contextlib.suppress(BadValue):
             failed = self.turn.execution(self.turn.place(int(failure.node or "", 16)), failure.item)
             if isinstance(call := Work(self.turn, failed).call(), calls.TaskCall):
                 return call.name, call.arguments
@@ -147,7 +148,7 @@ class Child(Behaviour):
                 is_limited=self.is_in_limit,
                 depth=facts.depth + 1,
             ),
-            # With a key of its own making, a resumed parent finds its child again.
+            # Make up a key, so that a resumed parent finds its child again.
             key=f"child:{self.turn.idempotency_key(self.execution)}"
             if key is None
             else placeholders.as_text(key),

@@ -22,7 +22,7 @@ class LoopMetrics(Struct, frozen=True):
     recent_outcomes: tuple[IterationOutcome, ...] = ()
 
     def after(self, error: str | None) -> LoopMetrics:
-        """With one more iteration, which failed if there is an error."""
+        """The metrics after one more iteration, which failed if there is an error."""
         failed = error is not None
         if error and len(error) > 200:
             error = f"{error[:200]}..."

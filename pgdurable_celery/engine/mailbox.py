@@ -65,7 +65,7 @@ class Mailbox:
         stored = () if name in self._served else turn.state.waiters(name)
         self._served.add(name)
         waiters = sorted([*stored, *self._new_waiters.pop(name, ())])
-        # One read for all their lines.
+        # Read the ancestors of all the waiters at once.
         turn.executions(list({key: None for each in waiters for key in turn.keys_of_line(each.key)}))
         lines = (turn.line(each.key, each.generation) for each in waiters)
         return [line[0] for line in lines if turn.is_live(line)]

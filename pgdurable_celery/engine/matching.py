@@ -41,7 +41,7 @@ class Match:
         for backwards in (False, True):
             self._pair_groups(self._neighbours(backwards).get)
         left_over = {self._identity(each) for each in news if each not in self.old_of}
-        #: Steps that have a like in the new graph, with no telling which it is.
+        #: Steps that could be any of several equal steps in the new graph.
         self.unsure = {each for each in olds if each not in self.new_of and self._identity(each) in left_over}
         for one, other in list(self.new_of.items()):
             self._pair_ancestors(one, other)
@@ -61,7 +61,7 @@ class Match:
             self.new_of[one], self.old_of[other] = other, one
 
     def _pair_groups(self, where: Callable[[Place], Hashable]) -> None:
-        """Like steps that stand in the same place pair off in order, if there are as many in each graph."""
+        """Pair equal steps that stand in the same place, in order, if each graph has as many of them."""
         groups: dict[Hashable, tuple[list[Place], list[Place]]] = defaultdict(lambda: ([], []))
         for side, steps in enumerate(self._steps):
             for step in steps:
@@ -72,7 +72,7 @@ class Match:
                 self._pair(one, other)
 
     def _neighbours(self, backwards: bool) -> dict[Place, Place | None]:
-        """For each step, the nearest matched one before it, as the old graph has that."""
+        """For each step, the nearest matched step before it, given as a node of the old graph."""
         found: dict[Place, Place | None] = {}
         for steps in self._steps:
             nearest = None

@@ -57,7 +57,8 @@ class Move(Layout):
                     f"{name_of(place.children[0])} has an undo that may be needed, and the new graph lacks it"
                 )
         order = 0
-        for key, each in self.executions.items():  # An undo that is new takes the turn of the one before it.
+        # A new undo step takes the place in the order of the one before it.
+        for key, each in self.executions.items():
             if self.plan[each.node].kind == "COMPENSATE":
                 order = each.progress.order or order
                 self.executions[key] = replace(each, progress=replace(each.progress, order=order))
@@ -107,7 +108,7 @@ class Move(Layout):
                     yield self._hoisted(new, binding.item)
 
     def _hoisted(self, binder: Place, item: Item) -> Place:
-        """The scope that has a name by now. One that has ended has handed its names outwards."""
+        """The scope that now holds a name. A scope that has ended has handed its names to the one around it."""
         scope = binder.name_scope
         while (owner := scope.parent) and owner.kind != "MAP":
             if (opened := self.executions.get((owner.number, item))) and opened.status != "completed":

@@ -60,7 +60,7 @@ def _scopes_in_plan(place: Place, name: str) -> Iterator[Place]:
             yield scope
         if scope.waits_for:
             branches = {up for each in binders for up in (each, *each.ancestors()) if up.parent is above}
-            # A branch has more upstream of it than those that it comes after.
+            # This orders them: a branch has more predecessors than any branch that it comes after.
             yield from sorted(
                 filter(scope.comes_after, branches), key=lambda up: (-up.upstream.bit_count(), -up.number)
             )
@@ -142,7 +142,7 @@ class Names:
         return self.turn.execution(place, self.item)
 
     def _scopes(self, name: str) -> Iterator[Place]:
-        """Innermost first, those in which something could have bound the name."""
+        """The scopes in which something could have bound the name, innermost first."""
         place: Place | None = self.place
         while place:
             yield from _scopes_in_plan(place, name)

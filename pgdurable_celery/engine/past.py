@@ -56,7 +56,7 @@ class Position:
             raise Refused(f"the run has not come to the step {past.cut!r}")
 
     def children(self, place: Place, execution: Execution) -> Iterator[tuple[Place, Item]]:
-        """Those that it could have entered. An undo is none of them."""
+        """The children that a node could have entered, which leaves out its undo."""
         if place.kind == "MAP":
             started = execution.progress.items.started if execution.progress.items else 0
             yield from ((place.children[0], (*execution.item, index)) for index in range(started))

@@ -97,7 +97,7 @@ class Waiter(Struct, frozen=True, order=True):
 class SignalCursor(Struct):
     """How far an advance has come through the signals of one name, by their serial numbers."""
 
-    taken: int = 0  # Until the commit, a search from the start would pass all that were.
+    taken: int = 0  # Saves a search from the start, which would pass over every taken signal.
     announced: int = 0
 
 
@@ -245,7 +245,7 @@ class Upgrade(Struct, frozen=True):
     """A run's move to another graph has been asked for."""
 
     plan: Plan
-    #: What its facts are to be known by from then on.
+    #: The run's edition after the move.
     edition: UUID
     #: The work that has an attempt under way.
     busy: frozenset[Key] = frozenset()

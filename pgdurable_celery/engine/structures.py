@@ -273,7 +273,7 @@ class Map(Behaviour):
     def child_ended(self, child: Execution) -> None:
         config, items = self.place.settings(configs.Map), self.execution.progress.items
         assert items
-        if config.gather:  # Counted as they come, so that too many are never read at once.
+        if config.gather:  # Count the bytes as results arrive, so that an oversized list is never read.
             items = replace(items, size=items.size + codec.size(self._gathered(child)))
             _check_gathered(items.size, "use for_each, which does not gather them")
         items = (
@@ -331,7 +331,7 @@ class Timeout(Behaviour):
 
 
 class Limit(Behaviour):
-    """Work takes its limits anew for each attempt. A structure waits for them here, and the store tells it as by a timer."""
+    """Work takes its limits anew for each attempt. A structure waits for them here, and a timer event says it has them."""
 
     def enter(self) -> None:
         if self.place.limited_work:

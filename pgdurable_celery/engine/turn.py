@@ -51,7 +51,7 @@ class Turn:
         self.is_halted = False
         #: What is entered has been entered before, by a slot that has begun its work.
         self.is_replaying = False
-        # Each step, command and write has the count of subtrees removed before it. A later one voids it.
+        # Each step, command and write notes how many subtrees had been removed before it. A later removal can void it.
         self._abandoned, self._cleared = Subtrees(), Subtrees()
         self._agenda: deque[tuple[int, Entry | Execution]] = deque()
         self._commands: list[tuple[int, Command]] = []
@@ -298,7 +298,7 @@ class Turn:
         This one move serves a cancel, a timeout, a lost race and a fail-fast. Nothing is written
         to the nodes: that they were abandoned is inferred from their ancestor's end.
         """
-        if not self.is_halted:  # Else it is void already, and what is due there now may be an undo.
+        if not self.is_halted:  # Otherwise it is void already, and what is due there now may be an undo step.
             self._abandoned.add(Subtree(place.number, place.last, item))
 
     def release(self, execution: Execution) -> None:
@@ -307,7 +307,7 @@ class Turn:
             self._abandoned.add(Subtree(execution.node, execution.node, execution.item))
 
     def clear(self, place: Place, item: Item) -> None:
-        """Delete what an earlier generation left. This turn may still read it, and go by its generation."""
+        """Delete what an earlier generation left. This turn may still read those rows, and ignores them by their generation."""
         self._cleared.add(Subtree(place.number, place.last, item))
 
 

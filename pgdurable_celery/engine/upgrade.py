@@ -56,7 +56,7 @@ def upgrade(run: Situation, state: State, events: Sequence[Event], asked: Upgrad
     for binding in move.bindings.values():
         turn.write_binding(binding)
     changes = Advance(turn).apply(moved := list(_as_moved(events, move)), reenters=True)
-    # Work whose outcome was among the events has been come to again, and has ended.
+    # Work whose outcome was among the events was entered again and has ended, so it needs no command.
     ended = {(each.key, each.generation) for each in moved if isinstance(each, Outcome)}
     changes.commands = [
         each for each in changes.commands if (each.execution.key, each.execution.generation) not in ended
@@ -74,7 +74,7 @@ class _Emptied:
 
 
 def _as_moved(events: Sequence[Event], move: Move) -> Iterator[Event]:
-    """Timers are set again, and what was put off is come to again."""
+    """Translate an event to the new graph. Timers and put-off entries are dropped, since entering makes them anew."""
     moved = {(old.key, old.generation): move.executions.get(key) for key, old in move.sources.items()}
     for event in events:
         if isinstance(event, Woken):

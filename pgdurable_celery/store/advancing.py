@@ -90,7 +90,7 @@ class Advance:
                     if not (locked and locked.due):
                         return self._commit(session)
                     if not is_counted and any(due.sends >= _SUSPICIOUS_SENDS for due in locked.due):
-                        is_counted = True  # Now, since a process that is killed counts nothing.
+                        is_counted = True  # Count it before trying, since a process that is killed cannot.
                         session.call(functions.stall(run.id, _DIED, backs_off=False), after=COMMIT)
                         continue
                     remedy = max(remedy, Remedy[locked.remedy or "NONE"])
@@ -164,7 +164,7 @@ class Advance:
         return taken
 
     def _rows(self, locked: Locked, changes: Changes) -> tuple[list[DueRow], str | None]:
-        """What the advance waits on and, for a run's first, the queue on which later starts of its graph can wait."""
+        """The due rows to write. A run's first advance also gives the queue on which later starts of its graph can wait."""
         start = next((due for due in locked.due if due.line in {"unsorted", "new"}), None)
         rows, queues = [], set()
         for order, command in enumerate(changes.commands):
@@ -193,7 +193,7 @@ class Advance:
 
 
 def _is_passing(error: Exception) -> bool:
-    """A timeout or a lack of memory may, while bad data or a fault in the engine would come again."""
+    """Whether an error may go away by itself, as a timeout can. Bad data or a fault in the engine would come again."""
     if isinstance(error, psycopg.Error):
         return not (error.sqlstate or "").startswith(("22", "54"))
     return isinstance(error, MemoryError)

@@ -52,7 +52,7 @@ from pgdurable_celery.store.work import Work
 
 logger = logging.getLogger(__name__)
 
-#: Of the JSON that the cached plans and inputs were read from. In memory they take several times as much.
+#: The cache's size, counted in bytes of JSON. In memory, plans and inputs take several times as much.
 _CACHED_BYTES = 8 * 2**20
 _MAX_CALL_BYTES = 64 * 1024
 _OVERTAKEN = "DF004"
@@ -109,10 +109,10 @@ class StoredRun:
         self._is_whole = False  # The cache holds every row there is.
         self._executions: dict[Key, Execution | None] = {}
         self._bindings: dict[NameKey, Binding | None] = {}
-        #: What this slot has followed since it was last read. An advance replays that from the step log.
+        #: The steps that this slot has passed on from since it read the run. An advance replays them from the step log.
         self._followed = Changes()
         self._unsaved: dict[int, Plan] = {}
-        #: It has been read since the slot came by its claim, or by one that was passed on to that.
+        #: The run has been read since the slot took the claim that it has been passing on.
         self.is_current = False
 
     @property
@@ -164,7 +164,7 @@ class StoredRun:
         return self.is_current or self._read(caller, functions.read_run(self.id, self._edition())) is not None
 
     def _edition(self) -> UUID | None:
-        """Of the facts that this process has, which need not be sent again."""
+        """The edition of the facts that this process has cached, so that they need not be sent again."""
         self._known = self._known or _recall(self.id)[0]
         return (self._known.edition or self._known.handle) if self._known else None
 
@@ -216,7 +216,7 @@ class StoredRun:
         """The work that a slot may go straight on to, and the time as of which it is entered."""
         self._caller, now = caller, self._last.now
         if isinstance(event, Outcome):
-            # Counted from before the database was asked, this clock is never behind: no timer is set early.
+            # This clock counts from before the database was asked. So it is never behind, and no timer is set early.
             # It has 15 digits, which PostgreSQL prints whole under any setting.
             now = round(now + time.monotonic() - self._asked_at, 5)
         if not (changes := follow(self._situation(now), self, event)):
@@ -239,7 +239,7 @@ class StoredRun:
         return call.edition == self._read_facts().edition
 
     def fill_in(self, command: Command, changes: Changes) -> AnyCall | None:
-        """The same, for a command of an advance that has not been saved."""
+        """Like `whole_call`, for a command of an advance that has not been saved."""
         if changes.moved is not None:
             return None
         self._followed, at = changes, command.execution
@@ -270,7 +270,7 @@ class StoredRun:
         if changes.moved is not None:
             rows, queue = self._save_move(changes, consumed, rows), None
         children = {row.id: row.payload for row in rows if row.kind == "child"}
-        # Of a loop's ranges, each holds those before it.
+        # Keep only the last range of each loop, since it covers the earlier ones.
         pruned = {(each.first, each.item, each.since): each for each in changes.pruned}
         save = functions.save(
             self.id,

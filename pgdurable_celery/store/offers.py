@@ -25,7 +25,7 @@ REFUSED = "DF003"
 def settle(
     caller: Caller, work: Work, token: UUID, verdict: Verdict, slot: Slot | None = None, **how: Statements
 ) -> Taken | None:
-    """None if the verdict is refused. A `slot` is given by one that would go on with the run."""
+    """Record a verdict, and return None if it is refused. With a `slot`, also ask for what to do next."""
     try:
         if verdict.is_atomic and work.call.role:  # This is that role's connection.
             outcome, queue = {"value": verdict.value}, "" if verdict.is_followed else None
@@ -56,7 +56,7 @@ class Offer:
 
     def make(self, database: Database) -> bool:
         """Whether it has been accepted or refused. Raises while the database is away."""
-        # Once this has been answered, a lost connection may be the outcome's own doing.
+        # If the database answers this, a lost connection after it may be the outcome's own fault.
         database.call(functions.schema_version())
         try:
             accepted = self.write()

@@ -18,7 +18,7 @@ from pgdurable_celery.settings import DEFAULT_NAMESPACE
 
 LAST_VERSION = 2
 
-#: The task by which workers of the first release go through pooled work.
+#: A task of the first release, whose messages may still be in the broker.
 LANE_TASK = "pgdurable.lane"
 
 _SLOT = "json_to_record({}::json) slot(token uuid, worker uuid, pid integer, queues text[])"
@@ -99,7 +99,7 @@ STAND_INS: dict[str, str | Callable[..., tuple[Any, ...]]] = {
         LATERAL (SELECT $1 AS id, * FROM json_to_record(seized) s(attempt integer, retries integer)) d,
         LATERAL (SELECT seized -> 'call') c(claim) WHERE seized IS NOT NULL""",
     "_settle": _settle,
-    # Work that a worker of the first release has left to a coordinator or a lane is made ready.
+    # Make ready any work that a worker of the first release had set aside for itself.
     "_lock": """WITH freed AS (
         UPDATE df._due SET queue = NULL, pooled_at = NULL, due_at = now() WHERE id = ANY (ARRAY(
             SELECT id FROM df._due WHERE instance_id = $1 AND kind = 'work'

@@ -20,7 +20,7 @@ Line = Literal["advance", "undo", "under way", "unsorted", "new"]
 
 
 class Slot(Struct, frozen=True):
-    """Who asks for work. A new one is made for each asking."""
+    """Who asks for work. Each request makes a new one, with a new token."""
 
     worker: UUID
     pid: int
@@ -43,7 +43,7 @@ class Work(Struct, frozen=True):
     generation: Generation = ()
     attempt: int = 1
     retries: int = 0
-    #: How often it has been handed out to no effect.
+    #: How often the work has been handed out without an attempt being recorded.
     sends: int = 0
     #: It had been sent to a task that reports only by its links.
     is_opaque: bool = False
@@ -55,7 +55,7 @@ class Taken(Struct):
     work: Work | None = None
     run: str | None = None
     line: Line = "under way"
-    #: It has the next node that it asked for.
+    #: The slot's claim has passed on to the next node, as it asked.
     has_passed: bool = False
     #: The run is to be advanced because a structure has got its limits.
     is_admitted: bool = False

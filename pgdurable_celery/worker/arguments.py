@@ -28,12 +28,12 @@ def of(call: TaskCall) -> tuple[list[Any], dict[str, Any]]:
 
 
 def are_whole(call: AnyCall) -> bool:
-    """An errback's are not until it runs, so they cannot be checked."""
+    """Whether the arguments can be checked. An errback gets more of them when it runs."""
     return not (isinstance(call, TaskCall) and call.failure)
 
 
 def packed(call: TaskCall, given: Any) -> Any:
-    """For a worker with this package."""
+    """The arguments as they are sent to a worker with this package."""
 
     def pack(each: Any) -> Any:
         return (

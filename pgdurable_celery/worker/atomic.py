@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 _NO_ENGINE = {"3F000", "42883"}
 _READ_ONLY = "25006"
-#: The commit that `df._begin_atomic` forbids, and the sign that its transaction is over.
+#: The SQLSTATEs that show that the task has committed or rolled back by itself.
 _ENDED_ITSELF = {"DF005", "34000"}
 _OWN_COMMIT = (
     "the task committed or rolled back by itself, so its writes could not go with its outcome; "
@@ -41,7 +41,8 @@ def run(attempt: Attempt, body: Callable[[], object]) -> object:
 
     try:
         with _transaction(connection, committed) as flush:
-            driver = getattr(connection, "connection", connection)  # Django replaces it if it breaks.
+            # Django replaces a broken connection, so keep hold of this one.
+            driver = getattr(connection, "connection", connection)
             _begin(attempt, connection)
             result = body()
             flush()
@@ -104,7 +105,7 @@ def _connection_of(attempt: Attempt) -> Any:
 
 @contextlib.contextmanager
 def _transaction(connection: Any, committed: Callable[[], None]) -> Iterator[Callable[[], object]]:
-    """It yields what sends pending writes. A transaction that an earlier task left open is rolled back."""
+    """Yields a function that sends pending writes. First rolls back what an earlier task left open."""
     if hasattr(connection, "run_on_commit"):
         from django.db import transaction  # noqa: PLC0415 - installed, since this is its connection
 
@@ -124,7 +125,7 @@ def _transaction(connection: Any, committed: Callable[[], None]) -> Iterator[Cal
 
 @contextlib.contextmanager
 def _plain_transaction(connection: Any) -> Iterator[None]:
-    """SQLAlchemy and psycopg2 begin one with the first statement."""
+    """SQLAlchemy and psycopg2 need no BEGIN: they send it with the first statement."""
     was_autocommit = not is_sqlalchemy(connection) and connection.autocommit
     try:
         if was_autocommit:
@@ -132,7 +133,7 @@ def _plain_transaction(connection: Any) -> Iterator[None]:
         yield
         connection.commit()
     except BaseException:
-        with contextlib.suppress(Exception):  # It may have been lost, which the first error says.
+        with contextlib.suppress(Exception):  # The connection may be lost; the first error says so.
             connection.rollback()
         raise
     finally:

@@ -61,7 +61,7 @@ class Step:
             report(Progress(_number(done), _number(total), None if note is None else str(note)))
 
 
-#: Beside the step and not in it, so that a step stays plain data.
+#: Each step's way to report progress. It is kept outside the step, so that a step stays plain data.
 _reporters: weakref.WeakKeyDictionary[Step, Callable[[Progress], None]] = weakref.WeakKeyDictionary()
 
 
@@ -88,9 +88,9 @@ class Attempt:
     def __init__(self, runtime: Runtime, work: Work, claim: Slot) -> None:
         self.runtime, self.database, self.settings = runtime, runtime.database, runtime.settings
         self.work, self.call, self.claim = work, work.call, claim
-        #: Whoever runs it has the run advanced afterwards.
+        #: True if whoever runs the attempt will advance the run afterwards, so that no relay need be told.
         self.is_followed = False
-        #: How a slot's loop asks, along with a success, for what to do next. The answer is in `taken`.
+        #: Lets a slot ask for its next work in the commit that records a success. The answer is in `taken`.
         self.go_on: Callable[[Session, Verdict], tuple[Verdict, Slot | None]] | None = None
         self.taken: Taken | None = None
         self.verdict: Verdict | None = None
@@ -104,7 +104,7 @@ class Attempt:
 
     @classmethod
     def seize(cls, runtime: Runtime, task_id: UUID, attempt: int | None) -> Attempt | None:
-        """Take over an attempt that has ended out of its guard's sight."""
+        """Claim an attempt whose guard could not record its end, such as one killed at its time limit."""
         return cls._granted(
             runtime, lambda slot: runtime.database.call(functions.seize(task_id, attempt, slot))
         )
@@ -136,7 +136,7 @@ class Attempt:
         try:
             if (
                 not isinstance(self.call, TaskCall) or self.call.failure
-            ):  # Else its message has all that it needs.
+            ):  # Any other task has all that it needs in its message.
                 self.fill_in(StoredRun(self.call.run))
             is_unwanted = self.has_lost_race() or self._has_gone_stale()
         except TRANSIENT as error:
@@ -146,10 +146,10 @@ class Attempt:
         self._has_begun = True
 
     def _has_gone_stale(self) -> bool:
-        """A task's hooks, or a frozen process, can leave time for a cancel or a lost lease since the claim."""
+        """Ask again if the claim is no longer fresh, since a cancel or a lost lease may have come meanwhile."""
         asked_at, is_good_for = self.claim.asked_at, _FRESH
         while (now := time.monotonic()) - asked_at >= is_good_for:
-            # This answer can go stale too. It gets longer, or a slow database would be asked for ever.
+            # The answer can go stale too. The margin doubles, or a slow database would be asked for ever.
             asked_at, is_good_for = now, 2 * is_good_for
             if self.is_unwanted():
                 return True
@@ -187,9 +187,9 @@ class Attempt:
                 raise GivenBack("the statement was rolled back, since its node is no longer wanted")
         except psycopg.Error as error:
             is_lost = session.connection.broken
-            # The trouble may be with the next node's data. Work that has been given back does not go on.
+            # The next node's data may be at fault. So give the work back: its next try will not pass on.
             is_passing = self._asked_to_pass or is_lost or (is_outage(error) and isinstance(error, TRANSIENT))
-            # For a read-only transaction, `sql.run` finds out whose doing that is.
+            # `sql.run` finds out whether the server or the statement made a transaction read-only.
             if not is_passing or isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
                 raise
             cause = f"the statement was rolled back, since its outcome could not be recorded: {error}"
@@ -215,11 +215,11 @@ class Attempt:
         )
 
     def end(self, ended: Value | BaseException | NodeError) -> Verdict:
-        """Record the verdict on how it has ended, unless it has one. Returns the one that stands."""
+        """Judge and record the attempt's end, unless that is done already. Returns the verdict that stands."""
         return self.verdict or self.settle(self.judge(ended))
 
     def settle(self, verdict: Verdict) -> Verdict:
-        """One that is refused becomes a release. One that cannot be written now is kept until it can."""
+        """Record a verdict. A refused one becomes a release, and one that cannot be written yet is kept."""
         try:
             tries = (lambda write: write()) if verdict.kind == "release" else write_status
             is_accepted = tries(functools.partial(self.record, verdict))
@@ -238,7 +238,7 @@ class Attempt:
 
     def record(self, verdict: Verdict) -> bool:
         """One try, in a transaction of its own."""
-        if self.go_on:  # If the trouble is this node's own, the plain record meets it again.
+        if self.go_on:  # If this fails, the plain record below shows whether the node itself is at fault.
             with contextlib.suppress(DatabaseUnavailable, psycopg.Error), self.database.session() as session:
                 return self._write(session, verdict, session.begin())
         self.go_on = None

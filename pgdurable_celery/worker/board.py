@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_CHILDREN = 4096
 _PLACE = 8192
-#: The length and checksum of what follows, by which a post that is half written is passed over.
+#: A post begins with its length and checksum, so that a reader can skip one that is half written.
 _HEAD = struct.Struct("II")
 _SHOWN = (
     "id",
@@ -53,11 +53,11 @@ class Posted(NamedTuple):
 class Board:
     def __init__(self) -> None:
         self._memory: mmap.mmap | None = None
-        #: Where the slots are in the main process.
+        #: The posts of slots that are threads or greenlets of the main process.
         self._local: dict[str, Posted] = {}
 
     def open(self) -> None:
-        """Before the pool forks."""
+        """Call this before the pool forks, so that the children share the memory."""
         self._memory = mmap.mmap(-1, _MAX_CHILDREN * _PLACE)
 
     @contextlib.contextmanager
@@ -140,7 +140,8 @@ class Overseer:
         fresh, self._signalled = past.keys() - self._signalled, set(past)
         for key in fresh:
             posted = past[key]
-            if key[2]:  # The report first, or the keeper would find a dead process with no cause.
+            # Report before the kill, or the keeper would find a dead process and not know the cause.
+            if key[2]:
                 self._on_hard_limit(self._requests[posted.loop], posted.hard)
                 self._worker.pool.terminate_job(posted.pid, signal.SIGKILL)
             else:

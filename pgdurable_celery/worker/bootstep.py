@@ -72,7 +72,7 @@ def _prepare_process(runtime: Runtime) -> None:
         guard.install(runtime, task)
 
     def failed_before_guard(sender: Any, exception: BaseException, **_: object) -> None:
-        """Such as in the task's `before_start`."""
+        """Record a failure that came before the guard ran, such as one in the task's `before_start`."""
         request = sender.request
         if (
             sender.app is not runtime.app
@@ -155,7 +155,7 @@ class _Step(bootsteps.StartStopStep):
         signals.task_failure.connect(self.timed_out)
         signals.task_revoked.connect(self.revoked)
         signals.task_unknown.connect(self.unknown)
-        # Not with the other steps: the lease must last until the pool has finished its tasks.
+        # This stops later than the other steps, since the lease must last until the pool has finished its tasks.
         signals.worker_shutdown.connect(self.shut_down)
         signals.worker_ready.connect(self.ready)
         service.start(self.keeper)
@@ -174,7 +174,7 @@ class _Step(bootsteps.StartStopStep):
         self.takes_tasks = True
 
     def close(self, worker: Any) -> None:
-        """From here on it reads no control command, though its tasks may run for long."""
+        """A warm shutdown has begun. The worker reads no more control commands, though its tasks may run on."""
         self.answers = self.takes_tasks = False
 
     def stop(self, worker: Any) -> None:
@@ -189,7 +189,7 @@ class _Step(bootsteps.StartStopStep):
         self.keeper.stop()
 
     def slots(self) -> int:
-        """The most that it may have: a pool can autoscale, or be told to grow."""
+        """The most slots that the worker may have, since a pool can autoscale or be told to grow."""
         worker = self.worker
         return int(max(worker.concurrency, worker.max_concurrency or 0, worker.pool.num_processes))
 

@@ -29,7 +29,7 @@ _PATIENCE = 1.0
 
 
 def broker_of(app: Any) -> str:
-    """Its address without the password."""
+    """The broker's address, without the password."""
     prefix = app.conf.broker_transport_options.get("global_keyprefix")
     return str(app.connection_for_write().as_uri()) + (f" (keys {prefix})" if prefix else "")
 
@@ -113,7 +113,8 @@ class Census(Service):
     def _end_leases(self, suspects: dict[str, str], broker: str) -> None:
         runtime = self.runtime
         heard = Counter(name for name, _ in roll_call(runtime.app, [self._hostname, *suspects.values()]))
-        if not heard[self._hostname]:  # Then silence proves nothing.
+        # If this worker does not answer either, the others' silence proves nothing.
+        if not heard[self._hostname]:
             return
         # A worker that has been restarted answers to the name of the one that died.
         heard -= Counter(each.name for each in self._workers() if each.id not in suspects)
@@ -129,7 +130,8 @@ class Census(Service):
 
     def _look_around(self, broker: str) -> None:
         answers = roll_call(self.runtime.app)
-        workers = self._workers()  # Second, since a worker is in the database before it answers.
+        # Read this after the roll call, since a worker is in the database before it answers.
+        workers = self._workers()
         if any(each.id == str(self.runtime.worker_id) for each in workers):
             self._has_looked_around = True
             for clash in clashes(workers, answers, broker):

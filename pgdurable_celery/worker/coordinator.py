@@ -27,7 +27,7 @@ from pgdurable_celery.worker.watchdog import INTERVAL
 
 logger = logging.getLogger(__name__)
 
-#: What to do, and the slot in whose name it was asked for.
+#: What to do next, and the `Slot` whose token claimed it.
 Next = tuple[Taken | None, Slot]
 
 
@@ -49,13 +49,13 @@ class Coordinator:
         self._slice_ends = time.monotonic() + (runtime.settings.run_ahead or INTERVAL)
         self._run = StoredRun("")
         self._has_run_a_node = self._is_cut_short = False
-        #: The runs with steps made here that have not been folded in, and since when.
+        #: The runs for which this loop has logged steps that are not folded in yet, and since when.
         self._unfolded: dict[str, float] = {}
-        #: In whose name the last success asked to go on, and the node that it asked to pass on to.
+        #: What the last success asked for: the `Slot` that it used, and the next node with its route.
         self._asked: tuple[Slot, Work | None, routes.Route | None] | None = None
 
     def coordinate(self, run_id: str | None = None) -> None:
-        """Begins with that run's advance, if one is given."""
+        """Work for one slice. If a run is given, advance that first."""
         runtime = self._runtime
         try:
             with runtime.watchdog.calling(self._keep_up):
@@ -64,7 +64,7 @@ class Coordinator:
                     taken, slot = self._act(taken, slot)
             self._fold(time.monotonic())
             if self._is_cut_short:
-                runtime.nodes_since_new %= NEW_RUNS_TURN  # Their turn ends with the slice.
+                runtime.nodes_since_new %= NEW_RUNS_TURN  # The turn of new runs ends with the slice.
                 runtime.database.notify()
         except TRANSIENT as error:
             logger.warning("A slot has stopped, and recovery will go on from there: %s", error)
@@ -130,7 +130,7 @@ class Coordinator:
             route = route if route and self._is_readable(attempt, route, profile) else None
             if route and (way := routes.way_of(route, profile, runtime.settings.run_ahead)) is not Way.HERE:
                 messages.send(attempt, route)
-                # A chord stands for this slot, or the backlog would only move to the broker.
+                # After sending a chord the loop ends. If it sent more, the backlog would move to the broker.
                 return self._take() if way is Way.LINKS and self._may_go_on() else (None, slot)
         return (route and self._run_here(attempt, route, profile)) or self._advance(run.id)
 
@@ -139,7 +139,7 @@ class Coordinator:
         if self._has_run_a_node and self._runtime.child_limits:
             self._runtime.child_limits.count_another()
         self._has_run_a_node = True
-        # Work that has been given back may have failed on the next node's data.
+        # Work that was given back does not pass on, since the next node's data may have been the cause.
         attempt.go_on = None if attempt.work.sends else functools.partial(self._go_on, attempt.work)
         try:
             in_slot.run(attempt, route, profile)
@@ -206,7 +206,7 @@ class Coordinator:
                     following = Work(work.id, filing.task_id, command.call, command.execution.generation)
         except psycopg.Error:
             raise
-        except Exception:  # The advance will meet it again, and deal with it.
+        except Exception:  # The advance will raise the same error, and knows how to deal with it.
             logger.debug("Run %s is left to an advance", run.id, exc_info=True)
         if not (following or call.may_wait):
             return verdict, None

@@ -28,7 +28,6 @@ def awaited(result: Any) -> Any:
     except asyncio.CancelledError as error:  # It is no Exception, so Celery would let it end the process.
         raise RuntimeError("the task's coroutine was cancelled") from error
     finally:
-        if (
-            task.cancel()
-        ):  # A soft time limit is raised in the loop, which leaves the task to go on under the next.
+        # A soft time limit is raised in the event loop. Cancel the coroutine, or it would go on during the next task.
+        if task.cancel():
             _slot.loop.run_until_complete(asyncio.wait([task]))

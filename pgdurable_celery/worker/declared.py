@@ -17,5 +17,5 @@ class Declared:
 
     @property
     def count(self) -> int:
-        """Nothing is ever taken back, so this says whether there is something new."""
+        """Declarations are only ever added, so a higher count means that there is something new to publish."""
         return len(self.workflows) + len(self.hooks)

@@ -21,7 +21,7 @@ from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.values import Value, ascii_text
 
-#: For each of an exception's arguments and attributes. Every node above the one that failed stores its error.
+#: The limit for each argument and attribute of an exception. It is low, since every ancestor stores the error too.
 _MAX_BYTES = 4000
 
 
@@ -40,7 +40,7 @@ def preserve(error: BaseException) -> dict[str, Any]:
 
 
 def sent_first(call: TaskCall) -> list[str]:
-    """What its message has in front of its own arguments."""
+    """The arguments that an errback's message has in front of the errback's own."""
     return [_failed_id(call, call.failure)] if call.failure and call.takes_failure else []
 
 

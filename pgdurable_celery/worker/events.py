@@ -35,7 +35,7 @@ class Announcer:
         self._add("task-started", request)
 
     def ended(self, request: dict[str, Any], returned: Any, info: Any, seconds: float, shown: str) -> None:
-        """The arguments after `request` are what Celery's tracer returns."""
+        """Announce a task's end. The arguments after `request` are what Celery's tracer returns."""
         if info is None:
             self._add("task-succeeded", request, result=shown, runtime=seconds)
         elif info.state in {states.FAILURE, states.RETRY}:
@@ -48,7 +48,7 @@ class Announcer:
             self.flush()  # Ahead of the events of a retry.
 
     def flush(self) -> None:
-        """Several go in one message, as the main process sends them."""
+        """Send the waiting events together in one message, as the main process does."""
         with self._lock:
             events, self._unsent = self._unsent, []
             if not events:

@@ -103,10 +103,10 @@ def _run(runtime: Runtime, task: Any, body: Callable[..., Any], args: Any, kwarg
     finally:
         CURRENT_STEP.reset(step)
         attempt.close()
-    if isinstance(result, Node):  # The run has it, and Celery's serializers could not carry it.
+    if isinstance(result, Node):  # The run has stored the graph, and Celery's serializers could not carry it.
         result = f"a graph, which run {attempt.call.run} goes on with"
     if attempt.verdict and attempt.verdict.kind == "release":
-        request.chord = None  # Its hooks hear how it ended, but its chord must not.
+        request.chord = None  # The task's hooks still run, but its chord must not count this attempt.
     elif ignores_result and not request.ignore_result:
         task.backend.store_result(request.id, result, states.SUCCESS, request=request)
     return result
@@ -143,7 +143,8 @@ def _ignored(runtime: Runtime, task: Any) -> Ignore:
 def _fail(task: Any, attempt: Attempt, error: Exception) -> None:
     """Record the verdict, and raise what Celery should see if that is not the error itself."""
     runtime, work, again = attempt.runtime, attempt.work, getattr(error, "sig", None)
-    if attempt.verdict:  # It has been handed over, and only an `Ignore` says that its replacement was sent.
+    # The task was replaced. Any error but `Ignore` means that the replacement was not sent.
+    if attempt.verdict:
         if not isinstance(error, Ignore):
             reports.record(runtime, work.task_id, work.attempt, error)
         return
@@ -167,7 +168,7 @@ def _fail(task: Any, attempt: Attempt, error: Exception) -> None:
 
 
 def _by_countdown(task: Any, attempt: Attempt, verdict: Verdict) -> tuple[Verdict, Any]:
-    """A task that holds a lock always has a message on its way, so that it hears of a cancel."""
+    """Retry by a Celery countdown. A task that holds a lock needs a message on its way, to hear of a cancel."""
     counts = verdict.changes or {}
     again = task.signature_from_request(countdown=verdict.delay, retries=counts["retries"])
     again.options["headers"][HEADER]["attempt"] = counts["attempt"]
@@ -175,7 +176,8 @@ def _by_countdown(task: Any, attempt: Attempt, verdict: Verdict) -> tuple[Verdic
 
 
 def _send_again(task: Any, attempt: Attempt, again: Any) -> None:
-    attempt.runtime.flush_events()  # Or Flower would take them for those of the retry.
+    # Send this attempt's events now, or Flower would take them for the retry's.
+    attempt.runtime.flush_events()
     with (
         messages.best_effort(attempt.call.run),
         messages.producer_for(attempt.runtime, attempt.call) as producer,
@@ -187,7 +189,7 @@ def _send_again(task: Any, attempt: Attempt, again: Any) -> None:
 
 
 def _is_errback(attempt: Attempt) -> bool:
-    """Its retries go on as plain Celery messages, so that the run's failure is known at once."""
+    """An errback's retries are plain Celery messages, so that the run's failure is known at once."""
     return isinstance(attempt.call, TaskCall) and attempt.call.failure is not None
 
 
@@ -228,7 +230,7 @@ def _add_to_chord(task: Any, add: Callable[..., Any], *args: Any, **options: Any
 
 
 def _update_state(task: Any, update: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """The backend then gets its end too, or it would show this state for ever."""
+    """Have the task's result stored in the backend too, or the backend would show this state for ever."""
     if attempt_of(task.request):
         task.request.ignore_result = task.ignore_result
     return update(*args, **options)

@@ -14,7 +14,7 @@ from pgdurable_celery.worker.tickets import HEADER, Ticket
 
 
 class Headers:
-    """One for each process, whose tasks may leave their context behind for the next publish handler to find."""
+    """There is one for each process, since a task may leave its context behind for the next publish handler."""
 
     def __init__(self, app: Any) -> None:
         self._app = app
@@ -32,7 +32,7 @@ class Headers:
         return self._decided(work.call) | {HEADER: Ticket.for_work(work, queue).to_header()}
 
     def restore(self, headers: dict[str, Any], call: AnyCall) -> None:
-        """Undo what the handlers have said of this process, where the run's starter should speak."""
+        """Put back the headers of the run's starter, where the handlers have set them from this process."""
         decided, nested = self._decided(call), headers.get(NESTED)
         stale = self._tainted - decided.keys()
         for each in (headers, nested) if isinstance(nested, dict) else (headers,):

@@ -46,7 +46,7 @@ class Keeper(Service):
         beat = self._beat(None) or self._beat(list(runtime.app.tasks))
         assert beat
         runtime.database.schema.version = beat.version
-        # Found dead first and reported second: a child killed at its time limit is in both.
+        # Look for dead children before recording reports, so that one killed at its time limit gets that cause.
         dead = [pid for pid in beat.pids if not _is_alive(pid)]
         while self.reports:
             report = self.reports.popleft()

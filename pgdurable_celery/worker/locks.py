@@ -46,7 +46,7 @@ def send(task: Any, args: Any, kwargs: Any, options: dict[str, Any], *, is_again
 
 
 def release_if_dropped(runtime: Runtime, task: Any, ticket: Ticket) -> None:
-    """Its message has come and will not be run. If no other will be, its hooks hear that it is over."""
+    """For a message that will not be run. If no other copy will be, call the hooks that release the task's lock."""
     request = task.request
     is_dropped = False
     with contextlib.suppress(*TRANSIENT), runtime.database.session() as session:

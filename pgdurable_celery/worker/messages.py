@@ -71,7 +71,8 @@ def send(attempt: Attempt, route: Route) -> None:
         if seized := Attempt.seize(runtime, work.task_id, work.attempt):
             seized.end(cannot_send(error))
         return
-    if not route.is_served:  # No marker looks for it, so its token has stood in case this process died.
+    # Markers cannot find a lost opaque message, so the claim was kept until it had been sent.
+    if not route.is_served:
         attempt.work = Work(work.task_id, work.task_id, work.call)
         unsent = attempt.judge(GivenBack("its message could not be sent"))
         attempt.settle(Verdict("hand_over", delay=deadline) if is_published else unsent)
@@ -106,10 +107,9 @@ def _publish(runtime: Runtime, work: Work, route: Route) -> None:
 
 
 def options_of(runtime: Runtime, work: Work, route: Route) -> dict[str, Any]:
-    """Those that a node's task has whichever way it goes."""
-    root_id = (
-        f"{work.call.run}-0000-8000-8000-000000000000"  # The tasks of a run share one, as a canvas's do.
-    )
+    """The Celery options that a node's task has, whether it runs in the slot or is sent."""
+    # The tasks of a run share a root id, as those of a canvas do.
+    root_id = f"{work.call.run}-0000-8000-8000-000000000000"
     return {
         "retries": work.retries,
         "kwargsrepr": searchable(work.call, route.kwargs),
@@ -120,7 +120,7 @@ def options_of(runtime: Runtime, work: Work, route: Route) -> dict[str, Any]:
 
 
 class _Producer:
-    """One that has the last word on a message's headers, after the app's own handlers."""
+    """A producer that corrects a message's headers after the app's own handlers have run."""
 
     def __init__(self, producer: Any, amend: Callable[[dict[str, Any]], None]) -> None:
         self._producer, self._amend = producer, amend
@@ -148,7 +148,7 @@ def searchable(call: AnyCall, kwargs: dict[str, Any]) -> str:
 
 
 def links(runtime: Runtime, work: Work, **more: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """They name their queue, since the worker that sends them routes by its own settings."""
+    """The links by which an opaque task reports. They name their queue, since its worker has its own routes."""
     kwargs: dict[str, Any] = {"run": work.call.run, "work": str(work.task_id), "attempt": work.attempt}
     return _signature(runtime, names.REPORT, **kwargs, **more), _signature(
         runtime, names.REPORT_FAILURE, **kwargs

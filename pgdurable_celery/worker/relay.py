@@ -27,9 +27,9 @@ from pgdurable_celery.worker.runtime import Runtime
 from pgdurable_celery.worker.service import Service
 from pgdurable_celery.worker.tickets import is_work_id
 
-#: How often it looks for a free slot while work waits for one. With no notifications, five of these are its poll.
-_GLANCE = 0.01
-#: With no free slot a marker would only queue, so then they are this rare.
+#: The seconds between two checks for a free slot while work waits. They grow longer while none comes free.
+_GLANCE, _LONGEST_GLANCE = 0.01, 0.05
+#: The seconds between markers while no slot is free, since a marker would then only wait in the queue.
 _BUSY_MARKERS = 30
 #: The priority that `df._look` gives an advance or an undo step.
 _AT_ONCE = -32768
@@ -43,8 +43,8 @@ class Relay(Service):
         self._profile = profile
         self._listener: psycopg.Connection[Any] | None = None
         self._producer: Any = None
-        self._poll, self._next_look, self._next_due = POLL, 0.0, 0.0
-        self._has_news = False
+        self._next_look = self._next_due = self._last_start = 0.0
+        self._listens = self._has_news = False
         #: The best priority of what was ready at the last look, and until when a more urgent message keeps loops back.
         self._priority: int | None = None
         self._outranked_until = 0.0
@@ -60,15 +60,17 @@ class Relay(Service):
         if self._listener is None:
             self._listener = self.runtime.database.open()
             # A pooler would go on to give that session, and its notifications, to other clients.
-            if Session(self._listener, self.runtime.database.schema).is_direct:
+            self._listens = Session(self._listener, self.runtime.database.schema).is_direct
+            if self._listens:
                 self._listener.execute("LISTEN pgdurable")
-            else:
-                self._poll = 5 * _GLANCE
         if self._next_look <= time.monotonic() or (self._has_news and self._room(profile)):
             self._look(profile)
-        wait = min(self._next_look - time.monotonic(), _GLANCE if self._has_news else POLL)
-        for _ in self._listener.notifies(timeout=max(wait, 0), stop_after=1):
+        now = time.monotonic()
+        glance = min(max((now - self._last_start) / 4, _GLANCE), _LONGEST_GLANCE)
+        longest = glance if self._has_news else POLL if self._listens else _LONGEST_GLANCE
+        for _ in self._listener.notifies(timeout=max(min(self._next_look - now, longest), 0), stop_after=1):
             self._has_news = True
+        self._has_news |= not self._listens  # Behind a pooler there may be news at any time.
         return 0
 
     def _ours(self) -> list[int | None]:
@@ -89,7 +91,7 @@ class Relay(Service):
         look = runtime.database.call(functions.look(slot, most=profile.slots + 1, seen=seen))
         self._has_news = False
         if look:
-            # A row that is due and yet is not ready is locked by someone, who is not worth spinning for.
+            # Wait at least a glance. A row that is due but not ready is locked, and spinning would not free it.
             self._next_due = (
                 float("inf") if look.next_in is None else time.monotonic() + max(look.next_in, _GLANCE)
             )
@@ -101,7 +103,7 @@ class Relay(Service):
             self._start_loops(min(unserved, room))
             if look.has_sent:
                 self._send_markers(profile)
-        self._next_look = min(now + self._poll, self._next_due)
+        self._next_look = min(now + POLL, self._next_due)
 
     def _room(self, profile: Profile) -> int:
         """How many more loops the worker may have. None while more urgent messages fill its slots."""
@@ -111,14 +113,14 @@ class Relay(Service):
             if any(
                 self.runtime.rank_of(each.delivery_info.get("priority")) < self._priority for each in others
             ):
-                self._outranked_until = (
-                    time.monotonic() + 5 * _GLANCE
-                )  # The next may take a moment to arrive.
+                # The next such message may take a moment to arrive.
+                self._outranked_until = time.monotonic() + 2 * _LONGEST_GLANCE
         is_outranked = time.monotonic() < self._outranked_until and self._priority != _AT_ONCE
         return 0 if is_outranked else max(profile.slots - len(self._ours()), 0)
 
     def _start_loops(self, count: int) -> None:
         if count > 0:
+            self._last_start = time.monotonic()
             self._wanted += [None] * count
             if self._worker.hub:
                 os.write(self._bell_push, b".")
@@ -136,14 +138,14 @@ class Relay(Service):
                 self._wanted.pop()
 
     def _send_markers(self, profile: Profile) -> None:
-        """Only down queues that this worker consumes, so that they never pile up unread."""
+        """Markers go only down queues that this worker consumes, so that they never pile up unread."""
         runtime, is_busy = self.runtime, len(internals.reserved_requests()) >= profile.slots
         app: Any = runtime.app
         interval = _BUSY_MARKERS if is_busy else 1
         take = functions.take_markers(profile.queues, namespace=runtime.settings.namespace, interval=interval)
         for marker in runtime.database.call(take):
             if self._producer is None:
-                # Its own connection: a shared one's lock could be held at the moment a child is forked.
+                # Use a connection of its own, since a shared one's lock could be held when a child is forked.
                 connection = app.connection_for_write().ensure_connection(max_retries=0)
                 self._producer = app.amqp.Producer(connection, auto_declare=False)
             options = {"queue": marker.queue, "priority": runtime.priority_of(marker.priority)}

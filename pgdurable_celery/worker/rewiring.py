@@ -63,13 +63,13 @@ class Wiring:
             vars(request).update(self._real)
 
     def real_request(self) -> Any:
-        """For a message that is made from it."""
+        """The request with its real wiring, for making a retry's message from."""
         real = copy.copy(self._request)
         vars(real).update(self._real)
         return real
 
     def succeed(self, result: object) -> None:
-        """Must come while it is shown."""
+        """Record the task's success. Call this inside `shown`."""
         place, request = self.membership, self._request
         counts = {"chain": place.steps_after, "callbacks": place.links}
         stops = tuple(name for name, count in counts.items() if self._is_called_off(name, count))
@@ -88,7 +88,7 @@ class Wiring:
             self._attempt.succeed(result, **{"stops": stops} if stops else {})
 
     def add_to_chord(self) -> None:
-        """Make it the first member of a chord of Celery's own, which the others then join."""
+        """Make the task the first member of a real Celery chord, which the added tasks then join."""
         runtime, place = self._attempt.runtime, self.membership
         if not place.chord:
             raise ValueError("Current task is not member of any chord")
@@ -123,7 +123,8 @@ class Wiring:
                 "AtomicError", "an atomic task cannot be replaced; return the graph that is to follow it"
             )
         handed_over = Verdict("hand_over", delay=attempt.settings.opaque_deadline)
-        while not attempt.verdict:  # It waits out an outage, since the report must not come first.
+        # Wait out an outage, since the replacement must not report before the hand-over is recorded.
+        while not attempt.verdict:
             with contextlib.suppress(*TRANSIENT):
                 if not write_status(functools.partial(attempt.record, handed_over)):
                     raise GivenBack("the node is no longer this attempt's")

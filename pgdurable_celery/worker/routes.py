@@ -70,7 +70,8 @@ class Route(Struct):
 
 
 def sends_itself(task: Any) -> bool:
-    return type(task).apply_async is not _TASK.apply_async  # Read now, since a tracing agent replaces that.
+    # Looked up each time, since a tracing agent replaces Celery's method.
+    return type(task).apply_async is not _TASK.apply_async
 
 
 def _may_run_ahead(task: Any) -> bool:

@@ -70,13 +70,13 @@ class Runtime:
         return self._database()
 
     def connection(self) -> Any:
-        """The one that the app has given to its `Durable`, if any."""
+        """The default connection that the app has given to its `Durable`, if any."""
         durable = getattr(self.app, "pgdurable", None)
         return durable and durable._gateway.choose(None)
 
     @functools.cached_property
     def queue(self) -> str:
-        """For the engine's own tasks."""
+        """The queue of the engine's own tasks."""
         return self.settings.queue or self.app.conf.task_default_queue
 
     @functools.cached_property
@@ -89,7 +89,7 @@ class Runtime:
         return self._watchdogs.get(pid) or self._watchdogs.setdefault(pid, Watchdog(self.database))
 
     def new_slot(self, *, takes: bool = False) -> Slot:
-        """With `takes`, it can be given whatever is first in order."""
+        """With `takes`, the slot asks to be given whatever is first in order."""
         queues = self.profile().queues if takes else frozenset()
         is_turn = self.nodes_since_new >= NEW_RUNS_TURN
         return Slot(
@@ -129,14 +129,14 @@ class Runtime:
 
     @property
     def unset_priority(self) -> int | None:
-        """What a message that was sent with none arrives with."""
+        """The priority that a message arrives with if it was sent without one."""
         return 0 if self._direction > 0 else None
 
     def report_progress(self, work: UUID, token: UUID, progress: Progress) -> None:
         self.watchdog.report(work, token, progress)
 
     def wait_for_outcomes(self) -> None:
-        """Until those that this process has kept are written."""
+        """Block until the outcomes that this process has kept are written."""
         if watchdog := self._watchdogs.get(os.getpid()):
             watchdog.wait_for_offers()
 

@@ -18,9 +18,9 @@ logger = logging.getLogger(__name__)
 
 
 class Service(abc.ABC):
-    """It outlives any failure, and says so once for each."""
+    """A chore that is repeated on a thread. It goes on after any failure, and logs each cause once."""
 
-    #: It goes on when the schema is newer than this release knows.
+    #: Whether it goes on when the schema is newer than this release knows.
     outlives_schema = False
 
     def __init__(self, runtime: Runtime) -> None:
@@ -74,7 +74,7 @@ class Service(abc.ABC):
 
 
 def start(*services: Service) -> None:
-    """They share a thread, which ends when the first of them is stopped."""
+    """Run some services on one thread, which ends when the first of them is stopped."""
 
     def run() -> None:
         due = dict.fromkeys(services, 0.0)

@@ -72,7 +72,7 @@ def register(runtime: Runtime, *, lazy: bool = True) -> None:
         assert isinstance(attempt.call, HttpCall)
         from pgdurable_celery.activities import http  # noqa: PLC0415 - httpx is a tenth of the package's import time
 
-        attempt.begin()  # Again, since the first import takes long.
+        attempt.begin()  # Check the claim again, since the first import takes long.
         value = http.run(attempt.call, runtime.settings)
         attempt.succeed(value)
         return f"HTTP {value.data['status']}"

@@ -17,7 +17,7 @@ from pgdurable_celery.worker.names import HTTP_TASK, SQL_TASK
 from pgdurable_celery.worker.runtime import Runtime
 
 HEADER = "pgdurable"
-#: On the tasks that have replaced a node's: its ticket.
+#: The header in which a task that has replaced a node's task carries that node's ticket.
 REPLACES = "pgdurable_replaces"
 
 _WORK = """
@@ -99,7 +99,7 @@ def task_of(call: AnyCall) -> str:
 
 
 def new_work_id(call: AnyCall) -> UUID:
-    """It begins with its run's id. It ends in a checksum, by which a message that has lost its header is known for a node's."""
+    """The id begins with the run's id. It ends in a checksum, which marks a node's message even if its header is lost."""
     random = call.run + str(uuid.uuid4())[8:-8]
     # Version 8 is for layouts of one's own, so no id that Celery makes can match by chance.
     random = f"{random[:14]}8{random[15:]}"

@@ -32,7 +32,7 @@ class Final(Exception):
 
 def value_of(work: Work, result: object, settings: Settings, *, exact: bool = False) -> Value:
     """Raises `BadValue` if a result cannot be stored."""
-    if isinstance(result, AsyncResult | GroupResult):  # As a result backend keeps one.
+    if isinstance(result, AsyncResult | GroupResult):  # Store it as a result backend does.
         result = result.as_tuple()
     members = (
         result.values() if isinstance(result, dict) else result if isinstance(result, list | tuple) else ()
@@ -75,7 +75,7 @@ def judge(
     if isinstance(ended, Retry) and isinstance(work.call, TaskCall):
         return _own_retry(work, work.call, ended)
     if isinstance(ended, GivenBack) or (isinstance(ended, Reject) and getattr(ended, "requeue", False)):
-        # What has taken effect shows among the attempts. A statement has been rolled back.
+        # An attempt that may have had an effect is listed. A statement's has been rolled back, so it is not.
         has_effect = has_begun and not (
             isinstance(work.call, SqlCall) or getattr(work.call, "is_atomic", False)
         )

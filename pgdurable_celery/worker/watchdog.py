@@ -23,10 +23,10 @@ from pgdurable_celery.store.operations import Progress
 
 logger = logging.getLogger(__name__)
 
-#: Two of these and an advance are the most by which statuses lag.
+#: The seconds between rounds of chores. Statuses lag by at most two rounds and an advance.
 INTERVAL = 0.2
 _MAX_NOTE = 500
-_LONGEST_COMMIT = 3600  # It can wait for a synchronous replica.
+_LONGEST_COMMIT = 3600  # A commit can wait for a synchronous replica.
 
 
 @dataclass
@@ -66,10 +66,10 @@ class Watchdog:
         try:
             yield
         finally:
-            with self._lock:  # Not while an interrupt is on its way.
+            with self._lock:  # The lock waits for an interrupt that is being sent.
                 del self._statements[token]
             if statement.was_interrupted:
-                session.is_reusable = False  # It could still land on the next statement.
+                session.is_reusable = False  # The interrupt could still land on the next statement.
                 raise GivenBack("the statement was interrupted, since its node is no longer wanted")
 
     @contextlib.contextmanager
@@ -112,7 +112,7 @@ class Watchdog:
             self._progress[token] = work, progress
 
     def wait_for_offers(self) -> None:
-        """Before the process exits, which would lose them."""
+        """Block until the kept outcomes are written, since the process's exit would lose them."""
         if self._offers:
             logger.warning("Waiting for PostgreSQL to take %d outcome(s) before exiting", len(self._offers))
         while self._offers:

@@ -131,7 +131,7 @@ BEGIN
     IF NEW.tags IS NOT NULL THEN
         INSERT INTO df._tags SELECT df._tag(key, value), NEW.created_at, NEW.id, NEW.submitted_by FROM jsonb_each_text(NEW.tags);
     END IF;
-    -- Values that take turns must not all be looked at first.
+    -- A start with a fair_by value is never unsorted, or a whole backlog would be advanced before any of it ran.
     PERFORM df._wake(NEW.id, p_line => CASE WHEN v_graph.is_sorted OR NEW.turn <> 0 THEN 'new' ELSE 'unsorted' END::df._line,
                      p_queue => coalesce(CASE WHEN v_graph.is_sorted THEN v_graph.queue END, ''));
     RETURN NULL;
@@ -145,7 +145,7 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     UPDATE df._runs SET key = NULL WHERE id = p_id AND handle = p_handle;
 $$;
 
--- Give a debounced run, of which nothing has been done, a later start's input. False if it is over.
+-- Give a later start's input to a debounced run that has not begun. False if it no longer takes in starts.
 -- Its instance is locked.
 CREATE OR REPLACE FUNCTION df._start_again(p_id text, p_handle uuid, p_input json, p_until timestamptz) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$

@@ -34,7 +34,7 @@ BEGIN
         RETURN false;
     END IF;
     IF NOT p_keep THEN
-        -- Of two senders, the second must see that the first one's signal is on its way to the waiter.
+        -- Senders take turns, so that the second sees that the first one's signal is on its way to the waiter.
         PERFORM pg_advisory_xact_lock(hashtextextended(p_address, uuid_hash_extended(p_handle, 0)));
         IF NOT EXISTS (SELECT FROM df._due WHERE instance_id = p_id AND signal = p_address
                        AND NOT EXISTS (SELECT FROM df._signals WHERE instance_id = p_id AND name = p_address)) THEN
@@ -70,7 +70,7 @@ CREATE OR REPLACE FUNCTION df.signal_with(
 ) RETURNS boolean LANGUAGE sql
 RETURN df._send(instance_id, df._handle(instance_id), df._address(name, match), json_build_object('data', data), key, keep);
 
--- A paused run's rows wait with no time, as do those that wait for a signal, a child or a limit. Make the former ready.
+-- Make a run's parked rows ready. Rows that wait for a signal, a child or a limit also have no time, and are left alone.
 CREATE OR REPLACE FUNCTION df._unpark(p_id text) RETURNS void LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     UPDATE df._due SET state = 'ready', sends = 0, written_by = pg_current_xact_id()
     WHERE instance_id = p_id AND state = 'waiting' AND due_at IS NULL AND blocked_on IS NULL

@@ -166,7 +166,7 @@ BEGIN
         UPDATE df._due SET last_node = NULL, size = 0 WHERE id = v_claim.id;
     END LOOP;
     v_now := clock_timestamp();
-    -- What is too large to read must not stand in the way of the run's end.
+    -- With the remedy END no events are read, so that one which is too large to read cannot keep the run from ending.
     v_remedy := CASE WHEN v_stall.count >= 8 THEN 'END' WHEN v_stall.count >= 5 THEN 'UNDO' ELSE 'NONE' END;
     -- The first advance must see the start, wherever that is among the events.
     p_is_thorough := p_is_thorough OR v_run.version = 0;

@@ -54,7 +54,7 @@ END $$;
 CREATE OR REPLACE FUNCTION df._room(b df._buckets, p_now double precision) RETURNS integer LANGUAGE sql IMMUTABLE
 RETURN least(b.concurrency - b.in_use, b.rate_count - b.permits, CASE WHEN b.paused_until > p_now THEN 0 ELSE 1000 END);
 
--- Have a slot call df._see_to.
+-- Write a due row that has a slot call df._see_to for a bucket.
 CREATE OR REPLACE FUNCTION df._leave_word(p_namespace text, p_word json, p_at timestamptz DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -198,7 +198,8 @@ BEGIN
                 b.permit_counts[v_last] := b.permit_counts[v_last] - 1;
                 b.permits := b.permits - 1;
             END IF;
-        ELSIF b.has_waiters AND v_called_by IS NULL THEN  -- Two that have been called must not each give way to the other.
+        -- A newcomer gives way to waiters. One that has been called does not, or two could each give way to the other.
+        ELSIF b.has_waiters AND v_called_by IS NULL THEN
             v_kept := df._call_waiters(b.id);
         END IF;
         v_full := coalesce(v_full, CASE WHEN df._room(b, v_now) <= v_kept THEN b.id END);
@@ -323,7 +324,7 @@ BEGIN
     ELSIF w.frees THEN
         PERFORM df._free(p_due.namespace, w.buckets, w.until);
     ELSE
-        -- One that no slot has come for, as when its queue has no worker, must not hold up the rest.
+        -- Pass over a called waiter that no slot has taken, as when its queue has no worker, or it would hold up the rest.
         UPDATE df._due SET blocked_on = NULL WHERE id = ANY (ARRAY(
             SELECT id FROM df._due WHERE blocked_on = w.buckets[1] AND state = 'ready' AND limited_at < now() - interval '0.9 s'
             FOR UPDATE SKIP LOCKED));
@@ -333,7 +334,8 @@ BEGIN
     RETURN true;
 END $$;
 
--- The second word is for work that read the old setting, and had not yet been committed as waiting.
+-- Have a changed limit's waiters looked at, and again a little later, for work that read the old setting
+-- and had not yet been committed as waiting.
 CREATE OR REPLACE FUNCTION df._on_limit_set() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_set df._limit_settings := coalesce(NEW, OLD);

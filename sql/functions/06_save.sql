@@ -63,8 +63,8 @@ BEGIN
     RETURN df._show(v_written);
 END $$;
 
--- Each node of some subtrees, with the range of its items there. To look these up one by one, which
--- OFFSET 0 insists on, reads nothing of a map's other items.
+-- Each node of some subtrees, with the range of its items there. OFFSET 0 makes callers look these up
+-- one by one, so that they read nothing of a map's other items.
 CREATE OR REPLACE FUNCTION df._members(p_subtrees json)
 RETURNS TABLE (node integer, first_item integer[], last_item integer[], since bigint[], before bigint[])
 LANGUAGE sql STABLE BEGIN ATOMIC

@@ -16,7 +16,7 @@ BEGIN
     RETURN FOUND;
 END $$;
 
--- The gate. If the work may start, this claims it for the slot. p_due is its locked row as that is to be.
+-- The gate. If the work may start, this claims it for the slot. p_due is its locked row, with any changes still to be written.
 -- The answer is 'unwanted', or one of df._admit's. A structure that gets its places has an advance enter it.
 CREATE OR REPLACE FUNCTION df._gate(p_due df._due, p_slot df._slot, p_waits boolean DEFAULT false) RETURNS text LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
@@ -95,7 +95,7 @@ BEGIN
     RETURN v_answer;
 END $$;
 
--- Of the ready rows that are equal in all else, lock and return the oldest of the value whose turn is next.
+-- Among ready rows of equal priority, find the fair_by value whose turn is next, and lock and return its oldest row.
 CREATE OR REPLACE FUNCTION df._next_in_turn(p_slot df._slot, p_line df._line, p_rank integer, p_priority integer) RETURNS df._due
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -264,7 +264,7 @@ BEGIN
     RETURN true;
 END $$;
 
--- Take over an attempt that has ended out of its guard's sight, in order to give its verdict: on a worker
+-- Claim an attempt whose guard could not record its end, in order to give its verdict. It has ended on a worker
 -- without this package, at a hard time limit, or by a revoke. With p_attempt it must be unclaimed, since what
 -- ended may be a duplicate of a message that is running. Without, it is whichever the slot's worker has claimed.
 CREATE OR REPLACE FUNCTION df._seize(p_task uuid, p_attempt integer, p_slot json) RETURNS json LANGUAGE plpgsql

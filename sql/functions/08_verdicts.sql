@@ -44,7 +44,7 @@ BEGIN
     RETURN FOUND;
 END $$;
 
--- The work of a claim that has ended is to be done after all. p_next is its row with the verdict's changes.
+-- Put work back to be done again, now that its claim has ended. p_next is its row with the verdict's changes.
 CREATE OR REPLACE FUNCTION df._requeue(p_next df._due, v df._verdict, p_now timestamptz) RETURNS boolean LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -83,7 +83,7 @@ SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmap
 SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     v df._verdict := json_populate_record(NULL::df._verdict, p_verdict);
-    v_value jsonb := p_value::jsonb;  -- If it cannot be, fail the node now, not its advance later.
+    v_value jsonb := p_value::jsonb;  -- If it cannot be read, fail the node now, rather than its advance later.
     v_due df._due;
     v_next df._due;
     v_now timestamptz;
@@ -165,7 +165,7 @@ BEGIN
     RETURN coalesce(df._take(p_slot, CASE WHEN NOT FOUND THEN v_due.instance_id END), '{}');
 END $$;
 
--- A worker of level 0 takes for its statement's own the error of a record that was waiting as the upgrade committed.
+-- A record that was waiting as the migration committed fails, and a worker of level 0 blames its statement. This spots that error.
 CREATE OR REPLACE FUNCTION df._met_upgrade(p_error json) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN (p_error ->> 'sqlstate' ~ '^(42|XX)' AND p_error ->> 'traceback' ~ 'PL/pgSQL function df\._record\w*\(') IS TRUE;
 

@@ -17,7 +17,8 @@ INSERT INTO df._attempts SELECT id, 1, '{{}}', '{{1}}', id, 1, gen_random_uuid()
 """
 
 
-def add_ended_runs(url, count):
+def add_ended_runs(url, count, then=""):
+    """`then` is more SQL, which also runs with triggers off."""
     with psycopg.connect(url, autocommit=True) as connection:
-        for statement in (_SCRIPT.format(count=count), "VACUUM ANALYZE", "CHECKPOINT"):
+        for statement in (_SCRIPT.format(count=count) + then, "VACUUM ANALYZE", "CHECKPOINT"):
             connection.execute(statement)
