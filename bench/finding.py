@@ -59,9 +59,10 @@ def schedules(site, durable):
         while site.value("SELECT count(*) FROM df._schedules WHERE next_tick IS NULL"):
             time.sleep(1)
         site.database.execute("VACUUM ANALYZE")
-        print(
-            f"An idle worker and its database use {alone:.1%} of a core, and {cpu.idle_share():.1%} with {SCHEDULES:,} schedules."
-        )
+        beside = cpu.idle_share()
+    print(
+        f"An idle worker and its database use {alone:.1%} of a core, and {beside:.1%} with {SCHEDULES:,} schedules."
+    )
 
 
 def main(new_site):

@@ -13,7 +13,7 @@ from tests.support.alternatives import Route, pgbouncer
 
 FLEETS = {"1 worker, 13 slots": [13], "16 workers, 200 slots": [13, 12] * 8}
 COLUMNS = ["Steps a second", "Slots busy", "PostgreSQL, ms", "Commits", "Pages", "Python, ms", "Cores in use"]
-WARM_UP, WINDOW = 15, 20
+WARM_UP, WINDOW = 20, 20
 COUNTS = """
 SELECT extract(epoch FROM clock_timestamp())::float, xact_commit + xact_rollback, blks_hit + blks_read
 FROM pg_stat_database WHERE datname = current_database()"""
@@ -25,7 +25,7 @@ FROM df._attempts, LATERAL (SELECT extract(epoch FROM ended_at)::float) t(at)"""
 
 @contextlib.contextmanager
 def fleet(site, slots):
-    with pgbouncer(site.url) as port, contextlib.ExitStack() as workers:
+    with pgbouncer(site.url, idle_timeout=600) as port, contextlib.ExitStack() as workers:
         url = Route(pooler_port=port).database_url(site.url)
         for count in slots:
             options = (f"--concurrency={count}", "--without-mingle", "--without-gossip")
@@ -35,7 +35,10 @@ def fleet(site, slots):
 
 def measure(site, durable, slots, seconds):
     flow = durable.workflow(f"naps of {seconds}", seq(*[task("nap", seconds)] * 10))
-    flow.start_many(range(int(slots * (2 + (WARM_UP + WINDOW) / (10 * seconds)))))  # They outlast the window.
+    for _ in range(slots):  # Spread out, or all the slots would want the two cores at the same moment.
+        flow.start()
+        time.sleep(seconds / slots)
+    flow.start_many(range(int(slots / seconds * (WARM_UP + WINDOW) / 10) + slots))  # They outlast the window.
     time.sleep(WARM_UP)
     with cpu.spent() as by_part:
         before = site.database.execute(COUNTS).fetchone()
@@ -58,7 +61,7 @@ def measure(site, durable, slots, seconds):
 
 
 @click.command()
-@click.option("--step", "steps", multiple=True, default=[3.0, 0.2], help="The seconds that each step sleeps.")
+@click.option("--step", "steps", multiple=True, default=[0.2, 4.0], help="The seconds that each step sleeps.")
 def main(steps):
     print(f"| | {' | '.join(COLUMNS)} |\n|---|{'---|' * len(COLUMNS)}")
     with sites() as new_site:

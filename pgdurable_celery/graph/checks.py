@@ -15,7 +15,7 @@ TRANSACTION_CONTROL = (
     "a SQL node cannot control its transaction: it is one statement, which the engine commits"
 )
 
-#: A limit's name, and its key. That means something else in each child run, so it has the run's depth.
+#: A limit's name and key. The same ref means something else in a child run, so the key includes the run's depth.
 _Place = tuple[str, tuple[int, str] | None]
 
 

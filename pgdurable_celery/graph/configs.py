@@ -54,7 +54,7 @@ class Options(Model):
     celery_refs: dict[str, Template] = {}
     #: The names of the branches that its own branch of a join waits for. This one is not passed on.
     after: tuple[str, ...] = ()
-    #: In a canvas, what the later steps of a sequence are. A task can call either off: see `Value.stops`.
+    #: In a canvas, whether a sequence's later steps are a chain or callbacks. A task can cancel either: see `Value.stops`.
     sequel: Literal["chain", "callbacks"] | None = None
 
     # Links are left out on purpose: they would run tasks that no grant was checked for.

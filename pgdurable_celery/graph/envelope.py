@@ -20,7 +20,7 @@ def to_envelope(graph: NodeLike) -> str:
 
 
 def write(node: Node) -> str:
-    """Only its size is checked."""
+    """Write a graph out, checking only its size."""
     return json.dumps(_Writer().write(node, "root"), separators=(",", ":"), ensure_ascii=False)
 
 

@@ -62,7 +62,7 @@ class Debounce:
 
 
 class Flow:
-    """What a workflow says of its runs' place among all others."""
+    """A workflow's settings that decide when its runs get their turn."""
 
     def __init__(
         self,

@@ -24,7 +24,7 @@ CANVAS_NAME = "_canvas_"
 
 #: The slot of a returned graph's root.
 RETURNED = "returned"
-#: These can end, or go on, while a node below them is running, or else they hold something for it.
+#: The ancestors that matter to a running node: they can end or go on meanwhile, or they hold a limit for it.
 _BEARING = frozenset({"JOIN", "RACE", "MAP", "LOOP", "TIMEOUT", "LIMIT"})
 
 C = TypeVar("C", bound=configs.Config)
@@ -269,14 +269,14 @@ class Plan:
 
     @property
     def names(self) -> set[str]:
-        """Those that its nodes and its maps bind."""
+        """The names that its nodes and its maps bind."""
         return {
             *self.binders,
             *(each.settings(configs.Map).item_name for each in self.by_kind.get("MAP", ())),
         }
 
     def _stand_in(self, mount: Mount) -> Place:
-        """For the task that returned the graph, whose own plan need not be at hand."""
+        """A stand-in for the task that returned the graph, so that the task's own plan need not be read."""
         task = Place(self, mount.task, {"node_type": "TASK", "query": '{"task": "?"}'}, None, "root")
         for name in ("maps", "scopes", "line", "is_fanned_out", "undo_of", "options"):
             setattr(task, name, getattr(mount, name))

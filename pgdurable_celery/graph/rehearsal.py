@@ -59,7 +59,7 @@ class Notice:
 
 
 class Rehearsal:
-    """It stands in for the app, so that no real task, broker or backend is within reach."""
+    """A stand-in for the Celery app that records what a canvas sends. It reaches no real task, broker or backend."""
 
     def __init__(self, canvas: Signature[Any]) -> None:
         settings = {name: canvas.app.conf[name] for name in _SETTINGS}
@@ -86,7 +86,7 @@ class Rehearsal:
         return result
 
     def start(self, canvas: Any) -> tuple[list[Message], Tree]:
-        """Its first messages, and whose results make up its own."""
+        """Send a canvas. Returns its first messages, and the ids of the tasks whose results make up its result."""
         with self._sending() as sent:
             copy = self._received(canvas, drops=_FROZEN)
             copy.update(args=canvas["args"], immutable=canvas["immutable"])

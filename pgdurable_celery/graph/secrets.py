@@ -7,12 +7,12 @@ import uuid
 
 
 def mark(handle: uuid.UUID) -> str:
-    """Unguessable, so that no input or response can ask for a secret."""
+    """The start of a run's stand-ins. It cannot be guessed, so that no input or response can ask for a secret."""
     return f"secret-{uuid.uuid5(handle, 'secret').hex}"
 
 
 def stand_in(handle: uuid.UUID, name: str) -> str:
-    """Of characters that no escaping changes."""
+    """What is stored in a secret's place. It has only characters that no escaping changes."""
     return f"{mark(handle)}-{name}-"
 
 

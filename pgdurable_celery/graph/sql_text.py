@@ -58,7 +58,7 @@ def controls_transaction(sql: str) -> bool:
 
 
 def is_several(sql: str) -> bool:
-    """Whether a semicolon parts it. Those in a rule's parentheses, or in a function's body, do not."""
+    """Whether the text is several statements. Semicolons in a rule's parentheses or a function's body do not count."""
     depth, count, is_open, last = 0, 0, False, ""
     for token in sql_lexer.tokens(sql):
         if token.kind not in {"space", "comment"}:

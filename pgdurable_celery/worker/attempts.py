@@ -148,9 +148,11 @@ class Attempt:
     def _has_gone_stale(self) -> bool:
         """Ask again if the claim is no longer fresh, since a cancel or a lost lease may have come meanwhile."""
         asked_at, is_good_for = self.claim.asked_at, _FRESH
-        while (now := time.monotonic()) - asked_at >= is_good_for:
-            # The answer can go stale too. The margin doubles, or a slow database would be asked for ever.
-            asked_at, is_good_for = now, 2 * is_good_for
+        while (age := (now := time.monotonic()) - asked_at) >= is_good_for:
+            # The answer can go stale too, so the margin grows. It follows the delay just seen, or a busy database
+            # would be asked several times for each step. A rate needs its margin small.
+            delay = 0 if self.call.is_limited else min(age, 1)
+            asked_at, is_good_for = now, 2 * max(is_good_for, delay)
             if self.is_unwanted():
                 return True
         return False

@@ -98,13 +98,17 @@ SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 $$;
 
 -- Those of some runs that may have steps to fold in.
-CREATE OR REPLACE FUNCTION df._unfolded_runs(p_ids json) RETURNS json LANGUAGE sql
-SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_sort = off SET jit = off AS $$
-    SELECT coalesce(json_agg(run), '[]') FROM json_array_elements_text(p_ids) run
-    WHERE (SELECT ready_at <= clock_timestamp() FROM df._due WHERE instance_id = run AND kind NOT IN ('work', 'signal', 'child', 'limit')
-           ORDER BY ready_at LIMIT 1)
-       OR (SELECT true FROM df._due WHERE instance_id = run AND state = 'claimed' AND last_node IS NOT NULL ORDER BY pid LIMIT 1);
-$$;
+CREATE OR REPLACE FUNCTION df._unfolded_runs(p_ids json) RETURNS json LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
+SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(json_agg(run), '[]') FROM json_array_elements_text(p_ids) run
+        WHERE (SELECT ready_at <= clock_timestamp() FROM df._due WHERE instance_id = run AND kind NOT IN ('work', 'signal', 'child', 'limit')
+               ORDER BY ready_at LIMIT 1)
+           OR (SELECT true FROM df._due WHERE instance_id = run AND state = 'claimed' AND last_node IS NOT NULL ORDER BY pid LIMIT 1)
+    );
+END $$;
 
 -- Lock a run, and take its oldest events: up to 1,000, and 16 MiB of results. With p_is_thorough, take them all and
 -- hold every claim still, so that no outcome can overtake the advance.

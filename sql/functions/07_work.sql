@@ -308,14 +308,17 @@ BEGIN
 END $$;
 
 -- Which of these claims (an object of tokens by id) should stop.
-CREATE OR REPLACE FUNCTION df._unwanted(p_claims json) RETURNS json LANGUAGE sql
-SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
-    SELECT coalesce(json_agg(c.value), '[]') FROM json_each_text(p_claims) c
-    WHERE (
-        SELECT d.token = c.value::uuid AND (SELECT df._is_wanted(d, r) FROM df._runs r WHERE r.id = d.instance_id)
-        FROM df._due d WHERE d.id = c.key::uuid
-    ) IS NOT TRUE;
-$$;
+CREATE OR REPLACE FUNCTION df._unwanted(p_claims json) RETURNS json LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(json_agg(c.value), '[]') FROM json_each_text(p_claims) c
+        WHERE (
+            SELECT d.token = c.value::uuid AND (SELECT df._is_wanted(d, r) FROM df._runs r WHERE r.id = d.instance_id)
+            FROM df._due d WHERE d.id = c.key::uuid
+        ) IS NOT TRUE
+    );
+END $$;
 
 CREATE OR REPLACE FUNCTION df._report_progress(p_reports json) RETURNS void LANGUAGE sql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$

@@ -159,8 +159,12 @@ RETURN EXISTS (SELECT FROM df._workers WHERE namespace = p_namespace AND p_task 
 
 -- Release the claims of p_worker's dead processes and, if p_expired, those whose lease has run out.
 CREATE OR REPLACE FUNCTION df._reap(p_worker uuid, p_dead json, p_expired boolean, p_lease double precision, p_max_deaths integer)
-RETURNS integer LANGUAGE sql
-SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+RETURNS integer LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    v_released integer;
+BEGIN
     WITH lost AS (
         SELECT claim.* FROM json_array_elements_text(p_dead) dead, LATERAL (
             SELECT token FROM df._due WHERE worker = p_worker AND pid = dead::integer FOR UPDATE SKIP LOCKED
@@ -178,8 +182,9 @@ SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmap
             FOR UPDATE SKIP LOCKED
         ) claim
     )
-    SELECT count(df._release(token, p_max_deaths)) FROM lost;
-$$;
+    SELECT count(df._release(token, p_max_deaths)) INTO v_released FROM lost;
+    RETURN v_released;
+END $$;
 
 -- For the queues whose workers have gone: let any slot take the starts that wait there, since their work may be routed
 -- elsewhere by now, and free the places of work that was sent there, which takes them again if it ever runs.

@@ -130,7 +130,7 @@ def test_a_cancel_stops_it_and_runs_every_undo_latest_first(fleet, tag):
 
     assert run.wait(PATIENCE) == "cancelled"
     assert fleet.marks(tag) == ["a", "b", "c", "undo c", "undo b"]
-    assert fleet.value("SELECT count(*) FROM df._due WHERE instance_id = %s", run.id) == 0
+    assert (run.waits(), run.signal("go")) == ([], False)
 
 
 def test_its_undo_runs_when_the_run_fails_later(fleet, tag):

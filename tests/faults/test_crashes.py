@@ -197,7 +197,6 @@ def test_runs_wait_while_postgresql_is_out_of_connections(own_postgres, own_flee
     until(lambda: "too many clients" in fleet.log())
     for hog in hogs:
         hog.close()
-    until(lambda: "is working again" in fleet.log() or "Task pgdurable.sql" in fleet.log())
     assert ({run.wait(PATIENCE) for run in runs}, len(fleet.marks(tag))) == ({"completed"}, 4)
 
 

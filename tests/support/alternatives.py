@@ -51,7 +51,7 @@ DIRECT = Route()
 
 
 @contextlib.contextmanager
-def pgbouncer(url, size=20):
+def pgbouncer(url, size=20, idle_timeout=2):
     """In transaction mode. Yields its port."""
     server, port = conninfo_to_dict(url), free_port()
     with servers.scratch_folder() as folder:
@@ -59,7 +59,7 @@ def pgbouncer(url, size=20):
         (folder / "ini").write_text(
             f"[databases]\n* = host={server['host']} port={server['port']}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\npool_mode = transaction\n"
-            f"auth_type = trust\nauth_file = users\nauth_user = {server['user']}\nserver_idle_timeout = 2\n"
+            f"auth_type = trust\nauth_file = users\nauth_user = {server['user']}\nserver_idle_timeout = {idle_timeout}\n"
             f"max_client_conn = 1000\ndefault_pool_size = {size}\n"
         )
         program = shutil.which("pgbouncer") or "/usr/sbin/pgbouncer"

@@ -1,5 +1,6 @@
 """Upgrading under load, with the release's workers beside today's."""
 
+import contextlib
 import functools
 import json
 import threading
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pgdurable_celery import for_each, join, race, seq, task
+from pgdurable_celery import WaitTimeout, for_each, join, race, seq, task
 from pgdurable_celery.store import migrations
 from tests.support import tasks
 from tests.support.site import MARKS, ROOT, error_of, insert
@@ -75,6 +76,15 @@ def is_done(run):
     return run.status() not in {"pending", "running"}
 
 
+@contextlib.contextmanager
+def explained(run):
+    try:
+        yield
+    except WaitTimeout as error:
+        error.add_note(f"{run.refresh().key}\n{run.explain()}\n{run.waits()}")
+        raise
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_runs_of_every_kind_go_on_through_an_upgrade(release, empty_site, own_fleet, version):
     release.python(empty_site.url, f"durable.migrate({version})")
@@ -119,7 +129,8 @@ def test_runs_of_every_kind_go_on_through_an_upgrade(release, empty_site, own_fl
 
     assert [error_of(runs.pop(name)).type for name in ("undo", "cancel")] == ["Failed", "Cancelled"]
     for run in [*runs.values(), *load]:
-        run.result(PATIENCE)
+        with explained(run):
+            run.result(PATIENCE)
     assert late.result(PATIENCE) == {"total": 8, "completed": 8, "failed": 0}
     assert {name: fleet.marks(name) for name in EXPECTED} == EXPECTED
     assert {len(fleet.marks(f"load {number}")) for number in range(len(load))} == {6}
