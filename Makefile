@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/.ready
 
-.PHONY: demo dev test browser pooler proof chaos bench growth soak compat installs check format lock
+.PHONY: demo dev test slow browser pooler proof chaos bench growth fleet soak compat installs check format lock
 
 demo: $(READY)  ## Run the demo on private servers
 	$(BIN)/pgdurable demo
@@ -13,11 +13,18 @@ dev: $(READY)  ## Keep private servers and a worker running
 
 # The tests mostly wait on other processes, so more of them than cores run at once. They start many
 # workers, each of which would compile the package where Python is told not to keep bytecode.
-test: $(READY)  ## Run the tests on private servers
-	$(BIN)/python -m compileall -q pgdurable_celery tests/support
-	$(BIN)/pytest -n 3 --dist loadscope --ignore tests/browser --ignore tests/pooler --ignore tests/installs $(ARGS)
+PYTEST = $(BIN)/python -m compileall -q pgdurable_celery tests/support && $(BIN)/pytest -n 3 --dist loadscope
+# These need no worker, or share a few. Most of the others start workers of their own, which takes seconds each time.
+QUICK = tests/unit tests/database tests/proof tests/repair \
+	$(patsubst %,tests/e2e/test_%.py,nodes loops maps retries failure_handling canvas reporting cli one_ending sql_interface)
 
-browser: $(READY)  ## Test the Flower pages (needs Chromium on the PATH)
+test: $(READY)  ## Run the quick tests on private servers
+	$(PYTEST) $(QUICK) $(ARGS)
+
+slow: $(READY)  ## Run the other tests that need only Python
+	$(PYTEST) $(addprefix --ignore=,$(QUICK) tests/browser tests/pooler tests/installs) $(ARGS)
+
+browser: $(READY)  ## Test the Flower pages (needs Chromium and nginx on the PATH)
 	$(BIN)/pytest tests/browser $(ARGS)
 
 pooler: $(READY)  ## Test what only a pooler shows (needs pgbouncer on the PATH)
@@ -26,24 +33,28 @@ pooler: $(READY)  ## Test what only a pooler shows (needs pgbouncer on the PATH)
 proof: $(READY)  ## Every interleaving of small graphs, and random ones of larger graphs
 	TEST_SIZE=full $(BIN)/pytest -n 2 --timeout=3600 -rP --show-capture=stderr tests/proof $(ARGS)
 
-chaos: $(READY)  ## 1,000 workflows under random faults; ARGS="--seed 7"
+chaos: $(READY)  ## Random workflows under random faults; ARGS="--until 100000"
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-bench: $(READY)  ## Speed beside canvas and DBOS; ARGS="--only sql"
+bench: $(READY)  ## Speed beside canvas, Absurd and DBOS; ARGS="--only sql"
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[bench]"
 	$(BIN)/python -m bench $(ARGS)
 
 growth: $(READY)  ## Cost at ten times the size, memory and fairness
 	$(BIN)/python -m bench.growth
 
+fleet: $(READY)  ## 16 workers beside one (needs pgbouncer on the PATH, and 10 GB of memory)
+	$(BIN)/python -m bench.fleet $(ARGS)
+
 soak: $(READY)  ## The fault tests and the random canvases at full size
 	TEST_SIZE=full $(BIN)/pytest --timeout=1800 -rP --show-capture=stderr tests/faults tests/parity $(ARGS)
 
 # Two tests wait for server connections to close, which a pooler keeps open.
-compat: $(READY)  ## Other servers (needs pgbouncer on the PATH)
-	TEST_POSTGRES_VERSION=15 $(MAKE) test
-	TEST_POSTGRES_VERSION=18 $(MAKE) test
+compat: $(READY)  ## Other servers (needs what `browser` and `pooler` do)
+	TEST_POSTGRES_VERSION=15 $(MAKE) test slow
+	TEST_POSTGRES_VERSION=18 $(MAKE) test slow
 	for broker in rabbitmq quorum sentinel; do TEST_BROKER=$$broker $(BIN)/pytest -n 2 --dist loadscope tests/e2e || exit; done
+	TEST_BROKER=rabbitmq $(MAKE) browser
 	for backend in db django-db none; do TEST_BACKEND=$$backend $(BIN)/pytest -n 2 --dist loadscope tests/e2e -m "not redis_backend" || exit; done
 	TEST_POOLER=pgbouncer $(BIN)/pytest -n 2 --dist loadscope tests/e2e -k "not few_connections and not be_dropped"
 

@@ -125,7 +125,7 @@ class Stage:
         for name in ("work", "pgdurable.sql"):
             guard.install(self.slots[0], app.tasks[name])
         for slot in self.slots:
-            self._call("_beat", slot.worker_id, "slot", [], PROFILE, 10**6)
+            self._call(functions.beat(slot.worker_id, "slot", [], PROFILE, 10**6, namespace="default"))
 
     def close(self):
         for database in (self.database, self.client._database, *(slot.connections for slot in self.slots)):
