@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import subprocess
 import sys
 import time
 from collections import Counter
@@ -14,6 +15,7 @@ from tests.chaos.faults import SABOTAGE
 from tests.chaos.storm import Storm
 
 LARGEST_STORM = 10_000
+TALLY = Path(__file__).with_name("tally.jsonl")
 
 
 def read(tally):
@@ -34,9 +36,7 @@ def report(storm, violations):
 @click.option(
     "--until", type=int, help="Go on until the tally has so many runs. By default it gains 1,000 or more."
 )
-@click.option(
-    "--tally", type=Path, default=Path("chaos.jsonl"), help="A line for each storm that has passed."
-)
+@click.option("--tally", type=Path, default=TALLY, help="A line for each storm that has passed.")
 @click.option("--lease", default=float(Settings.model_fields["lease"].default))
 @click.option("--gap", default=4.0, help="The mean seconds between faults.")
 @click.option("--one-by-one", is_flag=True, help="First inject each fault alone, and time the recovery.")
@@ -50,6 +50,7 @@ def main(seed, until, tally, lease, gap, **how):
     sys.setswitchinterval(
         0.0005
     )  # The threads that carry the fleet's packets share this process with the client.
+    commit = subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], text=True).strip()
     until = until or counted() + 1000
     while (left := until - counted()) > 0:
         print(f"\nSeed {seed}, lease {lease:g} s", flush=True)
@@ -62,6 +63,7 @@ def main(seed, until, tally, lease, gap, **how):
             (log := tally.with_suffix(".log")).write_text("\n\n".join([*storm.waiting, storm.log]))
             sys.exit(f"The workers' logs, and any runs that are stuck, are in {log}.")
         passed = {
+            "commit": commit,
             "seed": seed,
             "lease": lease,
             "seconds": round(time.monotonic() - began),

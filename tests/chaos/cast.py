@@ -49,7 +49,8 @@ class Cast:
         self.live = persistently(lambda: {run_id for (run_id,) in self.connection().execute(LIVE)})
         self.going = [story for story in self.going if next(story, False) is None]
         # Stuck runs must not hold up the suite, nor may a long fault bring a flood.
-        for _ in range(max(IN_FLIGHT - len(self.live), self.rng.random() < 0.5) if with_new else 0):
+        goal = self.record.runs + max(IN_FLIGHT - len(self.live), self.rng.random() < 0.5)
+        while with_new and self.record.runs < goal:
             next(story := self._begin())
             self.going.append(story)
         time.sleep(0.1)

@@ -75,6 +75,12 @@ class Story:
         self.start(self.graph)
         yield
 
+    def batch(self):
+        keys = [f"{self.number}.{each}" for each in range(10)]
+        for run in persistently(self.durable.start_many, self.graph, range(10), keys=keys, attempts=1):
+            self.record.expected[run] = self.ends
+        yield
+
     def signalled(self):
         run = self.start(GO >> self.graph)
         persistently(run.signal, "go")
@@ -172,6 +178,7 @@ class Story:
 #: With their weights. These are the ones that the first release could tell.
 RELEASED = {Story.plain: 8, Story.signalled: 2, Story.rolled_back: 1, Story.cancelled: 1, Story.resumed: 1}
 ALL = RELEASED | {
+    Story.batch: 2,
     Story.ranked: 4,
     Story.limited: 1.5,
     Story.addressed: 1,

@@ -114,6 +114,7 @@ class Storm:
         self._let_faults_end(but=2)  # Faults of one part wait for each other, and must not pile up.
         self._names = self._names or self.rng.sample(Faults.NAMES, len(Faults.NAMES))
         self.injected[name := self._names.pop()] += 1
+        print(f"{time.strftime('%X')}  {self.record.runs:6,} runs  {name}", flush=True)
         self._going.append(self.threads.submit(getattr(self.faults, name), random.Random(self.rng.random())))
         time.sleep(self.rng.uniform(0, 2 * self.gap))
 
