@@ -47,14 +47,17 @@ class Call(Struct, Generic[T], frozen=True):
 
 
 def _declared(stub: Callable[P, T]) -> Callable[P, Call[T]]:
-    signature, returns = inspect.signature(stub), get_type_hints(stub)["return"]
+    parameters, returns = inspect.signature(stub).parameters.values(), get_type_hints(stub)["return"]
+    positional = [each.name for each in parameters if each.kind is not each.KEYWORD_ONLY]
+    named = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+    defaults = {each.name: each.default for each in parameters}
     function, into = f"_{stub.__name__}", Any if returns is type(None) else returns
 
     @functools.wraps(stub)
     def call(*args: P.args, **kwargs: P.kwargs) -> Call[T]:
-        given = signature.bind(*args, **kwargs)
-        given.apply_defaults()
-        return Call(function, given.args, given.kwargs, into)
+        stub(*args, **kwargs)  # This checks the arguments. `Signature.bind` would cost a tenth of a step.
+        given = defaults | dict(zip(positional, args, strict=False)) | kwargs
+        return Call(function, tuple(map(given.get, positional)), {name: given[name] for name in named}, into)
 
     return call
 

@@ -37,6 +37,8 @@ class Cast:
         self.rng, self.numbers = random.Random(seed), itertools.count()
         self.record, self.going, self.live = Record(), [], set()
         self.recent = deque(maxlen=10)
+        #: Even the shortest storm tells each story a few times.
+        self.untold = [*stories.ALL] * 4
         self.is_migrated, self._connection = False, None
 
     def connection(self):
@@ -60,7 +62,7 @@ class Cast:
         ways, told = (
             (workload.WAYS, stories.ALL) if self.is_migrated else ({workload.plain: 1}, stories.RELEASED)
         )
-        tell = workload.pick(self.rng, told)
+        tell = self.untold.pop() if self.is_migrated and self.untold else workload.pick(self.rng, told)
         self.record.stories[tell.__name__] += 1
         self.durable.workflows.clear()
         if not self.recent or self.rng.random() < NEW_GRAPHS:

@@ -113,7 +113,8 @@ class Story:
         yield
 
     def limited(self):
-        self.record.limited.add(self.start(self.graph.limit(workload.RUN_LIMIT)).id)
+        graph = workload.limited(1) >> self.graph  # That work always succeeds.
+        self.record.limited.add(self.start(graph.limit(workload.RUN_LIMIT)).id)
         yield
 
     def addressed(self):

@@ -125,7 +125,7 @@ class Storm:
     def _at_random(self):
         self._names = []
         self._strike()
-        while (self._names or self.record.runs < self.runs) and not self.playing.done():
+        while (self._names or self.cast.untold or self.record.runs < self.runs) and not self.playing.done():
             self._strike()
         self._let_faults_end()
 
