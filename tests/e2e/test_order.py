@@ -10,7 +10,7 @@ from tests.support.site import wait_until_running
 from tests.support.tasks import gated, mark
 from tests.support.waiting import PATIENCE, until
 
-IS_RABBITMQ = os.environ.get("TEST_BROKER") == "rabbitmq"
+IS_RABBITMQ = os.environ.get("TEST_BROKER") in {"rabbitmq", "quorum"}
 URGENT, IDLE = (9, 1) if IS_RABBITMQ else (0, 9)
 PRIORITIES = {"task_queue_max_priority": 10, "worker_prefetch_multiplier": 1}
 LOST = "SELECT coalesce(pg_sequence_last_value('df._lost_messages'), 0)"
