@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import psycopg
 
@@ -23,7 +24,6 @@ from pgdurable_celery.worker.verdicts import Final
 logger = logging.getLogger(__name__)
 
 _NO_ENGINE = {"3F000", "42883"}
-_READ_ONLY = "25006"
 #: The SQLSTATEs that show that the task has committed or rolled back by itself.
 _ENDED_ITSELF = {"DF005", "34000"}
 _OWN_COMMIT = (
@@ -56,8 +56,6 @@ def run(attempt: Attempt, body: Callable[[], object]) -> object:
             raise Final("AtomicError", _OWN_COMMIT) from error
         elif getattr(driver, "closed", False) or getattr(error, "connection_invalidated", False):
             raise GivenBack(f"lost the task's connection: {error}", died=True) from error
-        elif _met_read_only_server(attempt, error):
-            raise GivenBack("PostgreSQL is read-only") from error
         else:
             raise
     if not attempt.is_followed:
@@ -72,16 +70,6 @@ def has_ended_itself(error: Exception) -> bool:
         words in str(error)
         for words in ("forbidden when an 'atomic' block", "forbidden within a Transaction context")
     )
-
-
-def _met_read_only_server(attempt: Attempt, error: Exception) -> bool:
-    """If only the task's connection is read-only, the failure is the task's own."""
-    if not ((said := diagnose(error)) and said.sqlstate == _READ_ONLY):
-        return False
-    try:
-        return attempt.runtime.database.is_read_only()
-    except TRANSIENT:
-        return True
 
 
 def _connection_of(attempt: Attempt) -> Any:
@@ -152,6 +140,8 @@ def _begin(attempt: Attempt, connection: Any) -> None:
         raise Final(
             "AtomicError", "atomic() needs READ COMMITTED, since at any other level it would not see a cancel"
         )
+    if problem == '"read only"':
+        _wait_for_writes(attempt)
     if problem and attempt.is_unwanted():
         raise GivenBack("the node is no longer wanted, and does not start")
     if problem:
@@ -160,6 +150,17 @@ def _begin(attempt: Attempt, connection: Any) -> None:
             "Durable's connection leads to another database than database_url does, so the task's writes cannot "
             "commit with its outcome; drop atomic(), and use current_step().idempotency_key",
         )
+
+
+def _wait_for_writes(attempt: Attempt) -> NoReturn:
+    """If the server itself takes writes, this counts as a death. So a connection that stays read-only fails the node."""
+    try:
+        is_outage = attempt.database.is_read_only()
+    except TRANSIENT:
+        is_outage = True
+    logger.warning("The connection of an atomic task is read-only, so the task waits until it takes writes")
+    time.sleep(1)  # Or the fleet would spin through every node that is ready.
+    raise GivenBack("the task's connection is read-only", died=not is_outage)
 
 
 def _record(attempt: Attempt, connection: Any, result: object) -> Verdict:

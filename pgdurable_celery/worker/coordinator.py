@@ -48,7 +48,7 @@ class Coordinator:
         self._runtime = runtime
         self._slice_ends = time.monotonic() + (runtime.settings.run_ahead or INTERVAL)
         self._run = StoredRun("")
-        self._has_run_a_node = self._is_cut_short = False
+        self._has_run_a_node = self._is_cut_short = self._new_runs_had_turn = False
         #: The runs for which this loop has logged steps that are not folded in yet, and since when.
         self._unfolded: dict[str, float] = {}
         #: What the last success asked for: the `Slot` that it used, and the next node with its route.
@@ -64,7 +64,8 @@ class Coordinator:
                     taken, slot = self._act(taken, slot)
             self._fold(time.monotonic())
             if self._is_cut_short:
-                runtime.nodes_since_new %= NEW_RUNS_TURN  # The turn of new runs ends with the slice.
+                if self._new_runs_had_turn:  # It ends with the slice. One that has only just come is kept.
+                    runtime.nodes_since_new %= NEW_RUNS_TURN
                 runtime.database.notify()
         except TRANSIENT as error:
             logger.warning("A slot has stopped, and recovery will go on from there: %s", error)
@@ -74,6 +75,9 @@ class Coordinator:
     def _act(self, taken: Taken, slot: Slot) -> Next:
         runtime = self._runtime
         runtime.turns = taken.turns or runtime.turns
+        self._new_runs_had_turn |= (
+            runtime.nodes_since_new >= NEW_RUNS_TURN and not taken.has_passed and taken.line != "advance"
+        )
         if taken.line == "new" and (taken.work or taken.is_admitted):
             runtime.nodes_since_new = 0
         elif taken.work and not taken.has_passed:

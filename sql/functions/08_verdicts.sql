@@ -200,6 +200,8 @@ BEGIN
         RETURN 'elsewhere';
     ELSIF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
         RETURN 'isolation';
+    ELSIF current_setting('transaction_read_only')::boolean THEN
+        RETURN 'read only';
     END IF;
     PERFORM df._forbid_commit();
     RETURN NULL;

@@ -68,6 +68,20 @@ def test_ending_the_transaction_by_itself_is_an_error(fleet, tag, how):
     assert fleet.result(upsert(tag)) == tag
 
 
+def test_it_waits_while_the_server_is_read_only(own_postgres, own_fleet, tag):
+    fleet = own_fleet(own_postgres.url, max_deaths=2)
+    run = fleet.durable.start(upsert(tag).retry(1))
+    with fleet.connect(autocommit=True, options="-c default_transaction_read_only=off") as admin:
+        admin.execute("ALTER SYSTEM SET default_transaction_read_only = on")
+        admin.execute("SELECT pg_reload_conf()")
+        fleet.worker(app=APP, setup="psycopg", concurrency=2)
+        until(lambda: fleet.log().count("atomic task is read-only") > 2)
+        admin.execute("ALTER SYSTEM RESET default_transaction_read_only")
+        admin.execute("SELECT pg_reload_conf()")
+
+    assert (run.result(PATIENCE), fleet.marks(tag), len(fleet.marks(f"{tag} tries"))) == (tag, ["written"], 1)
+
+
 def test_a_hook_that_fails_repeats_nothing(own_fleet, tag):
     fleet = own_fleet()
     fleet.worker(app=APP, setup="django", concurrency=1)

@@ -19,9 +19,9 @@ import time
 from tests.support.tasks import write_mark
 
 @app.task(name="nap")
-def nap(note):
+def nap(note, seconds=0.05):
     write_mark("order", note)
-    time.sleep(0.05)
+    time.sleep(seconds)
 """
 
 
@@ -56,10 +56,11 @@ def test_a_signal_a_timer_and_an_undo_go_ahead_of_queued_runs(own_fleet, run_ahe
     position(fleet, "queued")
 
 
-def test_runs_under_way_do_not_starve_new_ones(own_fleet, run_ahead):
+@pytest.mark.parametrize("seconds", [0.05, 0.26], ids=["quick steps", "each step a slice"])
+def test_runs_under_way_do_not_starve_new_ones(own_fleet, run_ahead, seconds):
     fleet = own_fleet(run_ahead=run_ahead)
     fleet.worker(setup=NAPPING, concurrency=1)
-    fleet.durable.start("SELECT 1" >> join(*[task("nap", "under way")] * 500))
+    fleet.durable.start("SELECT 1" >> join(*[task("nap", "under way", seconds)] * 500))
     position(fleet, "under way")
     fleet.durable.start(task("nap", "new"))
     started_at = len(fleet.marks("order"))
