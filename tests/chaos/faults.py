@@ -35,10 +35,12 @@ def sabotage(site, what):
 
 
 class Faults:
-    NAMES = (
+    #: Those that the first release's worker survives.
+    RELEASED = (
         "kill_child", "kill_worker", "freeze_worker", "flush_redis", "restart_redis", "crash_postgres",
-        "terminate_backends", "deliver_twice", "fail_over", "drop_packets", "read_only",
+        "terminate_backends", "deliver_twice",
     )  # fmt: skip
+    NAMES = (*RELEASED, "fail_over", "drop_packets", "read_only")
 
     def __init__(self, fleet, proxy, broker, lease):
         """Everyone reaches PostgreSQL through `proxy`."""

@@ -88,6 +88,7 @@ class Storm:
 
     def _upgrade(self):
         """Migrate with runs in flight and faults under way, and then retire the release's worker."""
+        self._names = self.rng.sample(Faults.RELEASED, 2)
         self._strike()
         self._wait_until(lambda: self.record.runs >= self.runs // 50 or self.playing.done())
         self._strike()
