@@ -167,9 +167,11 @@ class Attempt:
 
         A race that stays undecided counts as lost for now, and the work is tried again later.
         """
+        if not self.call.is_racing:
+            return False
         undecided = functions.is_undecided(self.work.id, self.claim.token, locks=False)
         for advances in range(_ADVANCES_IN_A_RACE):
-            if not (self.call.is_racing and self.database.call(undecided)):
+            if not self.database.call(undecided):
                 return advances > 0 and self.is_unwanted()
             self.runtime.advance(self.call.run)
         return True
@@ -182,8 +184,8 @@ class Attempt:
         verdict = Verdict("succeed", value, is_atomic=True, is_followed=self.is_followed)
         try:
             # The lock keeps further outcomes of the race out until this one has committed.
-            undecided = functions.is_undecided(self.work.id, self.claim.token, locks=True)
-            if self.call.is_racing and session.call(undecided):
+            claim = (self.work.id, self.claim.token)
+            if self.call.is_racing and session.call(functions.is_undecided(*claim, locks=True)):
                 self.runtime.advance(self.call.run)
             if not self._write(session, verdict, cleanup=cleanup):
                 raise GivenBack("the statement was rolled back, since its node is no longer wanted")
