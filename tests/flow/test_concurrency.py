@@ -150,8 +150,10 @@ def test_several_limits_are_taken_together_or_not_at_all(fleet, one, tag):
 def test_a_backlog_on_two_limits_does_not_go_back_and_forth_between_them(fleet, one, tag):
     rate = Limit(f"{tag} rate", rate=(1, 0.1))
     runs = fleet.durable.start_many(task("timed", tag, ref("input")).limit(one, rate), [0.01, 0.15] * 150)
-    until(lambda: len(fleet.marks(tag)) >= 20)
-    xmins = "SELECT array_agg(xmin::text) FROM df._due WHERE blocked_on IS NOT NULL"
+    xmins = "SELECT ARRAY(SELECT xmin::text FROM df._due WHERE blocked_on IS NOT NULL)"
+    until(
+        lambda: len(fleet.marks(tag)) + len(fleet.value(xmins)) >= len(runs) - 1
+    )  # All have reached the gate.
     before, seen = fleet.value(xmins), len(fleet.marks(tag))
     until(lambda: len(fleet.marks(tag)) >= seen + 6)
     untouched = set(fleet.value(xmins))
