@@ -1,4 +1,4 @@
--- Who may do what. USAGE on the schema is the gate; behind it, row-level security shows each role
+-- Who may do what. A role needs USAGE on the schema to do anything, and then row-level security shows each role
 -- its own rows only. The schema's owner, as which the workers connect, is exempt.
 
 ALTER TABLE df.instances ENABLE ROW LEVEL SECURITY;

@@ -88,8 +88,8 @@ CREATE TABLE df._graphs (
     digest bytea NOT NULL,
     has_undo boolean NOT NULL,
     -- The queue on which all its runs have begun, with work of the default priority. New starts can then wait their turn
-    -- there without an advance. NULL until a run has begun, and '' if runs begin in different ways. '*' if they begin by waiting
-    -- for a limit, which any slot can see to.
+    -- there without an advance. It is NULL until a run has begun, and '' if runs begin in different ways. It is '*' if they begin
+    -- by waiting for a limit, which a slot of any queue can deal with.
     queue text,
     graph jsonb NOT NULL,
     nodes jsonb NOT NULL  -- as df._flatten gives them
@@ -115,7 +115,7 @@ CREATE TABLE df._runs (
     -- hides from other roles, proves the caller's right to the run.
     handle uuid NOT NULL DEFAULT gen_random_uuid(),
     started_by xid8,
-    -- Rises with each advance; a worker's cached state is good while it stands.
+    -- This rises with each advance. A worker may use its cached state for as long as it is unchanged.
     version bigint NOT NULL DEFAULT 0,
     resumes integer NOT NULL DEFAULT 0,
     has_undo boolean NOT NULL DEFAULT false,
@@ -236,23 +236,23 @@ CREATE TYPE df._line AS ENUM ('advance', 'undo', 'under way', 'unsorted', 'new')
 CREATE TABLE df._due (
     id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
     instance_id text NOT NULL,
-    namespace text NOT NULL,  -- its run's, like the level
+    namespace text NOT NULL,  -- This and the level are copied from its run.
     level smallint NOT NULL DEFAULT 1,
-    kind text NOT NULL,  -- work, outcome, passed, wake, resume, timer, stall, signal, child, limit, freed, entry or upgrade
+    kind text NOT NULL,  -- work, outcome, passed, wake, resume, timer, stall, signal, child, limit, errand, entry or upgrade
     state text NOT NULL,
     ready_at timestamptz NOT NULL DEFAULT clock_timestamp(),  -- from when it could be acted on
     due_at timestamptz,  -- when a relay makes a waiting or sent row ready
     waiting_since timestamptz,  -- for a row that was made to wait for its time
     written_by xid8 NOT NULL DEFAULT pg_current_xact_id(),  -- the transaction that wrote it, so that an idle relay can see that nothing is new
 
-    queue text NOT NULL DEFAULT '',  -- whose slots may take it; '' is everyone's
+    queue text NOT NULL DEFAULT '',  -- The slots that serve this queue may take it. If it is '', any slot may.
     line df._line NOT NULL DEFAULT 'advance',
     rank integer NOT NULL DEFAULT 0,  -- its run's priority
     priority smallint NOT NULL DEFAULT 0,  -- Celery's, negated for a broker that puts higher ones first
     turn bigint NOT NULL DEFAULT 0,
 
-    -- The node that the row was made for. A claim that is passed on stays in the same branch, and changes
-    -- no indexed column, so that its update stays on the page.
+    -- The node that the row was made for. When a claim is passed on, `node` changes and this does not. So no indexed column changes,
+    -- and PostgreSQL can update the row without touching an index.
     anchor integer,
     item integer[],
     race integer[],  -- the node and item of the outermost race that it is in
@@ -261,8 +261,8 @@ CREATE TABLE df._due (
     signal text,  -- the address that a node waits at; with a timeout, the row is its timer
     child_id text,
 
-    sends integer NOT NULL DEFAULT 0,  -- how often it has been handed out to no effect
-    lost_at timestamptz,  -- a marker sent after this time should not overtake its message
+    sends integer NOT NULL DEFAULT 0,  -- how often it has been handed out with no result, for backing off
+    lost_at timestamptz,  -- Its message may be lost if a marker that is sent after this time arrives first.
     is_opaque boolean NOT NULL DEFAULT false,  -- sent to a task that reports only by its links
     unknown_since timestamptz,
     attempt integer NOT NULL DEFAULT 1,
@@ -279,7 +279,7 @@ CREATE TABLE df._due (
     pid integer,
     token uuid,  -- only this can record a verdict
     claimed_at timestamptz,
-    progress json,  -- what its task has said of itself
+    progress json,  -- from current_step().progress()
 
     -- The last of its steps that no advance has folded in, and the bytes of their results.
     last_node integer,
@@ -292,7 +292,7 @@ CREATE TABLE df._due (
     stamp text,
     payload json,
 
-    -- An opaque message stays in its sender's care, under a token, until the broker has it.
+    -- A sent row can have a token: the sender of an opaque message keeps its claim until the broker has taken the message.
     CONSTRAINT due_state_chk CHECK (CASE state
         WHEN 'claimed' THEN token IS NOT NULL WHEN 'sent' THEN true
         WHEN 'ready' THEN token IS NULL WHEN 'waiting' THEN token IS NULL ELSE false END)
@@ -357,11 +357,11 @@ CREATE TABLE df._buckets (
     has_waiters boolean NOT NULL DEFAULT false,
     last_turn bigint,
     passed_over text[],  -- the needs of waiters that another of their buckets has just turned away
-    look_at double precision  -- when a due row will have its waiters looked at
+    look_at double precision  -- when an errand is due to call its waiters
 ) WITH (fillfactor = 50);
 CREATE INDEX buckets_by_name ON df._buckets (submitted_by, namespace, name);
 
--- What df.set_limit has been told. The key is '' for all, and else has '=' in front.
+-- The numbers given to df.set_limit. The key is '' for all of a limit's keys, and otherwise one key with '=' in front.
 CREATE TABLE df._limit_settings (
     submitted_by regrole NOT NULL,
     namespace text NOT NULL,
@@ -415,7 +415,7 @@ CREATE TABLE df._schedules (
     last_run text,
     namespace text NOT NULL DEFAULT 'default',
     key text NOT NULL,
-    submitted_by regrole NOT NULL DEFAULT 0,  -- 0 for a workflow's own, whose key is its name
+    submitted_by regrole NOT NULL DEFAULT 0,  -- 0 for a schedule in a workflow's code. Its key is the workflow's name.
     cron text,
     tz text,
     missed text NOT NULL DEFAULT 'latest' CHECK (missed IN ('latest', 'all', 'skip')),
@@ -424,7 +424,7 @@ CREATE TABLE df._schedules (
     tags jsonb,
     is_paused boolean NOT NULL DEFAULT false,
     next_tick timestamptz,
-    look_at timestamptz,  -- NULL for a workflow's own, which only the workers that have it look at
+    look_at timestamptz,  -- NULL for a schedule in code, since only the workers that have that code look at it
     problem text,
     PRIMARY KEY (namespace, submitted_by, key),
     -- Roles write these rows, and one that a worker could not read would hold up the others.

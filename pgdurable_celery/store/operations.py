@@ -192,7 +192,7 @@ def stuck_runs(seconds: float, limit: int) -> Query[list[Stuck]]:
         SELECT instance_id AS run_id, greatest(df._epoch(now()) - df._epoch(min(ready_at)), 0) AS seconds,
                min(payload -> 'error' ->> 'message') FILTER (WHERE kind = 'stall') AS cause
         FROM df._due d
-        WHERE d.namespace = {namespace} AND kind NOT IN ('timer', 'work', 'signal', 'child', 'limit', 'freed')
+        WHERE d.namespace = {namespace} AND kind NOT IN ('timer', 'work', 'signal', 'child', 'limit', 'errand')
           AND (state = 'ready' OR due_at IS NOT NULL OR kind = 'stall')
           AND (kind = 'stall' OR ready_at < now() - make_interval(secs => {seconds}::float8))
         GROUP BY 1 ORDER BY 3, 2 DESC LIMIT {limit}::integer) run))"""

@@ -62,7 +62,7 @@ runs AS (
         SELECT (classid::bigint << 32) + objid::bigint FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid())
 )
 UPDATE df._due SET ready_at = ready_at - span, deadline = deadline - span FROM shift
-WHERE instance_id IN (TABLE runs) OR kind = 'freed' AND written_by >= pg_current_xact_id()
+WHERE instance_id IN (TABLE runs) OR kind = 'errand' AND written_by >= pg_current_xact_id()
 """
 
 
@@ -147,7 +147,7 @@ class Harness:
             if wait > 0 and not may_skip(wait, is_backoff):
                 return
             self._pass(max(wait, 0))
-            if kind in {"limit", "freed"}:
+            if kind in {"limit", "errand"}:
                 self._transaction.fetch(_SERVE, codec.dumps(self._runtime.new_slot()), task_id)
             elif kind == "work":
                 self._perform(StoredRun(run_id), uuid.UUID(task_id), attempt, retries)

@@ -1,7 +1,7 @@
 -- Small functions that the others build on, and the triggers that keep the tables whole.
 --
--- Every function whose body is a string sets its search_path. It is compiled once for a session, so
--- a role could otherwise have it bind to temporary objects before a definer function calls it.
+-- Every function whose body is a string sets its search_path. Such a body is compiled once for each session. So a role could
+-- otherwise make it refer to the role's own temporary objects, and then have a SECURITY DEFINER function call it.
 
 CREATE OR REPLACE FUNCTION df._node_types() RETURNS text[] LANGUAGE sql IMMUTABLE
 RETURN ARRAY['SQL', 'THEN', 'IF', 'JOIN', 'LOOP', 'BREAK', 'RACE', 'SLEEP', 'WAIT_SCHEDULE', 'HTTP',
@@ -21,7 +21,7 @@ RETURN CASE
     ELSE p_query AND NOT p_left AND NOT p_right
 END;
 
--- Not a CHECK, which PostgreSQL would parse anew for every step's update.
+-- This is a trigger and not a CHECK constraint, which PostgreSQL would parse again for every step's update.
 CREATE OR REPLACE FUNCTION df._check_node() RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF EXISTS (SELECT FROM unnest(ARRAY[NEW.id, NEW.instance_id, NEW.left_node, NEW.right_node]) id WHERE id !~ '^[0-9a-f]{8}$')
@@ -35,7 +35,7 @@ BEGIN
     RETURN NEW;
 END $$;
 
--- A start's own rows, which come from a trigger of the owner's, have been checked by df._flatten.
+-- The rows that a start writes are not checked here, since df._flatten has checked them.
 CREATE OR REPLACE TRIGGER check_node BEFORE INSERT ON df.nodes FOR EACH ROW
 WHEN (pg_trigger_depth() = 0 OR row_security_active('df.nodes'::regclass)) EXECUTE FUNCTION df._check_node();
 
@@ -79,7 +79,7 @@ BEGIN
                 ELSE (SELECT value FROM df._values WHERE (instance_id, digest) = (p_id, p_digest)) END;
 END $$;
 
--- The value that df._keep was given.
+-- The whole value, given either a value or a reference that df._keep has made.
 CREATE OR REPLACE FUNCTION df._whole(p_id text, p_value json) RETURNS json LANGUAGE sql STABLE
 RETURN CASE WHEN starts_with(p_value::text, '{"kept"') THEN df._read_value(p_id, p_value ->> 'kept') ELSE p_value END;
 
@@ -94,10 +94,10 @@ RETURN coalesce(
 CREATE OR REPLACE FUNCTION df._tag(p_name text, p_value text) RETURNS uuid LANGUAGE sql STABLE
 RETURN left(encode(sha256(convert_to(json_build_array(p_name, p_value)::text, 'UTF8')), 'hex'), 32)::uuid;
 
--- Delete those of some graphs that no run has any more.
+-- Delete these graphs, except for those that some run still has.
 CREATE OR REPLACE FUNCTION df._forget_graphs(p_graphs bigint[]) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    -- A start that has not committed holds a lock on its graph. One that has is seen by the second statement.
+    -- A start that has not committed holds a lock on its graph, so that is skipped. The second statement sees those that have committed.
     p_graphs := ARRAY(SELECT id FROM df._graphs WHERE id = ANY (p_graphs) FOR UPDATE SKIP LOCKED);
     DELETE FROM df._graphs g
     WHERE id = ANY (p_graphs) AND (SELECT min(graph_id) FROM df._runs WHERE graph_id = g.id) IS NULL

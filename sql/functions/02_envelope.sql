@@ -157,7 +157,7 @@ BEGIN
     RETURN QUERY SELECT * FROM unnest(v_nodes);
 END $$;
 
--- setvar and its kin act when they are called, so their 'OK' is never meant as a step.
+-- Remember what a function such as df.setvar has returned. It acted when it was called, so using its 'OK' as a step is a mistake.
 CREATE OR REPLACE FUNCTION df._helper_result(p_helper text, p_result text) RETURNS text
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT set_config('df.last_helper', concat_ws('|', p_helper, p_result), true);

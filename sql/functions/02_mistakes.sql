@@ -47,8 +47,8 @@ CREATE OR REPLACE FUNCTION df._names_read(p_type text, p_query text) RETURNS SET
     ) p(path) WHERE path IS NOT NULL;
 END;
 
--- A graph's nodes, each with the way to it from the root. A slot is 1 for the condition, 2 for left, 3 for right
--- and more for extras, and `above` has the type of the node that each slot is in.
+-- A graph's nodes, each with its path from the root. `slots` says which child the path takes at each level: 1 for the condition,
+-- 2 for left, 3 for right and more for extras. `above` has the type of the node at each of those levels.
 CREATE OR REPLACE FUNCTION df._walk(p_graph jsonb)
 RETURNS TABLE (slots integer[], above text[], path text, node_type text, query text, name text, after jsonb)
 LANGUAGE sql IMMUTABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
@@ -75,7 +75,7 @@ RETURN EXISTS (SELECT FROM unnest(p_slots, p_above) a(slot, type) WHERE (type, s
 CREATE OR REPLACE FUNCTION df._can_see(p_slots integer[], p_above text[], p_type text, p_binder integer[], p_binder_above text[])
 RETURNS boolean LANGUAGE plpgsql IMMUTABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
-    v_fork integer := 1;  -- the first slot in which their ways differ
+    v_fork integer := 1;  -- the first level at which their paths differ
     v_line text[] := p_above || p_type;
 BEGIN
     WHILE p_slots[v_fork] = p_binder[v_fork] LOOP
@@ -143,7 +143,7 @@ BEGIN
     END IF;
 END $$;
 
--- Refuse a graph in which one run could hold a place that it, or a run that it holds up, then waits for.
+-- Refuse a graph whose limits could deadlock: one that takes a limit inside itself, or two limits in both orders.
 CREATE OR REPLACE FUNCTION df._check_nesting(p_graph jsonb) RETURNS void LANGUAGE plpgsql STABLE
 SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE

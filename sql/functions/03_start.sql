@@ -1,11 +1,11 @@
--- Starting a run. The caller inserts into df._runs under row-level security, which is what proves
--- its identity; definer triggers then check the graph and write everything else.
+-- Starting a run. The caller inserts a row into df._runs, and row-level security checks that it names the caller's own role.
+-- Triggers that run as the schema's owner then check the graph and write everything else.
 
 CREATE OR REPLACE FUNCTION df._in_workflow() RETURNS boolean LANGUAGE sql STABLE
 RETURN current_setting('df.in_workflow', true) IS NOT DISTINCT FROM 'true';
 
--- Make an advance of the run due. Notifying commits go one at a time across the whole server, so a
--- step's never does: its worker notifies afterwards.
+-- Write the due row that makes a slot advance the run, and notify the relays. A step's own transaction does not notify, because
+-- PostgreSQL commits such transactions one at a time across the whole server. Its worker notifies afterwards instead.
 CREATE OR REPLACE FUNCTION df._wake(
     p_id text, p_kind text DEFAULT 'wake', p_payload json DEFAULT NULL, p_due uuid DEFAULT gen_random_uuid(),
     p_line df._line DEFAULT 'advance', p_queue text DEFAULT ''
@@ -50,7 +50,7 @@ BEGIN
     END IF;
 END $$;
 
--- Find a graph, or check it and store it.
+-- Return the stored copy of a graph. If there is none, check the graph and store it.
 CREATE OR REPLACE FUNCTION df._store_graph(p_graph jsonb, OUT id bigint, OUT has_undo boolean)
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -101,7 +101,7 @@ BEGIN
     NEW.attempts := coalesce(NEW.attempts, df._default_attempts());
     NEW.vars := (SELECT jsonb_object_agg(name, value) FROM df.vars WHERE owner = NEW.submitted_by AND value IS NOT NULL);
     SELECT id, has_undo, NULL INTO NEW.graph_id, NEW.has_undo, NEW.graph FROM df._store_graph(NEW.graph);
-    IF NEW.trace IS NULL OR length(NEW.trace) <> 55 THEN  -- Its nodes then share a trace with no root.
+    IF NEW.trace IS NULL OR length(NEW.trace) <> 55 THEN  -- Make up a trace, so that the run's nodes still share one.
         NEW.trace := format('00-%s-%s-01', replace(gen_random_uuid()::text, '-', ''), repeat(NEW.id, 2));
     END IF;
     NEW.started_by := pg_current_xact_id();
@@ -116,7 +116,7 @@ BEGIN
     SELECT nodes, nullif(queue, '*') AS queue, queue = '*' OR EXISTS (
         SELECT FROM df._workers WHERE namespace = NEW.namespace AND expires_at > now() AND profile -> 'queues' ? g.queue
     ) AS is_sorted INTO STRICT v_graph FROM df._graphs g WHERE id = NEW.graph_id;
-    -- At the commit they would be planned without this function's settings.
+    -- Check the foreign keys now. At the commit, their queries would be planned without this function's settings.
     SET CONSTRAINTS df.instances_root_node_same_instance_fkey, df.nodes_instance_identity_fkey,
         df.nodes_left_node_same_instance_fkey, df.nodes_right_node_same_instance_fkey IMMEDIATE;
     WITH instance AS (
@@ -145,8 +145,8 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     UPDATE df._runs SET key = NULL WHERE id = p_id AND handle = p_handle;
 $$;
 
--- Give a later start's input to a debounced run that has not begun. False if it no longer takes in starts.
--- Its instance is locked.
+-- Give a later start's input to a debounced run that has not begun. Returns false if the run no longer takes in starts.
+-- The caller has locked its row of df.instances.
 CREATE OR REPLACE FUNCTION df._start_again(p_id text, p_handle uuid, p_input json, p_until timestamptz) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -168,8 +168,9 @@ BEGIN
     RETURN v_version IS NOT NULL;
 END $$;
 
--- The run that takes in a debounced start. NULL if there is none, and the key is then kept for the caller's.
--- A start locks the run's instance, as a cancel does, so the run cannot begin until that start has committed.
+-- Merge a debounced start into the run that is already waiting under p_key, and return that run's id. If there is none, return NULL
+-- and reserve the key for the run that the caller is about to make.
+-- This locks the waiting run as a cancel does, so that it cannot begin before the start has committed.
 CREATE OR REPLACE FUNCTION df._debounce(
     p_role regrole, p_namespace text, p_key bytea, p_input json, p_quiet interval, p_max_wait interval
 ) RETURNS text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
@@ -184,7 +185,7 @@ BEGIN
             RETURN NULL;
         END IF;
         PERFORM FROM df.instances WHERE id = v_open.instance_id FOR UPDATE;
-        -- Under an older snapshot this raises, if the run has begun since.
+        -- At REPEATABLE READ, this raises a serialization error if the run has begun since the snapshot was taken.
         PERFORM FROM df._debounces WHERE instance_id = v_open.instance_id FOR UPDATE;
         IF FOUND AND df._start_again(v_open.instance_id, (SELECT handle FROM df._runs WHERE id = v_open.instance_id), p_input,
                                      least(clock_timestamp() + p_quiet, v_open.latest)) THEN
@@ -195,7 +196,7 @@ BEGIN
     END LOOP;
 END $$;
 
--- The one way in, for Python, SQL, child runs and schedules. Only the engine may pass another role.
+-- Every run is started here: from Python, from SQL, as a child or by a schedule. Only the engine may name a role other than its own.
 -- p_flow may have tags, priority, fair_by, and debounce with debounce_per and max_wait.
 CREATE OR REPLACE FUNCTION df._start_in(
     p_graph jsonb, p_label text, p_database text, p_input json, p_key text, p_reuse_key boolean,
@@ -224,7 +225,7 @@ BEGIN
             SELECT df._debounce(p_role, p_namespace, v_debounce, p_input, v_quiet, v_max_wait), false INTO id, created;
             EXIT WHEN id IS NOT NULL;
         END IF;
-        -- A conflict is another start taking the key, or the same random id, at this moment.
+        -- A conflict means that another start has just taken the key, or the same random id. The loop then looks again.
         INSERT INTO df._runs AS r (
             submitted_by, label, database, graph, input, workflow, key, attempts, trace, namespace, priority, turn, not_before, tags
         ) VALUES (
@@ -247,7 +248,7 @@ CREATE OR REPLACE FUNCTION df._start_many_in(
 BEGIN
     RETURN (
         SELECT coalesce(json_agg(json_build_array(run.id, run.created) ORDER BY s.n), '[]')
-        -- In the order of their debounce's values, or two batches could deadlock.
+        -- Sort by the debounce's value, so that two batches lock their runs in the same order and cannot deadlock.
         FROM (SELECT * FROM ROWS FROM (json_to_recordset(p_starts) AS (input json, label text, key text, flow json))
                   WITH ORDINALITY s(input, label, key, flow, n) ORDER BY flow ->> 'debounce_per', n) s,
              df._start_in(p_graph, s.label, NULL, s.input, s.key, p_reuse_key, p_attempts, p_workflow, p_trace,

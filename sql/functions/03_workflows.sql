@@ -3,7 +3,7 @@
 CREATE OR REPLACE FUNCTION df._digest(p_json jsonb) RETURNS text LANGUAGE sql STABLE
 RETURN encode(sha256(convert_to(p_json::text, 'UTF8')), 'hex');
 
--- p_workflows has, by name, the text of each graph and its settings.
+-- Record a worker's workflows and hooks. p_workflows is an object that gives each name the text of its graph and its settings.
 CREATE OR REPLACE FUNCTION df._publish(p_worker uuid, p_workflows jsonb, p_hooks jsonb) RETURNS void LANGUAGE sql
 SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     INSERT INTO df._workflows (digest, graph, settings, kinds)
@@ -16,7 +16,7 @@ SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     WHERE id = p_worker;
 $$;
 
--- The current definition is that of the newest live worker that has one or, in an outage, of the last to have had one.
+-- A workflow's current definition is the one that the newest live worker has. If no live worker has it, the newest dead one counts.
 CREATE OR REPLACE FUNCTION df._current_digest(p_namespace text, p_name text) RETURNS text
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT workflows ->> p_name FROM df._workers WHERE namespace = p_namespace AND workflows ? p_name
@@ -52,7 +52,7 @@ BEGIN
     RETURN v_workflow;
 END $$;
 
--- What a ref of the input reads.
+-- The part of a run's input that a ref in the workflow's settings points to.
 CREATE OR REPLACE FUNCTION df._of_input(p_ref jsonb, p_input jsonb) RETURNS jsonb LANGUAGE plpgsql IMMUTABLE
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -65,7 +65,7 @@ BEGIN
     RETURN v_found;
 END $$;
 
--- One start of a workflow as df._start_many_in takes it, with what the workflow's settings add.
+-- Add a workflow's defaults, tags and flow control to one start, in the form that df._start_many_in takes.
 CREATE OR REPLACE FUNCTION df._with_settings(p_start json, p_settings jsonb) RETURNS json LANGUAGE plpgsql STABLE
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -111,8 +111,8 @@ CREATE OR REPLACE FUNCTION df.workflows() RETURNS TABLE (name text, graph text) 
     SELECT n, (SELECT graph::text FROM df._workflows WHERE digest = df._current_digest(df._namespace(), n)) FROM df._workflow_names(df._namespace()) n;
 END;
 
--- For a run that has just ended, start a child run for each hook of durable.on_end. A hook of a worker that is away counts
--- too, unless a live one has its task and not the hook.
+-- For a run that has just ended, start a child run for each hook of durable.on_end. The hooks of dead workers count too, since they
+-- may only be restarting. But if a live worker has the task and not the hook, the hook has been removed by a deploy.
 CREATE OR REPLACE FUNCTION df._start_hooks(p_run df._runs, p_status text) RETURNS void LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE

@@ -12,12 +12,12 @@ BEGIN
     RETURN v_handle;
 END $$;
 
--- Where a signal goes. `Signal` in pgdurable_celery/engine/leaves.py writes the same.
+-- A signal's address: its name and its match. `Signal` in pgdurable_celery/engine/leaves.py must build the same text.
 CREATE OR REPLACE FUNCTION df._address(p_name text, p_match text) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN CASE WHEN p_name <> '' THEN concat_ws(E'\x1f', p_name, p_match) END;
 
--- Says whether the signal was sent. It is not if the run has ended, if the key has been used at this address, or if it is not
--- to be kept and no node is waiting for it. It locks no row, so a signal held uncommitted holds up no run.
+-- Send a signal, and return whether it was sent. It is not sent if the run has ended, if the key has been used at this address, or if
+-- p_keep is false and no node is waiting. This locks no row, so a sender that is slow to commit does not hold up the run.
 CREATE OR REPLACE FUNCTION df._send(p_id text, p_handle uuid, p_address text, p_value json, p_key text, p_keep boolean)
 RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 DECLARE
@@ -87,13 +87,13 @@ DECLARE
     v_id text;
 BEGIN
     WHILE cardinality(v_ids) > 0 LOOP
-        -- FOR UPDATE waits for claims that are being granted, and turns away those that come later.
+        -- FOR UPDATE waits for any claim that is being granted, and makes the gate refuse later ones until this commits.
         v_ids := ARRAY(SELECT id FROM df.instances WHERE id = ANY (v_ids) AND status IN ('pending', 'running') ORDER BY id FOR UPDATE);
         v_is_live := v_is_live OR cardinality(v_ids) > 0;
         FOR v_id IN UPDATE df._runs SET is_paused = p_is_paused WHERE id = ANY (v_ids) AND is_paused <> p_is_paused RETURNING id LOOP
             PERFORM df._unpark(v_id) WHERE NOT p_is_paused;
-            -- An older snapshot does not see every row that has been parked, so a worker looks again.
-            PERFORM df._leave_word(namespace, json_build_object('unparks', id)) FROM df._runs
+            -- At REPEATABLE READ this misses the rows that were parked after the snapshot, so have a slot unpark the run again.
+            PERFORM df._add_errand(namespace, json_build_object('unparks', id)) FROM df._runs
             WHERE id = v_id AND NOT p_is_paused AND current_setting('transaction_isolation') <> 'read committed';
         END LOOP;
         v_ids := ARRAY(SELECT id FROM df._runs WHERE parent_id = ANY (v_ids) AND ended_at IS NULL);
@@ -104,8 +104,8 @@ END $$;
 CREATE OR REPLACE FUNCTION df.pause(instance_id text) RETURNS boolean LANGUAGE sql STRICT
 RETURN df._pause(instance_id, df._handle(instance_id), true);
 
--- Record a cancel. Returns whether the run ends at once, which it does unless it may have steps
--- to undo; NULL if there is no such live run.
+-- Record a cancel. Returns true if the run ends at once, false if it may first have steps to undo,
+-- and NULL if there is no such live run.
 CREATE OR REPLACE FUNCTION df._request_cancel(p_id text, p_handle uuid, p_reason text, p_undo boolean) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -114,7 +114,7 @@ DECLARE
     v_cancelled text[] := '{}';
     v_child record;
 BEGIN
-    -- FOR UPDATE waits for outcomes that are committing, and turns away those that come later.
+    -- FOR UPDATE waits for any outcome that is being committed, and makes df._may_commit refuse later ones.
     PERFORM FROM df.instances
     WHERE id = p_id AND EXISTS (SELECT FROM df._runs WHERE id = p_id AND handle = p_handle) FOR UPDATE;
     PERFORM df._pause(id, handle, false) FROM df._runs WHERE id = p_id AND handle = p_handle AND is_paused;
@@ -126,7 +126,7 @@ BEGIN
         RETURN NULL;
     END IF;
     PERFORM df._wake(p_id);
-    -- The first cancel goes through all the generations. If each called the next, a deep family would overflow the stack.
+    -- Only the outermost cancel goes through the descendants, in a loop. With recursion, a deep family would overflow the stack.
     WHILE cardinality(v_parents) > 0 AND pg_trigger_depth() <= 1 LOOP
         FOR v_child IN
             SELECT c.id, c.parent_id FROM unnest(v_parents) parent JOIN df._runs r ON r.id = parent
@@ -163,7 +163,7 @@ END $$;
 CREATE OR REPLACE TRIGGER status_change BEFORE UPDATE OF status ON df.instances
 FOR EACH ROW WHEN (OLD.status IS DISTINCT FROM NEW.status) EXECUTE FUNCTION df._before_status_change();
 
--- False if the run had already ended.
+-- Cancel a run. Returns false if it had already ended.
 CREATE OR REPLACE FUNCTION df._cancel(p_id text, p_reason text, p_undo boolean) RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -206,7 +206,7 @@ BEGIN
     PERFORM df._wake(p_id, 'resume', json_build_object('value', p_value, 'error', v_run.error, 'carries', true));
 END $$;
 
--- End a pause, or else resume a failed run. Says what that means for its parent, or returns ''.
+-- End a pause, or else resume a failed run. Returns a warning if the run has a parent that will not take its result, and otherwise ''.
 CREATE OR REPLACE FUNCTION df._go_on(p_id text, p_handle uuid, p_value json) RETURNS text LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 BEGIN

@@ -1,4 +1,4 @@
--- What a coordinator calls before an advance: lock the run and take its due rows, and read state.
+-- What a coordinator calls before an advance, to lock the run, take its events and read its state.
 --
 -- The engine's queries are functions so that their plans are cached without prepared statements,
 -- which neither a node's session reset nor PgBouncer would keep. A plan made while a table is
@@ -6,19 +6,19 @@
 -- scan, a sort in place of the index that has the order, and a bitmap scan of df._due, which meets
 -- the same dead rows every time. tests/faults/test_reads.py counts the rows that they read.
 
--- Not a float, which a low extra_float_digits would round as it is printed.
+-- Seconds since 1970. It is numeric because a float would be rounded when it is printed with a low extra_float_digits.
 CREATE OR REPLACE FUNCTION df._epoch(p_time timestamptz) RETURNS numeric LANGUAGE sql STABLE
 RETURN extract(epoch FROM p_time);
 
--- Make a run's events wait.
+-- Make a run's events wait until p_until.
 CREATE OR REPLACE FUNCTION df._put_off(p_id text, p_until timestamptz) RETURNS void LANGUAGE sql
 SET search_path = pg_catalog, pg_temp AS $$
     UPDATE df._due SET state = 'waiting', due_at = p_until, sends = 0, written_by = pg_current_xact_id()
     WHERE instance_id = p_id AND kind NOT IN ('work', 'signal', 'child', 'limit') AND ready_at <= p_until;
 $$;
 
--- Count a try at advancing a run that has failed, or may be about to kill its process. The count is a
--- due row with the run's handle for its id, which the next advance that commits uses up.
+-- Count one try at an advance that has raised an error, or that is suspected of killing its process. The count is kept in a due row
+-- whose id is the run's handle. The next advance that commits deletes that row.
 CREATE OR REPLACE FUNCTION df._stall(p_id text, p_error json, p_backs_off boolean) RETURNS void LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 DECLARE
@@ -38,8 +38,8 @@ BEGIN
     PERFORM df._put_off(p_id, greatest(v_until, v_now + interval '0.5 s')) WHERE v_until IS NOT NULL;
 END $$;
 
--- Move the steps of some work that have not been folded in to a row of their own, which an advance takes.
--- The caller clears the work's last_node.
+-- A claim that has been passed on points to steps that no advance has folded in. This hands those steps to a new due row, which is
+-- an event, so that the next advance replays them. The caller then clears the claim's last_node.
 CREATE OR REPLACE FUNCTION df._cut(p_due df._due) RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     INSERT INTO df._due (instance_id, namespace, kind, state, ready_at, anchor, item, last_node, last_at, size)
@@ -47,7 +47,7 @@ BEGIN
             p_due.item, p_due.last_node, p_due.last_at, p_due.size);
 END $$;
 
--- The steps that end in this one and have not been folded in, the last first.
+-- Follow the step log back from one step, and return the steps that have not been folded in, the last one first.
 CREATE OR REPLACE FUNCTION df._unfolded(p_id text, p_item integer[], p_node integer, p_at timestamptz) RETURNS json[]
 LANGUAGE plpgsql STRICT STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -66,7 +66,7 @@ BEGIN
     RETURN CASE WHEN p_node = 0 THEN v_steps || json_build_object('node', 0, 'at', df._epoch(p_at)) ELSE v_steps END;
 END $$;
 
--- A run as the engine needs it. Its fixed facts are left out if the caller shows that it has them.
+-- A run as the engine needs it. Its graph, input and other fixed facts are left out if p_known shows that the caller has them cached.
 CREATE OR REPLACE FUNCTION df._describe(p_run df._runs, p_known uuid, p_now timestamptz, p_remedy text, p_fault json, p_due json)
 RETURNS json LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -85,7 +85,7 @@ BEGIN
     );
 END $$;
 
--- For a slot that holds a claim in the run, which keeps its own branch from changing.
+-- Read a run without locking it. That is safe for a slot with a claim in the run, since nothing else changes the claim's branch.
 CREATE OR REPLACE FUNCTION df._read_run(p_id text, p_known uuid) RETURNS json LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 BEGIN
@@ -97,7 +97,7 @@ SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
     SELECT graph::text FROM df._graphs WHERE id = (SELECT graph_id FROM df._runs WHERE id = p_id);
 $$;
 
--- Those of some runs that may have steps to fold in.
+-- Which of these runs may have steps to fold in.
 CREATE OR REPLACE FUNCTION df._unfolded_runs(p_ids json) RETURNS json LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
 SET jit = off SET plan_cache_mode = force_generic_plan AS $$
@@ -113,7 +113,7 @@ END $$;
 -- Lock a run, and take its oldest events: up to 1,000, and 16 MiB of results. With p_is_thorough, take them all and
 -- hold every claim still, so that no outcome can overtake the advance.
 --
--- NULL if the run is not this worker's, is backing off, or is locked by a transaction that is not ours to wait for.
+-- Returns NULL if the run is of another namespace or a higher level, if it is backing off, or if a user's transaction has locked it.
 CREATE OR REPLACE FUNCTION df._lock(p_id text, p_known uuid, p_namespace text, p_level integer, p_is_thorough boolean)
 RETURNS json LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
@@ -127,8 +127,8 @@ DECLARE
 BEGIN
     PERFORM FROM df.instances WHERE id = p_id FOR NO KEY UPDATE SKIP LOCKED;
     IF NOT FOUND THEN
-        -- Only a cancel, a resume or a delete turns this away. Otherwise another coordinator is
-        -- at work, and worth waiting for.
+        -- Find out who has the lock. A cancel, a resume or a delete blocks this weaker one too, and may stay open for long.
+        -- Otherwise it is another coordinator, which is quick and worth waiting for.
         PERFORM FROM df.instances WHERE id = p_id FOR KEY SHARE SKIP LOCKED;
         IF NOT FOUND THEN
             DELETE FROM df._due WHERE instance_id = p_id AND NOT EXISTS (SELECT FROM df.instances WHERE id = p_id);
@@ -156,7 +156,7 @@ BEGIN
         WHERE instance_id = p_id AND kind IN ('wake', 'timer', 'entry') AND ready_at <= clock_timestamp() AND (state = 'ready' OR due_at IS NOT NULL);
     END IF;
     IF v_run.upgrade IS NOT NULL THEN
-        -- Its nodes get new numbers, so nothing may name one meanwhile: no claim, and no child that ends.
+        -- The move gives the nodes new numbers. So lock the run's children and claims, which would otherwise write the old ones.
         PERFORM FROM df.instances WHERE id = ANY (ARRAY(SELECT child_id FROM df._due WHERE instance_id = p_id)) FOR SHARE;
         PERFORM FROM df._due WHERE instance_id = p_id FOR UPDATE;
         p_is_thorough := true;
@@ -273,8 +273,8 @@ BEGIN
     );
 END $$;
 
--- By name, the id of the oldest signal after the one taken, if its wake has been announced to this
--- advance or used up by an earlier one.
+-- For each address, the id of the oldest signal that has not been taken. A signal counts only once its wake has reached this advance
+-- or an earlier one, which keeps signals of different names in order.
 CREATE OR REPLACE FUNCTION df._read_oldest_signals(p_id text, p_cursors json) RETURNS json LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 BEGIN

@@ -1,6 +1,6 @@
 -- The graphs that tasks return.
 
--- Those that were returned in a subtree, or in one of those, however deep.
+-- The ranges of nodes of the graphs that were returned in a subtree, and of those that they returned in turn.
 CREATE OR REPLACE FUNCTION df._returned_in(p_id text, p_first integer, p_last integer, p_item integer[])
 RETURNS TABLE (first integer, last integer) LANGUAGE sql STABLE BEGIN ATOMIC
     WITH RECURSIVE found(first, last) AS (
@@ -28,7 +28,7 @@ SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
     SELECT coalesce(json_agg(first), '[]') FROM df._returned WHERE instance_id = p_id AND has_undo;
 $$;
 
--- Take out of df.nodes the graph that a task shows, and with p_forgets out of every table.
+-- Remove from df.nodes the graph that is shown under a task. With p_forgets, remove it from every other table too.
 CREATE OR REPLACE FUNCTION df._unmount(p_id text, p_task integer, p_item integer[], p_forgets boolean) RETURNS void LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -66,13 +66,13 @@ BEGIN
     UPDATE df.nodes SET left_node = df._node_id(r.first) WHERE (instance_id, id) = (r.instance_id, v_task.id);
 END $$;
 
--- Store the graphs of an advance, before the rest of it. Each replaces the one of the iteration before.
+-- Store the graphs that an advance has mounted, before df._save. In a loop, each replaces the graph from the iteration before.
 CREATE OR REPLACE FUNCTION df._mount(p_id text, p_returned json) RETURNS void LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     r df._returned;
 BEGIN
-    -- At the commit they would be planned without this function's settings.
+    -- Check the foreign keys now. At the commit, their queries would be planned without this function's settings.
     SET CONSTRAINTS df.nodes_instance_identity_fkey, df.nodes_left_node_same_instance_fkey, df.nodes_right_node_same_instance_fkey IMMEDIATE;
     FOR r IN SELECT * FROM json_populate_recordset(NULL::df._returned, p_returned) ORDER BY (mount ->> 'depth')::integer, generation DESC LOOP
         r.instance_id := p_id;

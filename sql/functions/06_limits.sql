@@ -1,10 +1,13 @@
 -- Limits. A due row takes a place in each of its buckets at the gate, or else waits for one of them with no due_at.
 -- A place is held by a due row, and is freed when that row's claim ends or the row is deleted, so none can leak.
 --
--- A row's `limits` has its "needs", "is_first" if it is the root's, and for a structure the "last" node of that
--- and whether it "lasts" until the run ends.
+-- A due row's `limits` is an object with these keys:
+--   needs     the limits that it must have a place in
+--   is_first  true if they are those of the run's root
+--   last      for a structure, the number of its last node
+--   lasts     true if the places are kept until the run ends
 --
--- A transaction waits for a bucket's lock only if it has none yet, and for no other lock once it has one.
+-- To avoid deadlocks, a transaction waits for buckets' locks only once. After that it takes a lock only if it is free.
 
 CREATE OR REPLACE FUNCTION df._lock_buckets(p_ids bigint[]) RETURNS boolean LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
@@ -23,10 +26,11 @@ BEGIN
     RETURN true;
 END $$;
 
--- For how long a start counts. A task begins a moment after the gate, and its worker renews a permit that is older than the margin.
+-- For how long a start counts towards a rate. There is a margin of 20 ms, because a task really begins a moment after the gate.
+-- If it takes longer than that, its worker renews the permit.
 CREATE OR REPLACE FUNCTION df._window(b df._buckets) RETURNS double precision LANGUAGE sql IMMUTABLE RETURN b.rate_period + 0.02;
 
--- A bucket with its settings in place of the code's, and without the starts that no longer count.
+-- A bucket as it applies now: with any numbers from df.set_limit, and without the starts that are too old to count.
 CREATE OR REPLACE FUNCTION df._in_force(b df._buckets, p_now double precision) RETURNS df._buckets LANGUAGE plpgsql STABLE
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS $$
 DECLARE
@@ -54,20 +58,20 @@ END $$;
 CREATE OR REPLACE FUNCTION df._room(b df._buckets, p_now double precision) RETURNS integer LANGUAGE sql IMMUTABLE
 RETURN least(b.concurrency - b.in_use, b.rate_count - b.permits, CASE WHEN b.paused_until > p_now THEN 0 ELSE 1000 END);
 
--- Write a due row that has a slot call df._see_to for a bucket.
-CREATE OR REPLACE FUNCTION df._leave_word(p_namespace text, p_word json, p_at timestamptz DEFAULT NULL) RETURNS void
+-- Leave a small job for some slot to do later, with df._run_errand. This is for a caller that cannot take the locks which the job needs.
+CREATE OR REPLACE FUNCTION df._add_errand(p_namespace text, p_errand json, p_at timestamptz DEFAULT NULL) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     INSERT INTO df._due (instance_id, namespace, kind, state, ready_at, due_at, payload)
-    VALUES ('~', p_namespace, 'freed', CASE WHEN p_at IS NULL THEN 'ready' ELSE 'waiting' END, coalesce(p_at, clock_timestamp()), p_at, p_word);
+    VALUES ('~', p_namespace, 'errand', CASE WHEN p_at IS NULL THEN 'ready' ELSE 'waiting' END, coalesce(p_at, clock_timestamp()), p_at, p_errand);
     NOTIFY pgdurable;
 END $$;
 
--- Make ready as many of a locked bucket's waiters as it has room for, in the scheduler's order. Their places are
--- kept for them. Returns how many those are, with the ones from before.
+-- Call as many of a locked bucket's waiters as it has room for, in the scheduler's order. A waiter that is called becomes ready, and
+-- its place is kept for it. Returns how many are now called, including those from before.
 --
--- p_turned_away are the needs of one that was called, and has gone on to wait for another bucket. Those with the same needs
--- stay until it has been admitted, or a whole backlog would go back and forth between two buckets.
+-- p_turned_away is given when a waiter was called, but found another of its buckets full. It is that waiter's needs. Others with the
+-- same needs are not called for now, or a whole backlog would go back and forth between the two buckets.
 CREATE OR REPLACE FUNCTION df._call_waiters(p_id bigint, p_turned_away text DEFAULT NULL) RETURNS integer LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -104,7 +108,7 @@ BEGIN
                       WHEN b.paused_until > v_now THEN b.paused_until
                       WHEN b.rate_count BETWEEN 1 AND b.permits THEN b.permit_times[1] + df._window(b) END;
     IF v_look_at IS NOT NULL AND (b.look_at BETWEEN v_now AND v_look_at) IS NOT TRUE THEN
-        PERFORM df._leave_word(b.namespace, json_build_object('buckets', ARRAY[p_id]), to_timestamp(v_look_at) + '1 ms');
+        PERFORM df._add_errand(b.namespace, json_build_object('buckets', ARRAY[p_id]), to_timestamp(v_look_at) + '1 ms');
         b.look_at := v_look_at;
     END IF;
     UPDATE df._buckets SET has_waiters = b.has_waiters, last_turn = b.last_turn, passed_over = b.passed_over, look_at = b.look_at
@@ -120,7 +124,7 @@ DECLARE
     v_has_waiters boolean;
 BEGIN
     IF NOT df._lock_buckets(p_ids) THEN
-        PERFORM df._leave_word(p_namespace, json_build_object('buckets', p_ids, 'frees', true, 'until', p_until));
+        PERFORM df._add_errand(p_namespace, json_build_object('buckets', p_ids, 'frees', true, 'until', p_until));
         RETURN false;
     END IF;
     FOREACH v_id IN ARRAY p_ids LOOP
@@ -260,8 +264,8 @@ BEGIN
     RETURN FOUND;
 END $$;
 
--- A row with limits has been deleted. Work that is running keeps its places: its row lives on until its claim ends,
--- under the run's id with a '~' in front, where nothing of the run sees it.
+-- Free the places of a due row that has been deleted. But work that is still running must keep them. So its row is put back until
+-- its claim ends, with a '~' in front of its run's id, which hides it from the run.
 CREATE OR REPLACE FUNCTION df._on_limited_deleted() RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF (OLD.token IS NOT NULL OR OLD.is_opaque) AND NOT starts_with(OLD.instance_id, '~') THEN
@@ -271,10 +275,10 @@ BEGIN
         OLD.written_by := pg_current_xact_id();
         INSERT INTO df._due SELECT OLD.*;
     ELSIF OLD.holds IS NOT NULL THEN
-        PERFORM df._leave_word(OLD.namespace, json_build_object(
+        PERFORM df._add_errand(OLD.namespace, json_build_object(
             'buckets', OLD.holds, 'frees', true, 'run', OLD.instance_id, 'first', OLD.node, 'last', OLD.limits -> 'last', 'item', OLD.item));
     ELSIF OLD.blocked_on IS NOT NULL AND OLD.state = 'ready' THEN
-        PERFORM df._leave_word(OLD.namespace, json_build_object('buckets', ARRAY[OLD.blocked_on]));
+        PERFORM df._add_errand(OLD.namespace, json_build_object('buckets', ARRAY[OLD.blocked_on]));
     END IF;
     RETURN NULL;
 END $$;
@@ -282,7 +286,7 @@ END $$;
 CREATE OR REPLACE TRIGGER deleted AFTER DELETE ON df._due FOR EACH ROW WHEN (OLD.limits IS NOT NULL)
 EXECUTE FUNCTION df._on_limited_deleted();
 
--- Whether a task that a structure has abandoned is still running, in its run or in a descendant. It then keeps its place.
+-- Whether a task that a structure has abandoned is still running, in its run or in a descendant. The structure then keeps its place.
 CREATE OR REPLACE FUNCTION df._has_abandoned_work(p_id text, p_first integer, p_last integer, p_item integer[]) RETURNS boolean
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -304,21 +308,21 @@ BEGIN
     );
 END $$;
 
--- Act on a locked row that df._leave_word has written. False if a bucket cannot be locked now.
-CREATE OR REPLACE FUNCTION df._see_to(p_due df._due) RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+-- Do the job that df._add_errand has left in a locked row. Returns false if a bucket cannot be locked now.
+CREATE OR REPLACE FUNCTION df._run_errand(p_due df._due) RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     w record;
 BEGIN
-    SELECT * INTO w FROM json_to_record(p_due.payload) word(
+    SELECT * INTO w FROM json_to_record(p_due.payload) errand(
         buckets bigint[], frees boolean, until float8, run text, first integer, last integer, item integer[], role regrole, name text, key text,
         unparks text);
     IF w.unparks IS NOT NULL THEN
         PERFORM df._unpark(w.unparks);
     ELSIF w.name IS NOT NULL THEN
-        PERFORM df._leave_word(namespace, json_build_object('buckets', ARRAY[id])) FROM df._buckets
+        PERFORM df._add_errand(namespace, json_build_object('buckets', ARRAY[id])) FROM df._buckets
         WHERE (submitted_by, namespace, name) = (w.role, p_due.namespace, w.name) AND has_waiters AND w.key IN ('', '=' || key);
     ELSIF w.last IS NOT NULL AND df._has_abandoned_work(w.run, w.first, w.last, w.item) THEN
-        PERFORM df._leave_word(p_due.namespace, p_due.payload, clock_timestamp() + '0.2 s');
+        PERFORM df._add_errand(p_due.namespace, p_due.payload, clock_timestamp() + '0.2 s');
     ELSIF NOT df._lock_buckets(w.buckets) THEN
         RETURN false;
     ELSIF w.frees THEN
@@ -334,14 +338,14 @@ BEGIN
     RETURN true;
 END $$;
 
--- Have a changed limit's waiters looked at, and again a little later, for work that read the old setting
--- and had not yet been committed as waiting.
+-- When a limit is changed, have a slot call its waiters. Do so again a second later, for work that read the old setting and had not
+-- yet committed as a waiter.
 CREATE OR REPLACE FUNCTION df._on_limit_set() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_set df._limit_settings := coalesce(NEW, OLD);
-    v_word json := json_build_object('role', v_set.submitted_by::oid::text, 'name', v_set.name, 'key', v_set.key);
+    v_errand json := json_build_object('role', v_set.submitted_by::oid::text, 'name', v_set.name, 'key', v_set.key);
 BEGIN
-    PERFORM df._leave_word(v_set.namespace, v_word), df._leave_word(v_set.namespace, v_word, clock_timestamp() + '1 s');
+    PERFORM df._add_errand(v_set.namespace, v_errand), df._add_errand(v_set.namespace, v_errand, clock_timestamp() + '1 s');
     RETURN NULL;
 END $$;
 

@@ -14,7 +14,7 @@ CREATE OR REPLACE FUNCTION df._describe_upgrade(p_run df._runs) RETURNS jsonb LA
         WHERE instance_id = p_run.id AND (kind IN ('work', 'child', 'outcome') OR kind = 'limit' AND holds IS NOT NULL)));
 $$;
 
--- A run that has completed has stored few executions, so the others are made from df.nodes and the step log.
+-- All of a run's executions. A run that has completed stores only a few, so the others are rebuilt from df.nodes and the step log.
 -- A structure's result is left for the engine to work out from its children's.
 CREATE OR REPLACE FUNCTION df._all_executions(p_id text) RETURNS SETOF df._executions LANGUAGE plpgsql STABLE
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
@@ -33,11 +33,11 @@ BEGIN
     TABLE shown UNION ALL SELECT * FROM df._executions WHERE instance_id = p_id AND node NOT IN (SELECT node FROM shown);
 END $$;
 
--- Whether its steps have been undone, or are about to be.
+-- Whether a run's steps have been undone, or are about to be.
 CREATE OR REPLACE FUNCTION df._is_undone(p_run df._runs) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN p_run.progress ->> 'undo_begun' IS NOT NULL OR p_run.cancel_reason IS NOT NULL AND p_run.has_undo AND p_run.ended_at IS NULL;
 
--- Whether it has finished steps that its executions do not show yet.
+-- Whether a run has finished steps that its executions do not show yet.
 CREATE OR REPLACE FUNCTION df._has_unfolded(p_id text) RETURNS boolean LANGUAGE sql STABLE
 RETURN EXISTS (SELECT FROM df._due WHERE instance_id = p_id AND (kind = 'outcome' OR last_node > 0));
 
@@ -72,7 +72,7 @@ BEGIN
     RETURN v_status IS NOT NULL;
 END $$;
 
--- Returns the runs that are live or have failed. A failed one makes the move when it is resumed.
+-- Ask for some runs to move to a graph, and return those that are live or have failed. A failed one moves when it is resumed.
 CREATE OR REPLACE FUNCTION df._ask_upgrade(p_ids text[], p_graph jsonb, p_workflow text) RETURNS SETOF text
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT FROM df._flatten(p_graph);
@@ -80,7 +80,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT id FROM unnest(p_ids) id WHERE df._request_upgrade(id, df._handle(id), p_graph, p_workflow);
 $$;
 
--- Without a graph, it is to the current definition of the run's workflow.
+-- Without a graph, the run moves to the current definition of its workflow.
 CREATE OR REPLACE FUNCTION df.upgrade(instance_id text, fut text DEFAULT NULL) RETURNS boolean LANGUAGE sql
 SET search_path = pg_catalog, pg_temp AS $$
     SELECT df._handle(instance_id);
@@ -120,7 +120,7 @@ BEGIN
         deadline = to_timestamp(k.deadline), payload = k.payload, limits = CASE WHEN d.kind = 'work' AND d.holds IS NOT NULL THEN d.limits ELSE k.limits END
     FROM json_to_recordset(p_kept) k(id uuid, node integer, generation bigint[], stamp text, race integer[], deadline float8, payload json, limits json)
     WHERE d.id = k.id;
-    -- The attempts of a step that has gone stay, as those of node 0.
+    -- If the new graph lacks a step, its attempts are kept under node 0.
     UPDATE df._attempts SET node = coalesce((p_numbers ->> node::text)::integer, 0) WHERE instance_id = p_id AND node BETWEEN 1 AND 10000;
     UPDATE df._runs SET parent_node = (p_numbers ->> parent_node::text)::integer WHERE parent_id = p_id AND parent_node <= 10000;
     DELETE FROM df._executions WHERE instance_id = p_id;
@@ -133,7 +133,7 @@ BEGIN
     WHERE g.id = v_graph.id;
 END $$;
 
--- Give a run that has just been started all that its original has done.
+-- Make a run that has just been started into a fork, by copying all that its original has done.
 CREATE OR REPLACE FUNCTION df._copy_run(p_id text, p_handle uuid, p_original text, p_original_handle uuid, p_move jsonb) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE
@@ -142,7 +142,7 @@ BEGIN
     PERFORM FROM df.instances WHERE id = (SELECT id FROM df._runs WHERE id = p_original AND handle = p_original_handle) FOR SHARE;
     SELECT * INTO STRICT v_original FROM df._runs WHERE id = p_original AND handle = p_original_handle;
     PERFORM df._require(v_original.upgrade -> 'forked_at' IS NULL, format('run %s is a fork that has not begun; fork its original', p_original));
-    -- With a step to go on from, the move itself checks that the run had come to it.
+    -- Steps that are not folded in would be missing from the copy. If a step to go on from is named, the move checks for that itself.
     PERFORM df._require(p_move ->> 'cut' IS NOT NULL AND v_original.cancel_reason IS NULL OR NOT df._has_unfolded(p_original),
         format('run %s has steps that a worker has yet to take in; fork it once it waits, is paused or has ended', p_original));
     UPDATE df._runs

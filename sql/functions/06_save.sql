@@ -1,7 +1,7 @@
 -- Saving an advance.
 --
--- Starting a statement costs more than its rows do. So there are few of them, and a function is called
--- by assignment, which starts none, rather than by PERFORM.
+-- Starting a statement costs PostgreSQL more than its rows do, so these functions use few statements. For the same reason they
+-- call a function by assigning its result, which starts no statement, rather than with PERFORM.
 
 -- Copy executions to df.nodes, and say how many. A node inside a map shows its highest item. The
 -- join has no "=", which leaves the planner no way but a lookup for each execution.
@@ -37,10 +37,10 @@ BEGIN
     RETURN NOT EXISTS (SELECT FROM df._executions WHERE instance_id = p_id AND node = p_node AND item > p_item);
 END $$;
 
--- The fence: a write from an older generation is dropped, and within a generation a terminal
--- status stays. Returns how many writes passed.
+-- Store executions, and return how many were accepted. A write from an older generation is dropped, and so is one that would change
+-- a final status within a generation.
 --
--- With p_is_last the run has completed, and will not read these again. Most are then only shown.
+-- With p_is_last the run has completed and will never read them again, so most go only to df.nodes.
 CREATE OR REPLACE FUNCTION df._write_executions(p_id text, p_executions json, p_is_last boolean DEFAULT false) RETURNS integer
 LANGUAGE plpgsql STRICT SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -72,8 +72,8 @@ LANGUAGE sql STABLE BEGIN ATOMIC
     FROM json_to_recordset(p_subtrees) s(first integer, last integer, item integer[], since bigint[], before bigint[]);
 END;
 
--- Void whatever is due in some subtrees. Raises if an outcome was recorded there since the run was
--- locked: it has taken effect, so the advance must be redone with it.
+-- Delete the due rows of some subtrees, which voids their tokens. This raises if an outcome has been recorded there since the run
+-- was locked. That outcome has taken effect, so the advance must be done again with it.
 CREATE OR REPLACE FUNCTION df._abandon(p_id text, p_subtrees json, p_has_returned boolean) RETURNS void LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -98,7 +98,7 @@ BEGIN
             v, clock_timestamp(), NULL, '{"type": "Abandoned", "message": "the run went on, or ended, without its outcome"}',
             true, NULL) END
     )
-    -- A row is missing if its claim has ended meanwhile, which gives it its task's id.
+    -- A row also counts if it has gone missing. Its claim has then ended meanwhile, which changes its id to its task's.
     SELECT bool_or(kind = 'outcome' OR last_node IS NOT NULL) OR count(*) < cardinality(v_ids),
            array_agg(child_id) FILTER (WHERE child_id IS NOT NULL)
     INTO v_overtaken, v_children FROM voided;
@@ -175,10 +175,11 @@ BEGIN
         UPDATE df._runs SET parent_id = p_parent, vars = v_parent.vars, priority = v_parent.priority, turn = v_parent.turn,
             (parent_node, parent_item) = (SELECT node, item FROM df._due WHERE id = p_due)
         WHERE id = v_child.id;
-        -- It is no new run, but part of one.
+        -- A child is part of a run under way, so it does not wait behind new runs.
         UPDATE df._due SET line = 'under way', rank = v_parent.priority, turn = v_parent.turn WHERE instance_id = v_child.id;
     ELSE
-        -- Either the run ends after this commit and sees the link, or it has ended and is seen here.
+        -- The key belongs to an existing run. With this lock, either that run ends after this commit and finds the waiting row,
+        -- or it has ended already and is reported below.
         PERFORM FROM df.instances WHERE id = v_child.id FOR SHARE;
         PERFORM df._require(NOT df._waits_for(v_child.id, p_parent), format(
             'the run with the key %L is this one, or waits for it, so neither could end; give the child another key',
@@ -225,7 +226,7 @@ BEGIN
               AND generation >= m.since AND generation < m.before OFFSET 0
         ) a
     ));
-    -- A step that uses a value again changes its used_at, so this passes over it even if that commits meanwhile.
+    -- A step that uses a value again changes its used_at. Matching on that spares the value even if the step commits meanwhile.
     DELETE FROM df._values v USING (
         SELECT digest, used_at FROM df._values WHERE instance_id = p_id AND digest <> ALL (ARRAY(
             SELECT value ->> 'kept' FROM (
@@ -238,7 +239,7 @@ BEGIN
     WHERE (v.instance_id, v.digest, v.used_at) = (p_id, unused.digest, unused.used_at);
 END $$;
 
--- Note where the runs of a graph begin: see df._graphs. The first to do so sorts the starts that came with it.
+-- Note the queue on which a graph's runs begin: see df._graphs. When that is first known, the graph's unsorted starts move to that queue.
 CREATE OR REPLACE FUNCTION df._sort_graph(p_graph bigint, p_queue text, p_namespace text) RETURNS void LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE

@@ -4,12 +4,12 @@
 CREATE OR REPLACE FUNCTION df._is_wanted(p_due df._due, p_run df._runs) RETURNS boolean LANGUAGE sql
 RETURN (p_run.cancel_reason IS NULL OR p_due.is_undo AND p_run.has_undo) AND coalesce(p_due.deadline > clock_timestamp(), true);
 
--- Whether it may start now. A claim does not pass on to a node that its slot has worked out from an older graph.
+-- Whether some work may start now. If a claim is being passed on, its slot must have had the run's present graph and input.
 CREATE OR REPLACE FUNCTION df._may_start(p_due df._due, p_run df._runs, p_level integer, p_passes boolean) RETURNS boolean LANGUAGE sql
 RETURN df._is_wanted(p_due, p_run) AND p_run.level <= p_level AND NOT p_run.is_paused AND p_run.upgrade IS NULL
    AND (p_run.edition IS NULL OR NOT p_passes OR p_due.payload ->> 'edition' = p_run.edition::text);
 
--- Hold off a cancel until this transaction ends. False if one is about to commit.
+-- Keep a run from being cancelled until this transaction ends. Returns false if a cancel already has the lock.
 CREATE OR REPLACE FUNCTION df._pin_run(p_id text) RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM FROM df.instances WHERE id = p_id FOR KEY SHARE SKIP LOCKED;
@@ -17,7 +17,7 @@ BEGIN
 END $$;
 
 -- The gate. If the work may start, this claims it for the slot. p_due is its locked row, with any changes still to be written.
--- The answer is 'unwanted', or one of df._admit's. A structure that gets its places has an advance enter it.
+-- The answer is 'unwanted', or one of df._admit's. When a structure gets its places, this writes the event that has it entered.
 CREATE OR REPLACE FUNCTION df._gate(p_due df._due, p_slot df._slot, p_waits boolean DEFAULT false) RETURNS text LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -67,13 +67,13 @@ RETURN json_build_object(
     'attempt', p_due.attempt, 'retries', p_due.retries, 'sends', p_due.sends, 'is_opaque', p_due.is_opaque
 );
 
--- It is volatile, so that it sees what was committed before its caller pinned the run.
+-- This is volatile so that it takes a new snapshot, and sees a pause that committed just before the caller pinned the run.
 CREATE OR REPLACE FUNCTION df._is_paused(p_id text) RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     RETURN (SELECT is_paused FROM df._runs WHERE id = p_id);
 END $$;
 
--- Take a locked row to the gate. One that is unwanted waits, for the advance that removes it or for another look.
+-- Take a locked row to the gate. If it is unwanted, make it wait: an advance will remove it, or else it is tried again later.
 CREATE OR REPLACE FUNCTION df._grant(p_due df._due, p_slot df._slot) RETURNS text LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -85,7 +85,7 @@ BEGIN
         UPDATE df._due
         SET state = 'waiting', due_at = NULL, blocked_on = NULL, holds = NULL, lost_at = NULL, token = NULL, worker = NULL, is_opaque = false
         WHERE id = p_due.id;
-        PERFORM df._leave_word(p_due.namespace, json_build_object('buckets', p_due.holds, 'frees', true)) WHERE p_due.holds IS NOT NULL;
+        PERFORM df._add_errand(p_due.namespace, json_build_object('buckets', p_due.holds, 'frees', true)) WHERE p_due.holds IS NOT NULL;
     ELSIF v_answer = 'unwanted' THEN
         UPDATE df._due
         SET state = 'waiting', due_at = clock_timestamp() + interval '0.5 s', written_by = pg_current_xact_id(), blocked_on = NULL,
@@ -176,11 +176,11 @@ DECLARE
 BEGIN
     IF p_due.kind IN ('work', 'limit') THEN
         v_answer := df._grant(p_due, p_slot);
-    ELSIF p_due.kind = 'freed' THEN
-        v_answer := CASE WHEN NOT df._see_to(p_due) THEN 'busy' END;
+    ELSIF p_due.kind = 'errand' THEN
+        v_answer := CASE WHEN NOT df._run_errand(p_due) THEN 'busy' END;
     ELSE
-        -- The run is locked in another transaction, or this would break the lock order. If the slot dies first,
-        -- the row comes back.
+        -- The slot will lock the run in its next transaction, because doing so now would break the lock order. Meanwhile
+        -- the event waits, and becomes ready again if the slot dies.
         UPDATE df._due
         SET state = 'waiting', due_at = clock_timestamp() + interval '0.5 s' * 2 ^ least(sends, 4), sends = sends + 1,
             written_by = pg_current_xact_id()
@@ -192,8 +192,8 @@ BEGIN
                 ELSE json_build_object('run', p_due.instance_id, 'line', p_due.line, 'turns', p_slot.turns, 'is_admitted', p_due.kind = 'limit') END;
 END $$;
 
--- Give a slot the next thing to do: {"work": ...} that it has claimed, {"run": ...} to advance, or NULL.
--- With neither, it should commit and ask again.
+-- Give a slot the next thing to do: {"work": ...} that it has claimed, {"run": ...} to advance, or NULL if there is nothing.
+-- An object with neither key means that it should commit and ask again.
 -- With p_only, nothing is taken unless it is work of that run.
 CREATE OR REPLACE FUNCTION df._take(p_slot json, p_only text DEFAULT NULL) RETURNS json LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
@@ -264,9 +264,11 @@ BEGIN
     RETURN true;
 END $$;
 
--- Claim an attempt whose guard could not record its end, in order to give its verdict. It has ended on a worker
--- without this package, at a hard time limit, or by a revoke. With p_attempt it must be unclaimed, since what
--- ended may be a duplicate of a message that is running. Without, it is whichever the slot's worker has claimed.
+-- Claim an attempt that has already ended, in order to record its verdict. That is needed when no guard could do so: on a worker
+-- without this package, at a hard time limit, or after a revoke.
+--
+-- With p_attempt, the work must be unclaimed, since what ended may be a duplicate of a message that is still running.
+-- Without it, this takes over the claim that the slot's own worker has on the task.
 CREATE OR REPLACE FUNCTION df._seize(p_task uuid, p_attempt integer, p_slot json) RETURNS json LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
 SET jit = off SET plan_cache_mode = force_generic_plan AS $$
@@ -286,8 +288,8 @@ BEGIN
     RETURN v_work;
 END $$;
 
--- Whether some claimed work is in a race that may be over: an outcome there is recorded, and only an
--- advance can tell what follows from it. With p_locks, no other is recorded there until this transaction ends.
+-- Whether some claimed work is in a race that may be over. That is so if an outcome is waiting in that race, since only an advance
+-- can tell what follows from it. With p_locks, no other outcome is recorded in the race until this transaction ends.
 CREATE OR REPLACE FUNCTION df._is_undecided(p_id uuid, p_token uuid, p_locks boolean) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off

@@ -1,6 +1,6 @@
--- Ending a claim. Only its token can, so a late message or a worker that lost its lease changes nothing.
+-- Ending a claim. That needs the claim's token, so a late message or a worker that lost its lease changes nothing.
 
--- The start of what a call was given, for people to read. Never a header, or a URL's credentials or query.
+-- The start of a call's input, for people to read. It leaves out headers and a URL's credentials and query, which may be secret.
 CREATE OR REPLACE FUNCTION df._input_of(p_call json) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN left(coalesce(
     p_call ->> 'sql', p_call #>> '{arguments,data}',
@@ -24,7 +24,7 @@ BEGIN
     RETURN true;
 END $$;
 
--- A statement's transaction must not go on to commit, so for that a refusal is an error.
+-- Refuse a verdict. Inside a SQL node's own transaction this raises, so that the node's statement is rolled back.
 CREATE OR REPLACE FUNCTION df._refuse(p_raises boolean) RETURNS json LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF p_raises THEN
@@ -33,7 +33,7 @@ BEGIN
     RETURN NULL;
 END $$;
 
--- A statement that cancels its own run may commit, since refusing it would roll the cancel back too.
+-- Whether a SQL node's transaction may commit. One that has cancelled its own run may, since refusing it would roll the cancel back too.
 CREATE OR REPLACE FUNCTION df._may_commit(p_due df._due) RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF NOT df._pin_run(p_due.instance_id) THEN
@@ -59,9 +59,9 @@ BEGIN
     SET id = task_id, state = CASE WHEN v_is_sent THEN 'sent' ELSE 'waiting' END, written_by = pg_current_xact_id(),
         ready_at = CASE WHEN v.kind = 'retry' THEN v_until ELSE ready_at END, waiting_since = p_now,
         due_at = CASE WHEN v.kind = 'hand_over' OR NOT v_is_sent THEN v_until END,
-        -- A marker can overtake a live message, so resends back off.
+        -- A marker can overtake a message that is only slow, so each resend waits twice as long before it counts as lost.
         lost_at = CASE WHEN v_is_sent AND NOT v_is_opaque THEN v_until + interval '1 s' * 2 ^ least(sends, 8) END,
-        -- No slot serves the queue of opaque work, so any may send it again.
+        -- No slot with this package serves an opaque task's queue, so let any slot take the row and send it again.
         queue = CASE WHEN p_next.is_opaque AND NOT v_is_sent THEN '' ELSE p_next.queue END, is_opaque = v_is_opaque,
         token = CASE WHEN v.kind = 'send' AND v_is_opaque THEN token END, worker = CASE WHEN v.kind = 'send' AND v_is_opaque THEN worker END,
         claimed_at = CASE WHEN v.kind = 'hand_over' AND state = 'claimed' THEN claimed_at END,
@@ -75,8 +75,9 @@ END $$;
 -- Record the verdict on a claim. Returns NULL if it is refused, and else what the slot has to do next.
 --
 -- p_changes are columns of the work's row: those of its next attempt or, with passed_at, those of the next node.
--- p_slot is given by a slot that would go on. It gets that node or, if the run has other work, what is first in
--- order. So the slot that ends the last of that work is the one that advances the run.
+-- A slot that wants more work passes p_slot. It is given the next node, if the claim passes on. Otherwise, while other slots still
+-- have claims in the run, it is given whatever is first in order. The slot that ends the run's last claim is given only more work of
+-- that run, and if there is none, it advances the run.
 CREATE OR REPLACE FUNCTION df._settle(p_id uuid, p_token uuid, p_verdict json, p_value json, p_changes json, p_slot json)
 RETURNS json LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
@@ -100,7 +101,7 @@ BEGIN
     IF NOT FOUND THEN  -- If it was deleted during the wait, it may live on: see df._on_limited_deleted.
         SELECT * INTO v_due FROM df._due WHERE id = p_id FOR UPDATE;
     END IF;
-    IF starts_with(v_due.instance_id, '~') AND NOT (v.kind = 'hand_over' AND v_due.is_opaque) THEN  -- Else its message is out.
+    IF starts_with(v_due.instance_id, '~') AND NOT (v.kind = 'hand_over' AND v_due.is_opaque) THEN  -- If its message has gone out, it keeps its places.
         DELETE FROM df._due WHERE id = p_id AND token = p_token;
         RETURN df._refuse(v.is_atomic);
     END IF;
@@ -165,12 +166,13 @@ BEGIN
     RETURN coalesce(df._take(p_slot, CASE WHEN NOT FOUND THEN v_due.instance_id END), '{}');
 END $$;
 
--- A record that was waiting as the migration committed fails, and a worker of level 0 blames its statement. This spots that error.
+-- A call of df._record that was waiting for the migration's locks fails when the migration commits. A worker of the first release
+-- then reports that error as its statement's own. This recognises it, so that the node is run again and does not fail.
 CREATE OR REPLACE FUNCTION df._met_upgrade(p_error json) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN (p_error ->> 'sqlstate' ~ '^(42|XX)' AND p_error ->> 'traceback' ~ 'PL/pgSQL function df\._record\w*\(') IS TRUE;
 
 -- Record an outcome, and no more. This is all that another role's connection may call.
--- A p_queue says that an advance will follow. It and p_show are what workers of level 0 pass.
+-- The arguments are those that workers of the first release pass. Any p_queue means that an advance will follow; p_show is unused.
 CREATE OR REPLACE FUNCTION df._record(
     p_id uuid, p_token uuid, p_outcome json, p_error json, p_atomic boolean, p_queue text, p_show boolean
 ) RETURNS boolean LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -186,7 +188,7 @@ BEGIN
     RAISE SQLSTATE 'DF005' USING MESSAGE = 'an atomic task cannot commit by itself';
 END $$;
 
--- A commit runs the query of every held cursor, so it fails until this one is closed.
+-- Keep an atomic task from committing by itself. A commit runs the query of every held cursor, so it fails until this one is closed.
 CREATE OR REPLACE FUNCTION df._forbid_commit() RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     EXECUTE 'DECLARE pgdurable_atomic NO SCROLL CURSOR WITH HOLD FOR SELECT df._refuse_commit()';
@@ -219,7 +221,7 @@ BEGIN
 END $$;
 
 -- Give back a claim that is known only by its token, spending no attempt. With p_max_deaths, what ran it has died.
--- A claim whose outcome did commit has no token any more, which settles a commit whose answer was lost.
+-- It is safe to call after a commit whose answer was lost: if the outcome did commit, the token is gone and nothing happens.
 CREATE OR REPLACE FUNCTION df._release(p_token uuid, p_max_deaths integer) RETURNS boolean
 LANGUAGE sql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
     SELECT count(df._settle(id, token, json_build_object('kind', 'release', 'delay', 0.1, 'max_deaths', p_max_deaths), NULL, NULL, NULL)) > 0

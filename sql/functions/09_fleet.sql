@@ -2,9 +2,9 @@
 -- it skips locked rows, so any number of workers may do it at once.
 --
 -- While an old snapshot keeps dead rows from being removed, a scan that passes over them grows with every step.
--- So what an idle worker calls is written to meet none.
+-- So the queries of an idle worker are written to pass over no dead rows.
 
--- Make ready what has come due, and say what there is for the slots of p_slot's worker, counting up to p_most.
+-- Make ready the rows whose time has come. Then count the ready rows that this worker's slots could take, up to p_most.
 --
 -- p_seen is the snapshot of a look that found nothing. If no row has been written since, this returns NULL.
 CREATE OR REPLACE FUNCTION df._look(p_slot json, p_most integer, p_seen pg_snapshot) RETURNS json LANGUAGE plpgsql
@@ -46,9 +46,10 @@ BEGIN
     );
 END $$;
 
--- Resending what is merely queued would make a backlog feed itself. So a marker is sent down the queue instead,
--- with the same priority, and what it overtakes may be lost. Returns the markers to send for queues with overdue
--- messages: for the whole fleet, at most one round every p_interval seconds.
+-- Return the markers to send down the queues that have overdue messages. The whole fleet sends at most one round every p_interval seconds.
+--
+-- An overdue message may be lost, or only waiting in a long queue, and sending it again would make that queue longer still. A marker
+-- with the same priority tells the two apart: if it arrives first, the message may be lost.
 CREATE OR REPLACE FUNCTION df._take_markers(p_queues json, p_namespace text, p_interval double precision) RETURNS json LANGUAGE sql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
     WITH taken AS (
@@ -65,7 +66,7 @@ SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmap
     ) overdue;
 $$;
 
--- What a marker has overtaken is lost, unless a worker's next heartbeat says that it holds the message.
+-- The messages that a marker has overtaken are sent again in 1.5 s, unless a heartbeat says by then that a worker holds them.
 CREATE OR REPLACE FUNCTION df._marker_arrived(
     p_queue text, p_sent_at double precision, p_namespace text DEFAULT 'default', p_priority integer DEFAULT 0
 ) RETURNS integer LANGUAGE sql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
@@ -81,9 +82,10 @@ CREATE OR REPLACE FUNCTION df._marker_arrived(
     SELECT count(*) FROM overtaken;
 $$;
 
--- Renew a worker's lease, and vouch for the messages p_held that wait in it. Returns the schema's version and the
--- processes other than p_pids that hold claims under the lease, or NULL if the worker has no row yet and must
--- call again with its tasks.
+-- Renew a worker's lease, and note that the messages p_held are waiting in that worker and are not lost.
+--
+-- Returns the schema's version, and the ids of the worker's processes that hold claims but are not among p_pids. Returns NULL if the
+-- worker has no row yet, and must call again with its tasks.
 CREATE OR REPLACE FUNCTION df._beat(
     p_id uuid, p_name text, p_tasks json, p_profile jsonb, p_lease double precision, p_namespace text DEFAULT 'default',
     p_level integer DEFAULT 0, p_is_direct boolean DEFAULT false, p_pids json DEFAULT '[]', p_held json DEFAULT NULL
@@ -122,8 +124,8 @@ BEGIN
     ) END;
 END $$;
 
--- By id, the names of workers that have missed a heartbeat, and whose session has ended with no restart
--- of the server. Only those count that would answer on the broker if they were alive.
+-- The workers that have probably been killed, as an object of names by id. Each has missed a heartbeat, and its session has ended
+-- although the server has not restarted. A worker is listed only if it would answer on the broker, so that the caller can check.
 CREATE OR REPLACE FUNCTION df._suspects(p_namespace text, p_broker text) RETURNS json LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
@@ -186,8 +188,8 @@ BEGIN
     RETURN v_released;
 END $$;
 
--- For the queues whose workers have gone: let any slot take the starts that wait there, since their work may be routed
--- elsewhere by now, and free the places of work that was sent there, which takes them again if it ever runs.
+-- Keep a queue that has lost all its workers from holding up other work. Any slot may now take the starts that wait there, since their
+-- tasks may have been routed elsewhere. Work that was sent there gives up its places in limits, and takes them again if it ever runs.
 CREATE OR REPLACE FUNCTION df._free_unserved(p_namespace text) RETURNS void LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
@@ -208,7 +210,7 @@ BEGIN
             FOR UPDATE SKIP LOCKED
         LOOP
             UPDATE df._due SET holds = NULL WHERE id = v_due.id;
-            PERFORM df._leave_word(p_namespace, json_build_object('buckets', v_due.holds, 'frees', true));
+            PERFORM df._add_errand(p_namespace, json_build_object('buckets', v_due.holds, 'frees', true));
         END LOOP;
     END LOOP;
 END $$;

@@ -225,7 +225,7 @@ RETURN df._envelope('MAP', df._operand(body), p_query => (
 CREATE OR REPLACE FUNCTION df.child(fut text, input jsonb DEFAULT NULL, key text DEFAULT NULL) RETURNS text
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT df._require(fut IS NOT NULL, 'the child''s graph cannot be NULL');
-    -- In the query, which is text, the graph would be escaped anew at each level of nesting.
+    -- The child's graph is kept out of the query, because that is text and would be escaped again at each level of nesting.
     SELECT df._envelope('CHILD', p_query => json_strip_nulls(json_build_object('workflow', name))::jsonb || to_jsonb(config) #>> '{}',
                         p_options => CASE WHEN name IS NULL THEN json_build_object('graph', df._operand(fut)) END)::text
     FROM (SELECT jsonb_build_object('value', input, 'is_text', true) AS input,

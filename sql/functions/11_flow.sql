@@ -1,4 +1,4 @@
--- Limits as users write, change and read them. 06_limits.sql keeps them.
+-- The functions with which users write, change and read limits. 06_limits.sql enforces them.
 
 -- It is the twin of `_rate` in pgdurable_celery/graph/flow.py.
 CREATE OR REPLACE FUNCTION df._rate(p_rate text, OUT rate_count integer, OUT rate_period double precision)
@@ -36,7 +36,7 @@ CREATE OR REPLACE FUNCTION df.limit(
     FROM df._operand(fut) node, df._rate(rate), LATERAL (SELECT node ->> 'node_type' = 'LIMIT') l(adds);
 $$;
 
--- What is NULL stays as it is.
+-- Override a limit's numbers. A number that is NULL stays as it is.
 CREATE OR REPLACE FUNCTION df._set_limit(p_namespace text, p_name text, p_concurrency integer, p_rate text, p_key text) RETURNS text
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT df._check_limit_numbers(p_name, p_concurrency, p_rate);
@@ -51,7 +51,7 @@ $$;
 CREATE OR REPLACE FUNCTION df.set_limit(name text, concurrency integer DEFAULT NULL, rate text DEFAULT NULL, key text DEFAULT NULL)
 RETURNS text LANGUAGE sql RETURN df._set_limit(df._namespace(), name, concurrency, rate, key);
 
--- False if it had not been set.
+-- Remove an override. Returns false if there was none.
 CREATE OR REPLACE FUNCTION df._reset_limit(p_namespace text, p_name text, p_key text) RETURNS boolean
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     WITH reset AS (
@@ -69,7 +69,7 @@ CREATE OR REPLACE FUNCTION df._holders() RETURNS TABLE (bucket bigint, due_id uu
     SELECT unnest(holds), id, ltrim(instance_id, '~') FROM df._due WHERE blocked_on IS NULL AND holds IS NOT NULL;
 END;
 
--- For the buckets whose handles are shown, how many rows wait, and the first few runs that hold them.
+-- For each bucket, how many rows wait and the first few runs that hold it. The handles prove that the caller may see the buckets.
 CREATE OR REPLACE FUNCTION df._bucket_users(p_ids bigint[], p_handles uuid[]) RETURNS TABLE (id bigint, waiting bigint, holders text[])
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off BEGIN ATOMIC
     SELECT b.id, (SELECT count(*) FROM df._due WHERE blocked_on = b.id), coalesce(h.runs[:10], '{}')
@@ -101,7 +101,7 @@ LANGUAGE sql STABLE BEGIN ATOMIC
     SELECT * FROM df._limits(df._namespace());
 END;
 
--- Whether a bucket's waiters could wait for ever: all that its holders wait for is other full buckets, and so on.
+-- Whether a bucket is in a deadlock: its holders wait only for other full buckets, whose own holders do the same.
 CREATE OR REPLACE FUNCTION df._is_deadlocked(p_bucket bigint) RETURNS boolean LANGUAGE sql STABLE
 SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     WITH RECURSIVE held AS MATERIALIZED (

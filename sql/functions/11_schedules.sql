@@ -1,6 +1,6 @@
--- Schedules: a workflow's own, and those that are data. Workers work out the ticks.
+-- Schedules, both those in a workflow's code and those that are stored as data. Workers calculate the ticks.
 
--- Lock a workflow's own schedule, or return NULL if another worker has. A new schedule begins now.
+-- Lock the schedule from a workflow's code, or return NULL if another worker has locked it. A new schedule begins now.
 CREATE OR REPLACE FUNCTION df._lock_schedule(p_workflow text, p_namespace text, p_schedule json) RETURNS json
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     INSERT INTO df._schedules (namespace, key, workflow, last_tick) SELECT p_namespace, p_workflow, p_workflow, now()
@@ -18,7 +18,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     WHERE (namespace, submitted_by, key) = (p_namespace, p_role, p_key);
 $$;
 
--- Say when it next ticks, and when a worker should look at it.
+-- Record when a schedule next ticks, and when a worker should look at it.
 CREATE OR REPLACE FUNCTION df._rest_schedule(
     p_key text, p_next double precision, p_namespace text, p_role oid DEFAULT 0, p_look double precision DEFAULT NULL, p_problem text DEFAULT NULL
 ) RETURNS void LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
@@ -26,7 +26,7 @@ CREATE OR REPLACE FUNCTION df._rest_schedule(
     WHERE (namespace, submitted_by, key) = (p_namespace, p_role, p_key);
 $$;
 
--- Lock some of those that are data and whose time has come.
+-- Lock some stored schedules whose time has come.
 CREATE OR REPLACE FUNCTION df._due_schedules(p_namespace text, p_limit integer) RETURNS json LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_sort = off SET jit = off AS $$
 BEGIN
@@ -58,7 +58,7 @@ EXCEPTION WHEN raise_exception OR data_exception OR insufficient_privilege OR no
     problem := SQLERRM;
 END $$;
 
--- One that exists keeps its place, unless its times change.
+-- Store a schedule. If one with this key exists, it goes on from its last tick, unless its times are changed.
 CREATE OR REPLACE FUNCTION df._schedule(p_namespace text, p_fields json) RETURNS text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v df._schedules := json_populate_record(NULL::df._schedules, p_fields);
@@ -81,7 +81,7 @@ CREATE OR REPLACE FUNCTION df._find_schedule(p_namespace text, p_key text) RETUR
 RETURN (SELECT s FROM df._schedules s WHERE namespace = p_namespace AND submitted_by IN (df._current_role(), 0) AND key = p_key
         ORDER BY submitted_by DESC LIMIT 1);
 
--- Pause, resume or delete one. The ticks of a pause are passed over. False if there is none.
+-- Pause, resume or delete a schedule, or return false if there is none. Ticks that fall in a pause are skipped.
 CREATE OR REPLACE FUNCTION df._change_schedule(p_namespace text, p_key text, p_how text) RETURNS boolean LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE

@@ -100,7 +100,7 @@ RETURNS TABLE (
     FROM df.runs r WHERE r.id = $1;
 END;
 
--- Root generations, newest first. Events are attempts, which are kept for a loop's last iterations.
+-- A row for each generation of the root, newest first. Its events are its attempts, which a loop keeps only for its last iterations.
 CREATE OR REPLACE FUNCTION df.instance_executions(instance_id text, limit_count integer DEFAULT 5)
 RETURNS TABLE (execution_id bigint, status text, event_count bigint, duration_ms bigint, output text)
 LANGUAGE sql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$

@@ -1,8 +1,8 @@
 -- Inferred statuses: the twin of pgdurable_celery/reporting/inference.py, which states the rules.
 -- A property test holds the two equal.
 --
--- The helpers are inlined only if given plain columns, which is what each OFFSET 0 makes. And a
--- FULL JOIN is never a nested loop, however few rows the planner expects.
+-- Two things here are for the planner. It inlines the helpers only if their arguments are plain columns, which each OFFSET 0 ensures.
+-- And it never makes a FULL JOIN a nested loop, however few rows it expects.
 
 -- The generations in a stamp, outermost first, or NULL if there is no stamp to read.
 CREATE OR REPLACE FUNCTION df._generations(p_stamp text) RETURNS bigint[] LANGUAGE sql IMMUTABLE

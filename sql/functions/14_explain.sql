@@ -61,7 +61,7 @@ RETURN CASE
     ELSE df._symbols('\21A9 undo:', '< undo:')
 END;
 
--- p_nodes carry in their status what should be marked, or NULL for no marker.
+-- Draw some nodes. Each one's status chooses its symbol, and with NULL it has none.
 CREATE OR REPLACE FUNCTION df._draw(p_nodes df.nodes[], p_root text) RETURNS text
 LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     WITH RECURSIVE nodes AS MATERIALIZED (

@@ -1,4 +1,4 @@
--- What live runs need of the code. Only the schema's owner sees the rows that this reads.
+-- Which tasks and workflows the live runs still need. Only the schema's owner sees the rows that this reads.
 
 -- The tasks and the workflows that a graph names, those of its children included.
 CREATE OR REPLACE FUNCTION df._named_in(p_graph jsonb) RETURNS TABLE (kind text, name text) LANGUAGE sql IMMUTABLE BEGIN ATOMIC
@@ -7,7 +7,7 @@ CREATE OR REPLACE FUNCTION df._named_in(p_graph jsonb) RETURNS TABLE (kind text,
     WHERE node #> '{options,graph}' IS NULL AND config -> 'graph' IS NULL;
 END;
 
--- Whether a run may yet come to a node that names something. What is in a loop or a map that goes on may come again.
+-- Whether a run may still reach a node that names this task or workflow. A node in a running loop or map may always run again.
 CREATE OR REPLACE FUNCTION df._still_needs(p_id text, p_kind text, p_name text) RETURNS boolean LANGUAGE sql STABLE
 SET search_path = pg_catalog, pg_temp AS $$
     WITH RECURSIVE nodes AS MATERIALIZED (SELECT * FROM df._infer(p_id)),
@@ -44,7 +44,7 @@ RETURNS TABLE (kind text, name text, count bigint, example text) LANGUAGE sql ST
     ) needs GROUP BY 1, 2 ORDER BY 1, 2;
 $$;
 
--- By workflow, how many live runs are on another graph than the one that p_graphs has the text of.
+-- For each workflow, how many live runs are on an old graph. p_graphs gives the text of each workflow's current graph.
 CREATE OR REPLACE FUNCTION df._outdated(p_namespace text, p_graphs jsonb) RETURNS json LANGUAGE sql STABLE
 SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     SELECT coalesce(json_object_agg(workflow, runs), '{}') FROM (

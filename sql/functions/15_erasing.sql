@@ -1,7 +1,7 @@
 -- Deleting runs on request, with their descendants.
 
--- Says whether it has been deleted. One that has yet to end, or has such a descendant, is an error, unless p_cancels.
--- If that leaves undo steps to run, a worker deletes it afterwards.
+-- Delete a run, and return whether it is gone. It is an error if the run or a descendant is still live, unless p_cancels.
+-- If the cancel leaves undo steps to run, a worker deletes the run after them.
 CREATE OR REPLACE FUNCTION df._delete(p_id text, p_handle uuid, p_cancels boolean, p_raises boolean DEFAULT true) RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
 DECLARE

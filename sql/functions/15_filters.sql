@@ -1,4 +1,4 @@
--- The one filter of runs, and all that takes it. Everything here runs as the caller.
+-- The filter of runs, and the functions that list, count and act by it. Everything here runs as the caller.
 
 CREATE OR REPLACE FUNCTION df.filter(
     status text DEFAULT NULL, workflow text DEFAULT NULL, label text DEFAULT NULL, tags jsonb DEFAULT NULL, search text DEFAULT NULL,
@@ -10,7 +10,7 @@ RETURN (SELECT coalesce(jsonb_object_agg(key, value), '{}') FROM jsonb_each((SEL
     SELECT status, workflow, label, tags, search, error_type, since, until, ended_since, ended_until, top_level, parent, paused, undo_failed) f))
     WHERE value <> 'null');
 
--- A filter less the conditions that every run meets.
+-- A filter's conditions, without those that every run meets.
 CREATE OR REPLACE FUNCTION df._conditions(p_filter jsonb) RETURNS TABLE (name text, given jsonb) LANGUAGE sql IMMUTABLE BEGIN ATOMIC
     SELECT key, value FROM jsonb_each(p_filter)
     WHERE value <> 'null' AND (key, value) NOT IN (('tags', '{}'), ('search', '""'), ('top_level', 'false'));
@@ -66,7 +66,7 @@ BEGIN
         || ' WHERE ' || v_where;
 END $$;
 
--- The newest first. A cursor is a run's start and id, so it outlives its run.
+-- A page of matches, newest first. A cursor holds a run's start time and id, so it still works once that run is deleted.
 CREATE OR REPLACE FUNCTION df._find(p_filter jsonb, p_namespace text, p_limit integer, p_after text)
 RETURNS TABLE (id text, handle uuid, created_at timestamptz) LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
 DECLARE
@@ -99,7 +99,7 @@ BEGIN
         FROM df.instances i LEFT JOIN df._runs r ON r.id = i.id WHERE i.id = p_id) s);
 END $$;
 
--- Act on one page of the matches. Returns the ids of those that the action bore on, and the cursor of the next page.
+-- Act on one page of the matches. Returns the ids of those that the action applied to, and the cursor of the next page.
 -- p_how has dry_run, and the action's own arguments.
 CREATE OR REPLACE FUNCTION df._act(p_action text, p_filter jsonb, p_how json, p_namespace text, p_limit integer, p_after text) RETURNS json
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$

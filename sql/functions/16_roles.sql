@@ -72,14 +72,14 @@ END $$;
 
 REVOKE EXECUTE ON FUNCTION
     df.reassign_runs,
-    -- Definer triggers, which a role could otherwise hang on a table of its own.
+    -- SECURITY DEFINER triggers, which a role could otherwise attach to a table of its own.
     df._before_start, df._after_start, df._on_instances_deleted, df._on_limit_set,
-    -- The workers' own. They run as their caller, so this is a second lock on the door.
+    -- The functions that only workers call. They run with their caller's rights, so this is only a second line of defence.
     df._wake, df._store_graph, df._store_value, df._lock, df._cut, df._put_off, df._stall, df._save, df._write_executions,
     df._take_signal, df._gate, df._grant, df._take, df._claim_sent, df._begin, df._seize, df._settle, df._requeue, df._log,
     df._release, df._record_unknown, df._look, df._take_markers, df._marker_arrived, df._beat, df._suspects,
     df._end_leases, df._reap, df._lock_schedule, df._pass_tick, df._free_unserved, df._purge, df._health, df._count_loop_failures,
     df._move, df._refuse_upgrade, df._unpark, df._start_hooks, df._erase, df._forget_graphs, df._due_schedules, df._tick, df._rest_schedule,
     df._publish, df._mount, df._unmount, df._show_returned, df._report_progress,
-    df._serve, df._sort_graph, df._admit, df._free, df._renew, df._call_waiters, df._leave_word, df._see_to, df._forget_buckets
+    df._serve, df._sort_graph, df._admit, df._free, df._renew, df._call_waiters, df._add_errand, df._run_errand, df._forget_buckets
 FROM PUBLIC;

@@ -1,8 +1,8 @@
 -- For workers of level 0, which are those of the first release. The functions that their relays call are gone,
--- so they fail, see the schema's version, and stand aside. With these they take nothing more, keep their leases,
--- and record what they had begun.
+-- so they fail, see the schema's version, and stand aside. The functions here give them no more work, but let them keep
+-- their leases and record what they had begun.
 
--- Its clients start runs by these two. An upgrade must not drop them, or a start that waits for it would fail.
+-- The first release's clients start runs with these two. An upgrade must not drop them, or a start that waits for it would fail.
 CREATE OR REPLACE FUNCTION df._start(
     p_graph jsonb, p_label text, p_database text, p_input json, p_key text, p_reuse_key boolean,
     p_attempts integer, p_workflow text, p_trace text, p_role regrole DEFAULT df._current_role(),
@@ -50,7 +50,7 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
     SELECT df._settle(p_id, p_token, json_build_object('kind', 'hand_over', 'delay', p_deadline), NULL, NULL, NULL) IS NOT NULL;
 $$;
 
--- One whose heartbeat has failed even once since the upgrade makes no other, though its tasks go on. So today's workers
+-- Such a worker stops its heartbeats after one has failed, although its tasks go on running. So today's workers
 -- call it on the broker. This renews the leases of those that answered, and returns the names to call next, or NULL
 -- once there are no such workers.
 CREATE OR REPLACE FUNCTION df._renew_released(p_answered jsonb, p_lease double precision) RETURNS json

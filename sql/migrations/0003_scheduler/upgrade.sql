@@ -42,12 +42,12 @@ UPDATE df._schedules SET key = workflow;
 ALTER TABLE df._schedules ADD PRIMARY KEY (namespace, submitted_by, key),
     ADD CONSTRAINT schedules_readable_chk CHECK ((submitted_by = 0 OR cron IS NOT NULL) AND last_tick BETWEEN '2000-01-01 UTC' AND '9000-01-01 UTC');
 
--- This depends on what is dropped below. It is emptied instead, because users' objects may depend on it.
+-- This function depends on what is dropped below. It is emptied and not dropped, because users' objects may depend on it.
 CREATE OR REPLACE FUNCTION df.node_waits(instance_id text)
 RETURNS TABLE (node_id text, item integer[], waits_for text, detail text, until timestamptz, since timestamptz, task_id uuid, input text)
 LANGUAGE sql AS 'SELECT NULL, NULL::integer[], NULL, NULL, now(), now(), NULL::uuid, NULL';
 
--- It gets more arguments. Users' objects that depend on it go on calling it under this name.
+-- df.start_with gets more arguments. The old function is renamed and not dropped, so users' objects that depend on it still work.
 ALTER FUNCTION df.start_with RENAME TO _start_with;
 
 -- Those that have gone, or whose signatures change.
