@@ -1,4 +1,4 @@
-"""Where the first release had these."""
+"""The path from which the first release's users import these."""
 
 from pgdurable_celery.client.durable import Durable
 from pgdurable_celery.client.starts import Workflow

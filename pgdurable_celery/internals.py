@@ -76,7 +76,7 @@ def the_current_app() -> Any:
 
 @contextlib.contextmanager
 def as_current_app(app: Any) -> Iterator[None]:
-    """For this thread. `Celery.set_current` cannot be undone."""
+    """Make an app the current one in this thread, for a while. `Celery.set_current` cannot be undone."""
     local: Any = vars(_state)["_tls"]
     before, local.current_app = local.current_app, app
     try:
@@ -92,7 +92,7 @@ _Backend: Any = Backend
 
 
 class WatchedBackend(_Backend):  # type: ignore[misc]
-    """One that is told of the errbacks that it would call."""
+    """A result backend that reports the errbacks which it would call, and does not call them."""
 
     def errbacks_called(self, request: Any, error: Exception) -> None:
         raise NotImplementedError
@@ -133,12 +133,12 @@ def deliver(consumer: Any, name: str) -> None:
 
 
 def reserved_requests() -> list[Any]:
-    """Those that have a slot, and those that wait for one."""
+    """The requests that have a slot, and those that wait for one."""
     return [request for request in list(state.requests.values()) if request in state.reserved_requests]
 
 
 def held_requests(consumer: Any) -> Iterable[Any]:
-    """Also those that wait for their time, or for a rate limit."""
+    """The reserved requests, and also those that wait for their time or for a rate limit."""
     buckets = list(getattr(consumer, "task_buckets", {}).values())
     limited = [request for bucket in buckets if bucket for request, _ in list(bucket.contents)]
     return [*list(state.requests.values()), *limited]
@@ -165,7 +165,7 @@ def request_of(consumer: Any, task: dict[str, Any], pid: int, started_at: float)
 
 
 def known_requests() -> dict[str, Any]:
-    """By task id, those that `revoke` and `query_task` can find."""
+    """By task id, the requests that `revoke` and `query_task` can find."""
     requests: dict[str, Any] = state.requests
     return requests
 

@@ -1,4 +1,4 @@
-"""Where the first release had these."""
+"""The path from which the first release's users import these."""
 
 from pgdurable_celery.client.runs import Run
 from pgdurable_celery.reporting.reports import AttemptReport, LoopReport, MapReport

@@ -22,7 +22,7 @@ class GivenBack(Exception):
 
     def __init__(self, reason: object, *, died: bool = False) -> None:
         super().__init__(str(reason))
-        #: It may have caused this itself, so it must not get to do so for ever.
+        #: Count it as a death. The node may be the cause, and must not be tried for ever.
         self.died = died
 
 

@@ -23,7 +23,7 @@ class Proxy:
 
     @classmethod
     def parse(cls, setting: str | None) -> Proxy | None:
-        """Its errors quote nothing, since any part of a malformed URL may be the password."""
+        """Read the setting. The errors quote nothing, since any part of a malformed URL may be the password."""
         if not (text := (setting or "").strip()):
             return None
         try:

@@ -28,7 +28,7 @@ def shown_url(call: HttpCall) -> str:
 
 
 class Secrets:
-    """It holds them in the clear, so make it only where no error tracker reads the stack."""
+    """The secrets of one request. They are in the clear, so make this only where no error tracker reads the stack."""
 
     def __init__(self, call: HttpCall) -> None:
         self._call = call
@@ -61,7 +61,7 @@ class Secrets:
         return secret
 
     def _in_url(self, found: re.Match[str]) -> str:
-        """One that begins the URL is a URL itself."""
+        """Escape a secret for its place in the URL, unless it begins the URL and so is an address itself."""
         if found.start():
             return quote(self._read(found), safe="")
         self._whole_url = self._read(found)
@@ -88,7 +88,7 @@ class Secrets:
             self._only_in_errors |= {part for part in secret.path.split("/") if len(part) >= _DISTINCTIVE}
 
     def add_proxy(self, url: httpx.URL) -> None:
-        """No target is sent its password, so in a result that word would be there by chance."""
+        """Mask the proxy's password only in errors. No target server sees it, so in a result that word is there by chance."""
         if url.userinfo:
             self._add_part(basic_token(url))
             self._only_in_errors |= {url.password or url.username} - {""}
@@ -98,11 +98,11 @@ class Secrets:
             (self._used if len(part) >= _DISTINCTIVE else self._only_in_errors).add(part)
 
     def hide(self, text: str) -> str:
-        """A server may echo what it was sent."""
+        """Mask the secrets in some text, since a server may echo what it was sent."""
         return _masked(text, self._used)
 
     def hide_in_name(self, name: str) -> str:
-        """A header's name has been put in lower case."""
+        """Like `hide`, for a header's name, which has been put in lower case."""
         return _masked(name, {each for each in self._used if len(each) >= _DISTINCTIVE}, re.IGNORECASE)
 
     def hide_in_error(self, text: str) -> str:
@@ -116,7 +116,7 @@ def _masked(text: str, hidden: set[str], flags: int = 0) -> str:
 
 
 def _any_spelling(character: str) -> str:
-    """A pattern for it in a URL, JSON, HTML or a repr. Encoders differ in which characters they escape."""
+    """A pattern for a character as a URL, JSON, HTML or a repr may write it. Encoders differ in which characters they escape."""
     if character.isascii() and character.isalnum():
         return character
     code, raw = ord(character), character.encode()

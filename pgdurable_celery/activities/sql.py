@@ -123,7 +123,7 @@ def _in_transaction(call: SqlCall, host: Host, session: Session) -> Value:
 
 
 def _wait_if_read_only(call: SqlCall, database: Database, session: Session, *, was_read_only: bool) -> None:
-    """A failure is not the statement's own if the server is read-only. A role or database of its own may be."""
+    """Give the work back if the whole server is read-only. If only the node's own role or database is, the node fails."""
     if not (was_read_only or session.first_value("SHOW transaction_read_only") == b"on"):
         return
     if Login(call.role, call.database) == OWN or database.is_read_only():

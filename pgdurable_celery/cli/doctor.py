@@ -25,7 +25,7 @@ STUCK = 60
 
 
 class _Warning(Exception):
-    """It may be meant, so it is no failure."""
+    """Something that may be intended, so it is reported and does not fail the check."""
 
 
 class _Checks:

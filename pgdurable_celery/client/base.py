@@ -60,7 +60,7 @@ class BaseDurable(ManyRuns[R]):
     async def start_workflow(
         self, /, name: str, input: object = None, *, key: object = None, **options: Any
     ) -> R:
-        """`start`, for a workflow's name even if that reads as SQL."""
+        """Start a workflow by its name. Unlike `start`, this never takes the name for a SQL statement."""
         return (
             await self._start(self.workflows.get(name) or Published(name), [input], keys=[key], **options)
         )[0]
@@ -134,7 +134,7 @@ class BaseDurable(ManyRuns[R]):
 
     @call
     async def unschedule(self, key: object, *, connection: object = None) -> bool:
-        """False, as for the next two, if there is no schedule with the key."""
+        """Delete a schedule. Returns False if there is none with this key."""
         return await self._ask(schedules.change(str(key), "delete"), connection)
 
     @call
@@ -143,7 +143,7 @@ class BaseDurable(ManyRuns[R]):
 
     @call
     async def resume_schedule(self, key: object, *, connection: object = None) -> bool:
-        """The ticks that came while it was paused start nothing."""
+        """End a schedule's pause. The ticks that came during the pause start nothing."""
         return await self._ask(schedules.change(str(key), "resume"), connection)
 
     @call
@@ -162,6 +162,6 @@ class BaseDurable(ManyRuns[R]):
         after: str | None = None,
         connection: object = None,
     ) -> builtins.list[ScheduleReport]:
-        """In the order of their keys. For the next page, pass this one's last key as `after`."""
+        """Schedules, in the order of their keys. For the next page, pass this one's last key as `after`."""
         name = workflow.name if isinstance(workflow, Workflow) else workflow
         return await self._ask(schedules.report(name, limit, after), connection)

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Client:
-    """A call is a coroutine that awaits nothing but these, however indirectly."""
+    """The only things that a call may await, directly or through other coroutines."""
 
     _gateway: Gateway
 
@@ -31,7 +31,7 @@ class Client:
 
 
 class Blocking(Client):
-    """None of these ever suspends, so a call runs to its end with no event loop."""
+    """A client whose methods never suspend, so that a call runs to its end with no event loop."""
 
     async def _ask(self, query: Query[T], connection: object = None) -> T:
         return self._gateway.ask(query, connection)

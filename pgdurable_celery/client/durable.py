@@ -122,7 +122,7 @@ class Durable(BaseDurable[Run], Blocking):
         status: Status | Iterable[Status] = "failed",
         workflow: Workflow[Any, Any] | str | None = None,
     ) -> None:
-        """Have workers send a task, at least once, for each run that ends so.
+        """Have workers send a task, at least once, for each run that ends with this status.
 
         It gets one dict, with `id`, `status`, `workflow`, `key`, `label`, `tags`, `error` and `undo_failed`.
         """

@@ -19,7 +19,7 @@ from pgdurable_celery.store.filters import Filter
 
 R = TypeVar("R", bound=BaseRun[Any])
 
-#: Each is a transaction of its own, unless the call has a connection.
+#: The runs in one batch. Each batch is a transaction of its own, unless the call is given a connection.
 _BATCH = 200
 _LIVE = ["pending", "running"]
 
@@ -101,7 +101,7 @@ class ManyRuns(Client, Generic[R]):
 
     @call
     async def resume(self, **only: Unpack[Bulk]) -> builtins.list[R]:
-        """Resume those that are paused, and those that have failed and can be. With no filter, only the latter."""
+        """Resume the matching runs that are paused, or that have failed and can go on. With no filter, resume all failed runs."""
         has_filter = any(only.get(name) is not None for name in Filter.__annotations__)
         return await self._act(_Job("resume", only, [*_LIVE, "failed"] if has_filter else ["failed"]))
 
@@ -113,12 +113,12 @@ class ManyRuns(Client, Generic[R]):
 
     @call
     async def delete(self, *, cancel: bool = False, **only: Unpack[Bulk]) -> builtins.list[R]:
-        """Erase those that have ended, with their descendants. With `cancel`, the live ones too."""
+        """Erase the matching runs that have ended, with their descendants. With `cancel`, erase the live ones too."""
         return await self._act(_Job("delete", only, None), cancel=cancel)
 
     @call
     async def upgrade(self, /, to: Named | NodeLike | None = None, **only: Unpack[Bulk]) -> UpgradeReport:
-        """Move those that are live or have failed to another graph, by default the current definition of each one's workflow.
+        """Move the matching runs that are live or have failed to another graph, by default their workflow's current definition.
 
         That is the one that workers have published, unless `workflow=` is given the workflow itself.
         """

@@ -241,12 +241,12 @@ class BaseRun(Client, Generic[Out]):
 
     @call
     async def loop_metrics(self) -> list[LoopReport]:
-        """One for each loop that has begun."""
+        """The counts and recent outcomes of each loop that has begun."""
         return await self._read(queries.rows_of("loop_metrics", self.id, LoopReport))
 
     @call
     async def map_progress(self) -> list[MapReport]:
-        """One for each map that has begun."""
+        """How far each map that has begun has come."""
         return await self._read(queries.rows_of("map_progress", self.id, MapReport))
 
     async def _read(self, query: Query[T | None], connection: object = None) -> T:

@@ -27,19 +27,19 @@ NO_INPUT: Any = None
 
 class _Options(TypedDict, total=False):
     label: str | None
-    #: For nodes without a retry policy.
+    #: How often a step is tried, if it has no retry policy of its own.
     attempts: int | None
     timeout: DurationLike | None
     #: A run that has ended gives up its key.
     reuse_key: bool
     priority: int | None
-    #: To find it by, beside its workflow's. Its children have them too.
+    #: Tags to find the run by, in addition to its workflow's. Its children have them too.
     tags: Tags | None
     connection: object
 
 
 class StartOptions(_Options, total=False):
-    #: If a run already has it, that one is returned, with `created` false.
+    #: If a run already has this key, that run is returned, with `created` false.
     key: object
 
 
@@ -82,7 +82,7 @@ class Workflow(Generic[In, Out]):
         return self.durable.start_many(self, inputs, **options)
 
     def to_publish(self) -> dict[str, Any]:
-        """As `df._publish` takes it."""
+        """The workflow in the form that `df._publish` takes."""
         return {
             "graph": self.envelope,
             "is_scheduled": bool(self.schedule),

@@ -82,7 +82,7 @@ async def upgrade(
 
 
 async def _settled(client: Client, ids: list[str], connection: object) -> dict[str, str]:
-    """A run that has gone on since it was read may be refused after all. If no worker is free, its `info` says so later."""
+    """Wait a little for workers to make the moves, and return their refusals. A run may have gone on since the client read it."""
     give_up_at = time.monotonic() + _PATIENCE
     while True:
         is_moving, refusals = await client._ask(moves.unsettled(ids), connection)

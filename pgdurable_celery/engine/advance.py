@@ -58,7 +58,7 @@ BEHAVIOURS: dict[str, type[Behaviour]] = {
     "COMPENSATE": structures.Compensate,
 }
 _WAITS = {"SLEEP", "WAIT_SCHEDULE", "SIGNAL", "CHILD"}
-#: A claim may pass through these, since they neither read nor change anything outside their own branch.
+#: A claim may pass through these kinds of node, since they neither read nor change anything outside their own branch.
 _LOCAL = {*WORK, "THEN", "IF", "LOOP", "CATCH", "COMPENSATE"}
 ROOT: Key = (1, ())
 

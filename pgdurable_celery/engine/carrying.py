@@ -30,12 +30,12 @@ class Layout:
         self.executions: dict[Key, Execution] = {}
         #: What goes on as it is, with the key that it had.
         self.carried: dict[Key, Key] = {}
-        #: Each execution that comes from one of the old graph.
+        #: For each execution that is copied from the old graph, the original.
         self.sources: dict[Key, Execution] = {}
         #: The subtrees that the run has left behind.
         self.behind: set[Place] = set()
-        self._reached: set[Key] = set()  # Something in it has begun.
-        self._opened: set[Key] = set()  # Something in it is still to end.
+        self._reached: set[Key] = set()  # nodes in which something has begun
+        self._opened: set[Key] = set()  # nodes in which something has yet to end
         self._endings: dict[Key, Execution] = {}
         self._covered: set[Key] = set()  # Nodes of the old graph whose ending covers everything inside them.
         for old in self.position.begun.values():
@@ -158,7 +158,7 @@ class Layout:
     def _lay_children(
         self, place: Place, laid: Execution, *, is_behind: bool, is_idle: bool
     ) -> tuple[Execution, Value]:
-        """Also returns the result that it would have from them."""
+        """Lay out a node's children, and return the result that the node would have from them."""
         inner = [
             (child, item)
             for child, item in self.position.children(place, laid)

@@ -166,13 +166,13 @@ class State(Protocol):
     def executions(self, keys: Sequence[Key]) -> Sequence[Execution | None]: ...
 
     def executions_of(self, nodes: Sequence[int] | None) -> Sequence[Execution]:
-        """With None, all of the run's."""
+        """The executions of these nodes or, with None, of all the run's nodes."""
 
     def returned_plan(self, node: int) -> Plan | None:
         """The returned graph that has this node, unless a later iteration's has replaced it."""
 
     def returned_with_undo(self) -> Sequence[int]:
-        """The roots of those that have steps with an undo."""
+        """The roots of the returned graphs that have steps with an undo."""
 
     def bindings(self, keys: Sequence[NameKey]) -> Sequence[Binding | None]: ...
 
@@ -184,7 +184,7 @@ class State(Protocol):
         """By name, the serial number of the oldest signal not yet taken, unless its `Woken` is still to come."""
 
     def take_signal(self, name: str, serial: int) -> Value | BadValue:
-        """Its data, or why that cannot be read."""
+        """Remove a signal, and return its data or the reason why that cannot be read."""
 
     def vet(self, data: object) -> None:
         """Raise `BadValue` if this could not be saved and read again."""
@@ -222,7 +222,7 @@ class Woken(Struct, frozen=True):
 
 
 class Resumed(Struct, frozen=True):
-    """With the failed step and a result for it, if an operator gave one."""
+    """The run was resumed. If an operator gave a result for the failed step, this has both."""
 
     supplied: tuple[Key, Value] | None = None
     #: Schema versions 1 and 2 have carried the run into its new generation already.

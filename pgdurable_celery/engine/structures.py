@@ -379,7 +379,7 @@ class Catch(Behaviour):
 
 
 class Compensate(Behaviour):
-    """It only notes the order. `undo` enters the right child, if the run comes to that."""
+    """Runs the step, and notes when it completed. If the run fails, `undo` enters the right child."""
 
     def enter(self) -> None:
         self.remember(order=self.turn.tick())

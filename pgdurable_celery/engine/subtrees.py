@@ -8,7 +8,7 @@ from pgdurable_celery.engine.state import Item, Key, Subtree
 
 
 class Subtrees:
-    """One advance can remove thousands, as when a signal ends every race of a map, so they are indexed."""
+    """A set of subtrees. One advance can remove thousands, as when a signal ends every race of a map, so they are indexed."""
 
     def __init__(self, subtrees: Iterable[Subtree] = ()) -> None:
         self.in_order: list[Subtree] = []
@@ -25,7 +25,7 @@ class Subtrees:
         self.in_order.append(subtree)
 
     def hold(self, node: int, item: Item, since: int = 0) -> bool:
-        """Whether it is in one of those that were added after the first `since`."""
+        """Whether a node is in one of the subtrees that were added after the first `since` of them."""
         return since < len(self) and any(
             self._latest.get((node, item[:maps]), -1) >= since for maps in range(len(item) + 1)
         )

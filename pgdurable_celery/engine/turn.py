@@ -116,7 +116,7 @@ class Turn:
         return [(number, item[:maps]) for number, maps in place.line] if place else []
 
     def line(self, key: Key, generation: Generation) -> list[Execution]:
-        """Their executions, or none if that generation of the node is over."""
+        """The executions of a node and its ancestors, or none if that generation of the node is over."""
         found = self.executions(self.keys_of_line(key))
         line = [each for each in found if each and generation[: len(each.generation)] == each.generation]
         return line if len(line) == len(found) else []
@@ -298,7 +298,9 @@ class Turn:
         This one move serves a cancel, a timeout, a lost race and a fail-fast. Nothing is written
         to the nodes: that they were abandoned is inferred from their ancestor's end.
         """
-        if not self.is_halted:  # Otherwise it is void already, and what is due there now may be an undo step.
+        if (
+            not self.is_halted
+        ):  # If it is, the subtree is void already, and what is due there now may be an undo step.
             self._abandoned.add(Subtree(place.number, place.last, item))
 
     def release(self, execution: Execution) -> None:

@@ -51,7 +51,7 @@ class Page(BaseHandler):  # type: ignore[misc]
         return given or None
 
     def json_argument(self, name: str) -> Value | None:
-        """It keeps every digit that was typed."""
+        """Read an argument as JSON, keeping every digit that was typed."""
         try:
             return Value(read_json(text)) if (text := self.argument(name)) else None
         except BadValue as error:
@@ -78,7 +78,7 @@ class Page(BaseHandler):  # type: ignore[misc]
         self.write(msgspec.json.encode(data))
 
     def write_error(self, status_code: int, **kwargs: Any) -> None:
-        """A browser gets a page that goes on trying. A script gets the text."""
+        """A browser gets a page that keeps retrying. A script gets the text."""
         error = kwargs.get("exc_info", [None, None])[1]
         if not (isinstance(error, web.HTTPError) and status_code in {400, 404, 409, 503}):
             super().write_error(status_code, **kwargs)
@@ -103,7 +103,7 @@ class Action(Page):
     """It answers with JSON, which may have a `message` to show and a page to `go` to."""
 
     def check_xsrf_cookie(self) -> None:
-        """Always with the token, which Flower asks for only under OAuth."""
+        """Always require the token. Flower itself requires it only under OAuth."""
         super().check_xsrf_cookie()
         web.RequestHandler.check_xsrf_cookie(self)
 

@@ -39,7 +39,7 @@ class _Filtered(Page):
         return str(self.reverse_url("workflows")) + (f"?{query}" if query else "")
 
     def counts(self, only: Conditions) -> dict[str, str]:
-        """One pass does for a filter with few matches, which are the slow ones."""
+        """Count by status. A filter with few matches is the slowest to scan, so those are counted in a single pass."""
         found = self.gateway.ask(filters.sample(only, _SAMPLE))
         if sum(found.values()) == _SAMPLE:
             found = {
@@ -100,7 +100,7 @@ class Runs(_Filtered):
 
 
 class ActOnAll(_Filtered, Action):
-    """Without `as_of` it only counts. With it, it leaves out the runs that have started since that count."""
+    """A bulk action. The first request only counts. The second has that count's time in `as_of`, and leaves out newer runs."""
 
     def act(self, *path: str) -> dict[str, object]:
         (action,), only, as_of = path, self.filter(), self.argument("as_of")

@@ -29,7 +29,7 @@ class Collector(registry.Collector):
         self._reading: asyncio.Future[list[Metric]] | None = None
 
     async def refresh(self) -> None:
-        """Off Flower's event loop. A read that is stuck behind a lock is not joined by another at each scrape."""
+        """Read the figures on a thread. If a read is stuck behind a lock, later scrapes wait for it and start no other."""
         if not self._reading or self._reading.done():
             self._reading = asyncio.ensure_future(in_thread(lambda: list(self._read()), None))
         try:
@@ -41,7 +41,7 @@ class Collector(registry.Collector):
             self._figures = []
 
     def describe(self) -> list[Metric]:
-        """Nothing, so that registering reads nothing."""
+        """Describe no metric, or Prometheus would read the database when this is registered."""
         return []
 
     def collect(self) -> Iterator[Metric]:

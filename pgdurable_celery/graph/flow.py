@@ -94,7 +94,7 @@ class Flow:
             yield from per.paths() if per else ()
 
     def to_publish(self) -> dict[str, Any]:
-        """As `df._start_workflow` takes it."""
+        """These settings in the form that `df._start_workflow` takes."""
         keys = {name: per.model_dump(exclude_defaults=True) for name, per in self._keys.items() if per}
         tags = {name: per.model_dump(exclude_defaults=True) for name, per in self._read_tags.items()}
         flow = {name: each for name, each in self._fixed.items() if each is not None}
@@ -103,7 +103,7 @@ class Flow:
     def of_start(
         self, given: Value, priority: int | None = None, tags: Tags | None = None
     ) -> dict[str, Any] | None:
-        """As `df._start_in` takes it."""
+        """The settings of one start, in the form that `df._start_in` takes."""
         flow = self._fixed | {name: key_of(per, _Input(given)) for name, per in self._keys.items() if per}
         flow["priority"] = (flow["priority"] or None) if priority is None else _priority(priority)
         read = {name: per.evaluate(_Input(given)).to_python() for name, per in self._read_tags.items()}
@@ -112,7 +112,7 @@ class Flow:
 
 
 def checked_tags(given: Tags | None) -> dict[str, object]:
-    """As they are stored. `df._check_tags` has their limits."""
+    """Tags in the form in which they are stored. `df._check_tags` checks their number and size."""
     tags = Value.from_python(dict(given), "tags").data if isinstance(given, Mapping) else given
     if not isinstance(tags, dict | None) or any(
         isinstance(tag, list | dict) for tag in (tags or {}).values()
@@ -135,7 +135,7 @@ def key_of(per: Expression, scope: Scope) -> str:
 
 
 def _rate(given: RateLike) -> tuple[int, float]:
-    """A fraction becomes a whole count, in a period to match."""
+    """A rate as a count and a period. A fraction such as 0.5 a second becomes a whole count in a longer period."""
     text = (
         f"{given[0]}/{_seconds(given[1], 'a period'):f}s"
         if isinstance(given, tuple | list) and len(given) == 2

@@ -46,7 +46,7 @@ class Shape(msgspec.Struct, frozen=True, omit_defaults=True):
     row: tuple[Column, ...] | None = None
     is_response: bool = False
     is_literal: bool = False  # the text given to df.break(), which keeps pg_durable's rules
-    # What JSON loses and a serializer such as pickle keeps. Only an exact reading restores these.
+    # What JSON loses and a serializer such as pickle keeps. They are restored only when a value is read with `exact`.
     is_tuple: bool = False
     keys: tuple[str, ...] = ()  # those that were not strings
 

@@ -120,7 +120,7 @@ class Process:
         return self._child.wait()
 
     def send(self, number: signal.Signals) -> None:
-        """To the whole group."""
+        """Send a signal to the whole process group."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, number)
 

@@ -62,7 +62,7 @@ def next_row(command: Command, filing: Filing) -> dict[str, object]:
 
 @dataclass
 class Advance:
-    """Safe to make at any time and any number of times: it acts only on the run's due rows."""
+    """One advance of a run. It is safe at any time and any number of times, since it acts only on the run's due rows."""
 
     database: Database
     run: StoredRun
@@ -115,7 +115,7 @@ class Advance:
                 remedy = Remedy(remedy + 1)
 
     def _give_back(self) -> None:
-        """The error may have come after the commit that granted a claim."""
+        """Release any claim that this advance asked for, since an error can come after the commit that granted it."""
         if self.takes:
             self.database.call(functions.release(self.slot.token))
 

@@ -85,16 +85,16 @@ def as_argument(argument: object) -> str | None:
 
 
 class _Standby(psycopg.OperationalError):
-    """It refuses to begin a transaction that may write."""
+    """The server is a standby, and has refused to begin a transaction that may write."""
 
 
 class _Upgraded(psycopg.errors.SerializationFailure):
-    """It may be made again."""
+    """The schema was migrated during a call, which can be made again."""
 
 
 @dataclass
 class Schema:
-    """The version last seen. One that is out of date is asked for again with each call that it matters to."""
+    """The schema's version, as last seen. While that is an old one, it is read again with each call that depends on it."""
 
     version: int = 0
 
@@ -109,11 +109,11 @@ class Session:
         self.is_reusable = True
 
     def begin(self, idle: float | None = None) -> Statements:
-        """`idle` is for a transaction that spans round trips, which a frozen worker must not keep open."""
+        """The statements that begin a transaction. The server ends it once it is `idle`, as when a worker is frozen."""
         return *BEGIN, *self._further_limits(idle)
 
     def limits(self, idle: float) -> Statements:
-        """The same, for a transaction that has begun."""
+        """The timeouts of `begin`, for a transaction that has already begun."""
         return *_LIMITS, *self._further_limits(idle)
 
     def _further_limits(self, idle: float | None) -> Iterator[str]:
@@ -235,7 +235,7 @@ def _checked(results: list[PGresult]) -> list[PGresult]:
 
 
 class Login(NamedTuple):
-    """None is the role, or the database, of the URL."""
+    """A role and a database to connect to. None stands for the one in `database_url`."""
 
     role: str | None = None
     database: str | None = None
@@ -328,7 +328,7 @@ class Database:
             self._give_back(login, session)
 
     def forget(self, session: Session) -> None:
-        """The idle connections lead to the same server as this one, and the address may now lead to another."""
+        """Drop a session and all idle connections. They lead to one server, and the address may now lead to another."""
         session.is_reusable = False
         self.close()
 
@@ -349,7 +349,7 @@ class Database:
         return self.call(call)
 
     def is_read_only(self) -> bool:
-        """For a new session, since a setting of the database or the role does not reach older ones."""
+        """Ask on a new connection, since a changed setting of the database or the role does not reach older ones."""
         with self.open() as connection:
             return connection.execute("SHOW transaction_read_only").fetchall() == [("on",)]
 
@@ -358,7 +358,7 @@ class Database:
             session.execute(NOTIFY)
 
     def close(self, *, only_idle_guests: bool = False) -> None:
-        """Close idle connections, or those to other roles and databases that have been so a while."""
+        """Close all idle connections, or only those to other roles and databases that have been idle for a while."""
         kept, oldest = self._kept, time.monotonic() - GUEST_IDLE_SECONDS
         with kept.lock:
             closing = [

@@ -81,7 +81,7 @@ _cache_lock = threading.Lock()
 
 @functools.lru_cache(16)
 def plan_of(envelope: str) -> Plan:
-    """For the graph that many runs are moved to."""
+    """A cached plan, for a graph that many runs are being moved to."""
     return Plan(envelope)
 
 
@@ -134,7 +134,7 @@ class StoredRun:
         return self._caller.call(functions.read_returned_with_undo(self.id))
 
     def _key_of(self, node: int) -> str:
-        """A number that has been committed is never given to another node."""
+        """The cache key of a returned graph. It stays good, since a committed number is never given to another node."""
         facts = self._read_facts()
         return f"{facts.edition or facts.handle}:{node}"
 
@@ -151,7 +151,7 @@ class StoredRun:
         is_thorough: bool = False,
         **how: Statements,
     ) -> Locked | None:
-        """None if there is no advancing it now. See `df._lock`."""
+        """Lock the run, or return None if it cannot be advanced now. See `df._lock`."""
         locked = self._read(
             caller, functions.lock(self.id, self._edition(), namespace, level, is_thorough), **how
         )
@@ -195,7 +195,7 @@ class StoredRun:
     def _move(
         self, asked: Asked, situation: Situation, events: list[Event], fault: NodeError | None
     ) -> Changes | None:
-        """None if an upgrade is refused, and the run goes on as it was."""
+        """Make the move that has been asked for. Returns None if an upgrade is refused, and the run then goes on as it was."""
         busy = frozenset((row.node, row.item) for row in asked.rows if row.is_busy)
         try:
             if fault:
@@ -229,7 +229,7 @@ class StoredRun:
         self._followed, self._unsaved = Changes(), {}
 
     def whole_call(self, work: Work) -> AnyCall | None:
-        """None if its node has been abandoned since it was read."""
+        """The whole call of some abridged work, or None if its node has been abandoned since the work was read."""
         if not self.is_edition_of(work.call):
             return None
         key = (int(work.call.node, 16), work.call.item)
@@ -266,7 +266,7 @@ class StoredRun:
     def save(
         self, changes: Changes, consumed: Sequence[UUID], rows: Sequence[DueRow], queue: str | None = None
     ) -> bool:
-        """Returns whether some other run has become due. See `df._save`."""
+        """Save an advance, and return whether some other run has become due. See `df._save`."""
         if changes.moved is not None:
             rows, queue = self._save_move(changes, consumed, rows), None
         children = {row.id: row.payload for row in rows if row.kind == "child"}
@@ -426,7 +426,7 @@ class StoredRun:
 
 
 def _end(locked: Locked, fault: NodeError | None) -> Changes:
-    """Whatever steps the run has to undo are left as they are, which `undo_failed` says."""
+    """End a run without reading its state. Its undo steps do not run, and `undo_failed` says so."""
     ending = (locked.progress and locked.progress.undo_begun) or Ending(
         "failed" if locked.cancel_reason is None else "cancelled", error=fault
     )

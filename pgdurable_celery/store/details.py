@@ -58,7 +58,7 @@ def items(run_id: str, node: int, body: int, item: tuple[int, ...] | None) -> Qu
 
 
 def shown_item(run_id: str, node: int) -> Query[list[int] | None]:
-    """The one that `df.nodes` has."""
+    """The item that `df.nodes` shows for a node in a map."""
     sql = "(SELECT item FROM df._executions WHERE instance_id = i.id AND node = {node}::integer ORDER BY item DESC LIMIT 1)"
     return about(run_id, sql, list[int], node=node)
 
@@ -88,7 +88,10 @@ def attempts(run_id: str, node_id: str, item: tuple[int, ...], row: Any) -> Quer
 
 
 def children(run_id: str, node: int) -> Query[list[ChildState] | None]:
-    """Those that did not complete come first. A run from before schema version 3 does not say which node started it."""
+    """A node's child runs, with those that did not complete first.
+
+    A run from before schema version 3 does not say which node started it.
+    """
     found = f"""to_json(ARRAY(SELECT c FROM (
         SELECT c.id, s.status, %s AS item FROM df._runs c JOIN df.instances s ON s.id = c.id
         WHERE c.parent_id = i.id AND starts_with(c.key, 'on_end:') IS NOT TRUE %s

@@ -176,7 +176,7 @@ class Locked(Struct):
 
 
 def events_of(rows: Sequence[Due]) -> tuple[list[Event], list[UUID]]:
-    """Their events in the order of time, and the ids of the rows that those use up."""
+    """The rows' events in the order of time, and the ids of the rows that those use up."""
     events: list[tuple[float, Event]] = []
     consumed = [due.id for due in rows]
     for due in rows:

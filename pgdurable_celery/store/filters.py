@@ -72,7 +72,7 @@ class Cause(Struct, frozen=True):
 
 
 def conditions(given: Mapping[str, Any]) -> Conditions:
-    """As JSON has them."""
+    """A filter's conditions as JSON values."""
     for name in given.keys() - Filter.__annotations__.keys():
         close = difflib.get_close_matches(name, Filter.__annotations__, n=1)
         raise TypeError(
@@ -109,7 +109,7 @@ def _plain(name: str, given: Any) -> object:
 def _query(
     sql: str, into: Any, only: Conditions, before: str | None = None, **arguments: object
 ) -> Query[Any]:
-    """`before` is for schema versions 1 and 2, with `%s` for the filter."""
+    """A query that takes a filter. `before` is its form for schema versions 1 and 2, with `%s` for the filter."""
     query: Query[Any] = Query(sql, {"only": only, **arguments}, into, float, feature="this filter or action")
     if before and only.keys() <= {*_RELEASED}:
         plain = (
@@ -155,7 +155,7 @@ def sample(only: Conditions, most: int) -> Query[dict[str, int]]:
 
 
 def causes(only: Conditions, most: int) -> Query[list[Cause]]:
-    """Of the newest failed runs that match, the commonest first."""
+    """The causes of failure among the newest failed runs that match, the commonest first."""
     grouped = """SELECT to_json(ARRAY(SELECT c FROM (
         SELECT error ->> 'type' AS type, error ->> 'step' AS step, count(*), left(min(error ->> 'message'), 300) AS message
         FROM (%s) f WHERE error IS NOT NULL GROUP BY 1, 2 ORDER BY 3 DESC, 1 LIMIT 10) c))"""

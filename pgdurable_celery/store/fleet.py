@@ -14,7 +14,7 @@ class Profile(Struct, frozen=True):
     rate_limited: frozenset[str] = frozenset()
     #: Soft and hard, or 0 for none.
     time_limits: tuple[float, float] = (0, 0)
-    #: A limit on a node in a slot's loop is kept, or else is one that its pool ignores.
+    #: A node with a time limit may run in a slot's loop: the limit is enforced there, or the pool ignores it anyway.
     times_slots: bool = False
     sends_events: bool = False
     slots: int = 0

@@ -59,7 +59,7 @@ class Gateway:
 
     @property
     def has_released_schema(self) -> bool:
-        """As of its last query."""
+        """Whether the schema was at version 1 or 2 when it was last queried."""
         return self._version <= released.LAST_VERSION
 
     def choose(self, connection: object) -> object:

@@ -45,7 +45,7 @@ def report(limit: Limit | str | None) -> Query[list[LimitReport]]:
 
 
 def deadlocks() -> Query[list[str]]:
-    """A run that has not begun holds nothing, so it cannot be part of one."""
+    """The limits that are in a deadlock. A run that has not begun holds nothing, so it cannot be part of one."""
     sql = """SELECT to_json(ARRAY(
         SELECT df._describe_bucket(id) FROM (
             SELECT DISTINCT blocked_on FROM df._due d

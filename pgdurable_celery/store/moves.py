@@ -24,7 +24,7 @@ class Whole(Struct):
     status: Status
     workflow: str | None
     graph: str
-    #: The one that it has been asked to move to.
+    #: The graph that it has been asked to move to.
     next_graph: str | None
     is_on_target: bool
     is_cancelled: bool
@@ -99,7 +99,7 @@ def upgrade(ids: list[str], envelope: str, workflow: str | None) -> Query[list[s
 
 
 def unsettled(ids: list[str]) -> Query[tuple[bool, dict[str, str]]]:
-    """Whether a worker is about to move any of them, and the refusals so far."""
+    """Whether a worker is about to move any of these runs, and the refusals so far."""
     sql = """SELECT json_build_array(
         coalesce(bool_or(r.upgrade IS NOT NULL AND r.ended_at IS NULL), false) AND df._has_workers({namespace})
             AND pg_current_xact_id_if_assigned() IS NULL,

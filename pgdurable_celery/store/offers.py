@@ -55,7 +55,7 @@ class Offer:
     strikes: int = 0
 
     def make(self, database: Database) -> bool:
-        """Whether it has been accepted or refused. Raises while the database is away."""
+        """Offer the outcome once, and return whether it has been accepted or refused. Raises while the database is away."""
         # If the database answers this, a lost connection after it may be the outcome's own fault.
         database.call(functions.schema_version())
         try:

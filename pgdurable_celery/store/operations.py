@@ -171,7 +171,7 @@ def health() -> Query[Health]:
 
 
 def workers() -> Query[list[Worker]]:
-    """Those with a live lease."""
+    """The workers with a live lease."""
     sql = """SELECT to_json(ARRAY(SELECT live FROM (
         SELECT id, name, profile ->> 'broker' AS broker, profile ->> 'engine_queue' AS engine_queue
         FROM df._workers w WHERE w.namespace = {namespace} AND expires_at > now()) live))"""
@@ -179,7 +179,7 @@ def workers() -> Query[list[Worker]]:
 
 
 def unserved_namespaces() -> Query[list[str]]:
-    """The others that have live runs and no worker."""
+    """The other namespaces that have live runs and no worker."""
     sql = """SELECT to_json(ARRAY(
         SELECT d.namespace FROM df._due d WHERE d.namespace <> {namespace}
         EXCEPT SELECT w.namespace FROM df._workers w WHERE expires_at > now() ORDER BY 1))"""
@@ -187,7 +187,7 @@ def unserved_namespaces() -> Query[list[str]]:
 
 
 def stuck_runs(seconds: float, limit: int) -> Query[list[Stuck]]:
-    """Those whose last advance failed, and those that have been due for one for so long."""
+    """The runs whose last advance failed, and those that have been due for one for `seconds`."""
     sql = """SELECT to_json(ARRAY(SELECT run FROM (
         SELECT instance_id AS run_id, greatest(df._epoch(now()) - df._epoch(min(ready_at)), 0) AS seconds,
                min(payload -> 'error' ->> 'message') FILTER (WHERE kind = 'stall') AS cause

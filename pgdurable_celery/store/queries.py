@@ -30,9 +30,9 @@ class Query(Struct, Generic[T], frozen=True):
     arguments: dict[str, Any]
     into: Any
     fraction: type = Decimal
-    #: What it is for, if schema versions 1 and 2 cannot do that.
+    #: The feature's name, for the error that is raised if the schema is at version 1 or 2.
     feature: str | None = None
-    #: What they are asked instead.
+    #: The query to use on those versions instead.
     released: Query[T] | None = None
 
     def read(self, answer: str | None) -> T:
@@ -63,7 +63,7 @@ class RunState(Struct, frozen=True):
     forks: list[str] = []
     #: An upgrade has been asked for, and the run has yet to make it.
     is_upgrading: bool = False
-    #: Why the last one was not made.
+    #: Why the last upgrade was refused.
     upgrade_refusal: str | None = None
 
     @property
@@ -160,7 +160,7 @@ def cancel(run_id: str, reason: str, undo: bool) -> Query[bool | None]:
 
 
 def resume(run_id: str, result: Value | None) -> Query[str | None]:
-    """The answer is what that means for the run's parent, or is empty."""
+    """Resume a run. The answer is a warning about the run's parent, or is empty."""
     before = about(run_id, "df._resume(i.id, r.handle, {result}::json)::text", str, result=result)
     return replace(
         about(run_id, "df._go_on(i.id, r.handle, {result}::json)", str, result=result), released=before

@@ -55,7 +55,7 @@ class ReturnedRow(Struct):
 
 
 def row_of(returned: Returned) -> dict[str, Any]:
-    """As `df._mount` takes it."""
+    """A returned graph in the form that `df._mount` takes."""
     plan, task = returned.plan, returned.task
     mount = plan.mount
     assert mount

@@ -153,7 +153,10 @@ def _begin(attempt: Attempt, connection: Any) -> None:
 
 
 def _wait_for_writes(attempt: Attempt) -> NoReturn:
-    """If the server itself takes writes, this counts as a death. So a connection that stays read-only fails the node."""
+    """Give the work back.
+
+    If the server itself takes writes, this counts as a death, so that a connection which stays read-only fails the node.
+    """
     try:
         is_outage = attempt.database.is_read_only()
     except TRANSIENT:

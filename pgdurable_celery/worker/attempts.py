@@ -61,7 +61,7 @@ class Step:
             report(Progress(_number(done), _number(total), None if note is None else str(note)))
 
 
-#: Each step's way to report progress. It is kept outside the step, so that a step stays plain data.
+#: The function with which each step reports progress. It is kept outside the step, so that a step stays plain data.
 _reporters: weakref.WeakKeyDictionary[Step, Callable[[Progress], None]] = weakref.WeakKeyDictionary()
 
 
@@ -149,7 +149,7 @@ class Attempt:
         """Ask again if the claim is no longer fresh, since a cancel or a lost lease may have come meanwhile."""
         asked_at, is_good_for = self.claim.asked_at, _FRESH
         while (age := (now := time.monotonic()) - asked_at) >= is_good_for:
-            # The answer can go stale too, so the margin grows. It follows the delay just seen, or a busy database
+            # The answer can go stale too, so allow a wider margin. It follows the delay just seen, or a busy database
             # would be asked several times for each step. A rate needs its margin small.
             delay = 0 if self.call.is_limited else min(age, 1)
             asked_at, is_good_for = now, 2 * max(is_good_for, delay)
@@ -241,7 +241,7 @@ class Attempt:
         return verdict
 
     def record(self, verdict: Verdict) -> bool:
-        """One try, in a transaction of its own."""
+        """Try once to record a verdict, in a transaction of its own."""
         if self.go_on:  # If this fails, the plain record below shows whether the node itself is at fault.
             with contextlib.suppress(DatabaseUnavailable, psycopg.Error), self.database.session() as session:
                 return self._write(session, verdict, session.begin())

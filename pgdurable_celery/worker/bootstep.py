@@ -43,7 +43,7 @@ _SETTINGS = "_PGDURABLE_SETTINGS"
 
 
 def install(runtime: Runtime, declared: Declared) -> None:
-    """Nothing here connects or starts until a worker does."""
+    """Add the engine to a Celery app. Nothing here connects or starts until a worker does."""
     tasks.register(runtime)
     step = type("PgDurable", (_Step,), {"runtime": runtime, "declared": declared})
     app: Any = runtime.app

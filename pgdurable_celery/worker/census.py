@@ -41,7 +41,7 @@ def has_remote_control(app: Any) -> bool:
 
 
 def roll_call(app: Any, names: list[str] | None = None) -> list[Answer]:
-    """Two workers of one name give two answers."""
+    """Call workers on the broker, and return their answers. Two workers of one name give two answers."""
     if not has_remote_control(app):
         return []
     replies = internals.broadcast(app, "active_queues", names, _PATIENCE)

@@ -32,7 +32,7 @@ Next = tuple[Taken | None, Slot]
 
 
 def advance(runtime: Runtime, run: StoredRun | str, *, takes: bool = False) -> Next:
-    """With `takes`, the slot gets what it is to do next in the same commit."""
+    """Advance a run. With `takes`, the slot gets what it is to do next in the same commit."""
     stored, settings = StoredRun(run) if isinstance(run, str) else run, runtime.settings
     file, may_pass = functools.partial(routes.file, runtime), takes and settings.run_ahead > 0
     return runtime.claiming(
@@ -64,7 +64,9 @@ class Coordinator:
                     taken, slot = self._act(taken, slot)
             self._fold(time.monotonic())
             if self._is_cut_short:
-                if self._new_runs_had_turn:  # It ends with the slice. One that has only just come is kept.
+                if (
+                    self._new_runs_had_turn
+                ):  # Their turn ends with the slice, unless they have not had it yet.
                     runtime.nodes_since_new %= NEW_RUNS_TURN
                 runtime.database.notify()
         except TRANSIENT as error:
@@ -139,7 +141,7 @@ class Coordinator:
         return (route and self._run_here(attempt, route, profile)) or self._advance(run.id)
 
     def _run_here(self, attempt: Attempt, route: routes.Route, profile: Profile) -> Next | None:
-        """Returns what the slot was given along with the node's success, if anything."""
+        """Run a node in this slot. Returns what the slot was given to do next along with the node's success, if anything."""
         if self._has_run_a_node and self._runtime.child_limits:
             self._runtime.child_limits.count_another()
         self._has_run_a_node = True
@@ -161,7 +163,7 @@ class Coordinator:
         return replace(answer, work=following) if answer.has_passed else answer, slot
 
     def _route(self, attempt: Attempt) -> routes.Route | None:
-        """None if the attempt has ended before it could begin."""
+        """Fill in and route an attempt's call. Returns None if that has ended the attempt."""
         runtime, work = self._runtime, attempt.work
         if work.is_opaque:
             cause = (

@@ -121,7 +121,7 @@ def _exception(failure: NodeError) -> BaseException:
 
 
 def _kind(failure: NodeError) -> type[BaseException]:
-    """Only a class that this process has imported. Else one of the same name stands in."""
+    """The exception's class, if this process has imported it. Otherwise a new class with the same name."""
     if failure.exception:
         module, path = sys.modules.get(failure.exception["module"]), failure.exception["name"].split(".")
         found: Any = functools.reduce(lambda outer, name: getattr(outer, name, None), path, module)

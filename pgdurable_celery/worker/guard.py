@@ -36,7 +36,7 @@ IN_SLOT: contextvars.ContextVar[Attempt | None] = contextvars.ContextVar("pgdura
 
 
 def install(runtime: Runtime, task: Any) -> None:
-    """Must come before Celery builds the task's tracer, which keeps what it is to call."""
+    """Put the guard around a task. This must come before Celery builds the task's tracer, which keeps what it is to call."""
     if task.name.startswith("celery.") or vars(task).get("_pgdurable_guarded"):
         return
     task._pgdurable_guarded = True

@@ -79,7 +79,7 @@ def _may_run_ahead(task: Any) -> bool:
 
 
 def route_of(runtime: Runtime, call: AnyCall) -> Route:
-    """Raises whatever a router does."""
+    """Route a call as Celery would. Raises whatever a router does."""
     name, options = task_of(call), dict(call.options)
     if reserved := _RESERVED_HEADERS & options.get("headers", {}).keys():
         raise BadValue(f"the header {min(reserved)!r} is Celery's own, and cannot be set")

@@ -142,7 +142,7 @@ class Runtime:
 
     @functools.cached_property
     def has_chords(self) -> bool:
-        """Other backends would poll for a chord's end, or leave its counter behind if the node is abandoned."""
+        """Only on Redis. Other backends would poll for a chord's end, or leave its counter behind if the node is abandoned."""
         return isinstance(self.app.backend, RedisBackend)
 
     @functools.cached_property
@@ -151,7 +151,7 @@ class Runtime:
         return self._accepted != {"application/json"}
 
     def check_accepts(self, serializer: str) -> None:
-        """A worker throws away a message that it may not read, and would never say what became of it."""
+        """Raise if workers do not accept the serializer. They would throw the message away, and never report on it."""
         if cast(Any, serialization).registry.name_to_type.get(serializer) not in {None, *self._accepted}:
             raise ContentDisallowed(
                 f"its serializer is {serializer}, which the worker's accept_content does not list"

@@ -48,7 +48,7 @@ class Scheduler(Service):
         )
 
     def _start_due(self, name: str, schedule: Schedule, envelope: str, flow: Flow) -> float:
-        """For a workflow's own schedule. Returns how long until there can be more to do."""
+        """Act on the schedule in a workflow's code. Returns how long until there can be more to do."""
         with self.runtime.database.session() as session:
             if session.has_released_schema():
                 released.refuse_new_features({"graph": envelope})
@@ -70,7 +70,7 @@ class Scheduler(Service):
         return min(wait, GRACE)
 
     def _tick_stored(self) -> float:
-        """For those that are data. Only one whose time has come is read."""
+        """Act on the stored schedules. Only those whose time has come are read."""
         with self.runtime.database.session() as session:
             begin = session.begin(self.runtime.settings.lease)
             due = session.call(functions.due_schedules(self._namespace, limit=_BATCH), before=begin)

@@ -111,7 +111,7 @@ def register(runtime: Runtime, *, lazy: bool = True) -> None:
 
     @engine_task(context.START)
     def start() -> None:
-        """Never sent. Publish handlers look their task up by its name: see `context`."""
+        """This task is never sent. It exists because publish handlers look their task up by its name: see `context`."""
 
     @engine_task(names.MARKER, send_events=False)
     def marker(*, queue: str, sent_at: float, priority: int = 0) -> None:

@@ -84,7 +84,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def claiming(self, token: UUID | None) -> Iterator[None]:
-        """A claim that raises may have committed, with its answer lost."""
+        """Give the claim back if the block raises, since it may have been granted although its answer was lost."""
         try:
             yield
         except BaseException:
@@ -163,7 +163,7 @@ class Watchdog:
                     self._offers.remove(offer)
 
     def _give_back(self) -> None:
-        """A claim that is not there may be still committing, so it is looked for again, ever more rarely."""
+        """Release the disowned claims. One that is not found may still be committing, so look again, ever more rarely."""
         now = time.monotonic()
         for token, claim in list(self._disowned.items()):
             if claim.next_look <= now:
