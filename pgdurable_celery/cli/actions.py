@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sys
 import warnings
 from collections.abc import Callable
@@ -13,10 +14,21 @@ import click
 from pgdurable_celery.cli.context import Json, json_option, load_durable, print_json
 from pgdurable_celery.cli.drawing import printable
 from pgdurable_celery.cli.options import age, filter_options, find, graph_of
+from pgdurable_celery.client.durable import Durable
 from pgdurable_celery.client.runs import LIVE, NOT_GIVEN, Run
+from pgdurable_celery.client.upgrades import UpgradeReport
 from pgdurable_celery.errors import DurableError
-from pgdurable_celery.store import operations
+from pgdurable_celery.store import moves, operations
 from pgdurable_celery.worker.retention import BATCH
+
+_PASSED_OVER = {
+    "signal": "each has ended, has had this key, or is not waiting",
+    "cancel": "all have ended",
+    "pause": "each has ended or is paused already",
+    "resume": "none is paused or can be resumed. A child resumes with its parent, and an undone run can only be forked",
+    "delete": "none has ended. With --cancel, live runs are deleted too",
+    "upgrade": "each has completed or been cancelled",
+}
 
 
 def _for_one_or_many(command: Callable[..., None]) -> click.Command:
@@ -28,6 +40,10 @@ def _is_filtered(run: str | None, only: dict[str, Any]) -> bool:
     if bool(run) == any(given for name, given in only.items() if name != "dry_run"):
         raise click.UsageError("give either a run, or a filter such as --workflow, --label, --tag or --since")
     return not run
+
+
+def _note(text: str) -> None:
+    click.echo(f"Note: {printable(text)}", err=True)
 
 
 def _show_progress(seen: int, total: int) -> None:
@@ -49,7 +65,7 @@ def _act(
             warnings.simplefilter("always", UserWarning)
             accepted = getattr(found, action)(*args, **how)
         for note in notes:
-            click.echo(f"Note: {note.message}", err=True)
+            _note(str(note.message))
         if action not in {"resume", "delete"}:
             _report_on_one(found, bool(accepted), done, as_json)
             return
@@ -60,10 +76,19 @@ def _act(
         print_json({done.lower(): ids})
     else:
         said = f"Would {action}" if only["dry_run"] else done
-        click.echo(
-            "\n".join(f"{said} {each}" for each in ids)
-            or f"No {'failed or paused ' * (action == 'resume')}run matches."
+        click.echo("\n".join(f"{said} {each}" for each in ids) or _why_none(durable, action, only))
+
+
+def _why_none(durable: Durable, action: str, only: dict[str, Any]) -> str:
+    """Why a bulk action has acted on no run."""
+    if count := durable.count(**{name: given for name, given in only.items() if name != "dry_run"}):
+        return f"{count:,} run(s) match, but {_PASSED_OVER[action]}."
+    known = durable._gateway.ask(operations.workflow_names())
+    if only["workflow"] and only["workflow"] not in known:
+        return printable(
+            f"No run is of a workflow {only['workflow']!r}. There are: {', '.join(known[:20]) or 'none'}."
         )
+    return "No run matches."
 
 
 def _report_on_one(run: Run, accepted: bool, done: str, as_json: bool) -> None:
@@ -92,7 +117,13 @@ def signal(
             "give a run or a filter, then the signal's name, and then its data if it has any"
         )
     data = Json().convert(rest[1], None, None) if rest[1:] else None
+    waits = find(load_durable(), run).waits() if run and not only["dry_run"] else []
     _act("signal", "Signalled", run, as_json, only, rest[0], data, match=match, key=key, keep=keep)
+    awaited = sorted({str(each.detail) for each in waits if each.waits_for == "signal"})
+    if awaited and rest[0] not in awaited:
+        _note(
+            f"the run is waiting for {', '.join(map(repr, awaited))}, so {rest[0]!r} is kept for a later wait"
+        )
 
 
 @_for_one_or_many
@@ -141,11 +172,19 @@ def upgrade(run: str | None, to: str | None, as_json: bool, **only: Any) -> None
     durable = load_durable()
     target = graph_of(durable, to) if to else None
     if _is_filtered(run, only):
-        report = durable.upgrade(target, **only, progress=_show_progress)
+        workflow, report = only["workflow"], durable.upgrade(target, **only, progress=_show_progress)
     else:
-        report = find(durable, str(run)).upgrade(target, dry_run=only["dry_run"])
+        found = find(durable, str(run))
+        workflow, report = found.refresh().workflow, found.upgrade(target, dry_run=only["dry_run"])
+    if not to and report != UpgradeReport() and _is_undeployed(durable, workflow):
+        _note(
+            f"the target was the workers' definition of {workflow}, and your app has another. "
+            f"Restart the workers first, or pass --to {workflow}"
+        )
     if as_json:
         print_json(report)
+    elif report == UpgradeReport():
+        click.echo(_why_none(durable, "upgrade", only))
     else:
         click.echo(
             "\n".join(
@@ -156,6 +195,14 @@ def upgrade(run: str | None, to: str | None, as_json: bool, **only: Any) -> None
             )
         )
     sys.exit(bool(report.refused))
+
+
+def _is_undeployed(durable: Durable, workflow: str | None) -> bool:
+    """Whether the app's graph of a workflow differs from the one that workers have published."""
+    if workflow not in durable.workflows:
+        return False
+    published = durable._gateway.ask(moves.definition(workflow))
+    return bool(json.loads(published) != json.loads(durable.workflows[workflow].envelope))
 
 
 @click.command()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import click
 
@@ -27,7 +28,8 @@ def schedules(workflow: str | None, as_json: bool) -> None:
             *(each.key, each.workflow, each.cron, each.tz or "UTC"),
             "paused"
             if each.paused
-            else each.next_tick and f"{each.next_tick.astimezone():%Y-%m-%d %H:%M:%S}",
+            else each.next_tick
+            and f"{each.next_tick.astimezone(ZoneInfo(each.tz or 'UTC')):%Y-%m-%d %H:%M:%S %Z}",
             *(each.last_run, each.problem),
         )
         for each in found

@@ -18,6 +18,7 @@ from pgdurable_celery.local import processes
 from pgdurable_celery.local.stack import stack
 from pgdurable_celery.store import migrations
 
+_RESTART_WAIT = 3
 OWN_APP = "pgdurable_celery.app"
 _NO_FLOWER = "Flower is not installed: pip install 'pgdurable-celery[flower]'"
 
@@ -97,7 +98,8 @@ def demo() -> None:
 def dev(app: str | None, concurrency: int) -> None:
     """Keep private servers, a worker and Flower running, until Ctrl-C.
 
-    With -A the worker runs your app, on these servers.
+    With -A the worker runs your app, on these servers. It is started again whenever it stops, so
+    `celery -A your_app control shutdown` loads code that you have edited, and keeps the runs.
     """
     with stack() as local, contextlib.ExitStack() as held:
         Durable(database_url=local.postgres.url).migrate()
@@ -133,7 +135,13 @@ def dev(app: str | None, concurrency: int) -> None:
 def _follow(log: Path, worker: processes.Process) -> None:
     with log.open(errors="replace") as lines:
         lines.seek(0, 2)
-        while worker.is_running:
+        while True:
             click.echo(lines.read(), nl=False)
             time.sleep(0.2)
-    raise DurableError("the worker has stopped")
+            if not worker.is_running:
+                click.echo("The worker has stopped. Starting it again.")
+                worker.stop()
+                try:
+                    worker.start()
+                except DurableError:  # Its log shows why. The servers stay up while the code is corrected.
+                    time.sleep(_RESTART_WAIT)

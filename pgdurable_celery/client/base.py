@@ -12,7 +12,7 @@ from typing import Any
 from pgdurable_celery.client.calls import call
 from pgdurable_celery.client.many import ManyRuns, R
 from pgdurable_celery.client.runs import as_key
-from pgdurable_celery.client.starts import Published, Workflow, start_query
+from pgdurable_celery.client.starts import Published, StartManyOptions, Workflow, start_query
 from pgdurable_celery.errors import RunNotFound
 from pgdurable_celery.graph.envelope import is_name
 from pgdurable_celery.graph.flow import Limit, RateLike, Tags, checked_tags
@@ -34,6 +34,10 @@ class BaseDurable(ManyRuns[R]):
         connection: object = None,
         **options: Any,
     ) -> builtins.list[R]:
+        for name in options.keys() - StartManyOptions.__annotations__:
+            raise TypeError(
+                f"a start has no option {name!r}; pass the input as one value, as in start({{{name!r}: ...}})"
+            )
         graph = self._resolve(graph)
         started = await self._ask(start_query(self._gateway.app, graph, inputs, **options), connection)
         model = graph.result_model if isinstance(graph, Workflow) else None

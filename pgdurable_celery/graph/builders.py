@@ -53,7 +53,8 @@ def task(target: celery.Task[Any, Any] | Signature[Any] | str, /, *args: object,
         try:
             internals.signature_of(target)(*args, **kwargs)
         except TypeError as error:
-            raise GraphError(f"{error}; to also pass the result of the step before, use .s()") from None
+            cure = "; to also pass the result of the step before, use .s()" if "missing" in str(error) else ""
+            raise GraphError(f"{error}{cure}") from None
     for given in (*args, *kwargs.values()):
         if isinstance(given, str) and re.fullmatch(rf"\${NAME}(\.\w+)+", given):
             warnings.warn(
@@ -79,6 +80,11 @@ def http(
     """
     if body is not None and json is not None:
         raise GraphError("give http() a body or json, not both")
+    if written := re.search(rf"\$({NAME}(\.\w+)+)", repr(json)):
+        warnings.warn(
+            f"json= will send the text {written[0]!r}; for its value, use ref({written[1]!r}) or body=",
+            stacklevel=2,
+        )
     url = _as_text(url)
     if not url.strip().lower().startswith(("http://", "https://", "$", "{")):
         raise GraphError(f"unsupported URL scheme in {url!r:.80}; begin with http:// or https://")

@@ -196,6 +196,8 @@ def as_node(given: object) -> Node:
         raise GraphError(f"the task {given.name} is not a node yet: write task({given.__name__}, *args)")
     if isinstance(given, Ref):
         raise GraphError(f"{given!r} is an argument or a condition, not a node")
+    if isinstance(given, list | tuple) and any(isinstance(each, Node | Signature) for each in given):
+        raise GraphError("expected a node, not a list of them; write join(*nodes) or seq(*nodes)")
     raise GraphError(
         f"expected a node, a SQL string or a signature, not {given!r:.80}; "
         "if that is a task's result, pass the task instead of calling it: task(add, 1, 2)"
@@ -228,6 +230,8 @@ def _options_of(signature: Signature[Any]) -> dict[str, Any]:
 def duration(given: object) -> object:
     if isinstance(given, Ref):
         return given.expression
+    if isinstance(given, str) and re.search(r"[a-zA-Z]$", given):
+        raise GraphError(f"a duration is a number of seconds or a timedelta, not {given!r:.40}")
     return given.total_seconds() if isinstance(given, timedelta) else given
 
 
@@ -252,4 +256,4 @@ def _error_names(errors: Errors) -> tuple[str, ...]:
 def _plain_option(option: object) -> object:
     if isinstance(option, datetime):
         return option.isoformat()
-    return option if isinstance(option, Ref) else getattr(option, "name", duration(option))
+    return option if isinstance(option, Ref | str) else getattr(option, "name", duration(option))

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from pgdurable_celery.errors import BadValue
 from pgdurable_celery.graph import codec
-from pgdurable_celery.graph.refs import NAME, Scope, describe_missing
+from pgdurable_celery.graph.refs import NAME, Scope, describe_missing, name_in
 from pgdurable_celery.graph.values import NULL, Value
 
 MAX_EXPANDED_ROWS = 10_000
@@ -93,7 +93,7 @@ def read(match: re.Match[str], scope: Scope) -> Placeholder | None:
 def _describe(written: str, parent: Value, key: str) -> str:
     if parent.shape.rows is not None and not parent.data["rows"]:
         return f"{written} has no rows"
-    return f"{written}: {describe_missing(parent, key)}"
+    return f"{written}: {describe_missing(parent, key, name_in(written[1:]))}"
 
 
 def _row_set(placeholder: Placeholder, problem: str | None) -> Placeholder:

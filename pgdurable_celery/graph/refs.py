@@ -84,7 +84,7 @@ class Expression(BaseModel):
                 break
             parent, value = value, value.member(key)
             if value is None:
-                problem = describe_missing(parent, key)
+                problem = describe_missing(parent, key, name)
         if value is None and self.value is None:
             raise BadValue(f"ref({self.path!r}): {problem}")
         return value or msgspec.convert(self.value, Value)
@@ -94,7 +94,8 @@ def name_in(path: str) -> str:
     return path.partition(".")[0].removesuffix("?")
 
 
-def describe_missing(parent: Value, key: str) -> str:
+def describe_missing(parent: Value, key: str, name: str) -> str:
+    """Why `parent`, which is the result `name` or a part of it, has no such key."""
     if parent.shape.rows is not None and not parent.data["rows"]:
         return "the result has no rows"
     if parent.shape.rows is not None:
@@ -103,9 +104,11 @@ def describe_missing(parent: Value, key: str) -> str:
         available = list(parent.data)
     elif isinstance(parent.data, list):
         return f"the list has {len(parent.data)} members and no '{key}'"
+    elif parent.data is None and name == "input":
+        return f"the input is null there, or the run was started without one, so it has no '{key}'"
     else:
         return f"cannot read '{key}' from what is neither a row set nor a JSON object"
-    return f"result has no field '{key}' (available: {', '.join(available[:20])})"
+    return f"{'the input' if name == 'input' else 'result'} has no field '{key}' (available: {', '.join(available[:20])})"
 
 
 class Ref:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, cast
@@ -17,9 +19,9 @@ from pgdurable_celery.client.runs import LIVE, Run
 from pgdurable_celery.client.starts import Workflow
 from pgdurable_celery.engine.calls import TaskCall
 from pgdurable_celery.errors import DurableError
-from pgdurable_celery.graph import codec
+from pgdurable_celery.graph import codec, configs
 from pgdurable_celery.graph.nodes import NodeLike
-from pgdurable_celery.graph.plan import WRAPPERS, Place
+from pgdurable_celery.graph.plan import WRAPPERS, Place, Plan
 from pgdurable_celery.store import functions, migrations
 from pgdurable_celery.store.connections import Database
 from pgdurable_celery.store.coordination import Remedy, StoredRun
@@ -81,6 +83,8 @@ class Harness:
         self._transaction = transaction
         self._runtime = _Runtime(durable.app, durable.settings, lambda: cast(Database, transaction))
         self._stubs: dict[str, Mock] = {}
+        #: The graphs that have been run, and those that tasks have returned.
+        self._plans: set[Plan] = set()
         self._skipped = 0.0
         self._published = 0
         self._publish()
@@ -102,7 +106,8 @@ class Harness:
             )
             held.callback(setattr, gateway, "default", gateway.default)
             gateway.default = connection
-            yield cls(durable, transaction)
+            yield (harness := cls(durable, transaction))
+            harness._warn_of_stray_stubs()
 
     def stub(
         self, step: celery.Task[Any, Any] | str, result: object = None, *, side_effect: object = None
@@ -137,6 +142,23 @@ class Harness:
         """Skip as much time as the run needs, and return its result."""
         self._go(lambda *_: run.status() in LIVE)
         return run.result()
+
+    def _warn_of_stray_stubs(self) -> None:
+        """A misspelt stub lets the real step run. Only at the end are all the graphs known."""
+        if not (unused := [name for name, stub in self._stubs.items() if not stub.called]):
+            return
+        plans = [*self._plans, *(Plan(each.envelope) for each in self._durable.workflows.values())]
+        known = {*self._durable.app.tasks}.union(
+            *(plan.names for plan in plans),
+            (place.settings(configs.Task).task for plan in plans for place in plan.by_kind.get("TASK", ())),
+        )
+        for name in sorted({*unused} - known):
+            close = "".join(
+                f"; did you mean {each!r}?" for each in difflib.get_close_matches(name, known, n=1)
+            )
+            warnings.warn(
+                f"the stub {name!r} is for no task or named step that this test knows{close}", stacklevel=2
+            )
 
     def _go(self, may_skip: Callable[[float, bool], bool]) -> None:
         self._publish()
@@ -186,6 +208,7 @@ class Harness:
             return
         now, locked.now = locked.now, locked.now + self._skipped
         changes, consumed = run.advance(Remedy.VET)
+        self._plans |= {run.plan, *(each.plan for each in changes.returned)}
         rows = [DueRow.of(command, uuid.uuid4(), now) for command in changes.commands]
         for order, row in enumerate(rows):
             row.due_at = row.due_at and row.due_at - self._skipped

@@ -7,7 +7,9 @@ DECLARE
     v_handle uuid := (SELECT handle FROM df._runs WHERE id = p_id);
 BEGIN
     IF NOT EXISTS (SELECT FROM df.instances WHERE id = p_id) THEN
-        RAISE EXCEPTION 'Instance not found or access denied: %', p_id USING ERRCODE = 'DF002';
+        RAISE EXCEPTION 'Instance not found or access denied: %', p_id USING ERRCODE = 'DF002', HINT = CASE
+            WHEN p_id IS NULL THEN 'df.find() returns NULL if no run has the key.'
+            WHEN df.find(p_id) IS NOT NULL THEN 'That is a key: df.find() gives the id.' ELSE '' END;
     END IF;
     RETURN v_handle;
 END $$;
@@ -101,7 +103,7 @@ BEGIN
     RETURN v_is_live;
 END $$;
 
-CREATE OR REPLACE FUNCTION df.pause(instance_id text) RETURNS boolean LANGUAGE sql STRICT
+CREATE OR REPLACE FUNCTION df.pause(instance_id text) RETURNS boolean LANGUAGE sql
 RETURN df._pause(instance_id, df._handle(instance_id), true);
 
 -- Record a cancel. Returns true if the run ends at once, false if it may first have steps to undo,
@@ -197,7 +199,7 @@ BEGIN
     SELECT * INTO v_run FROM df._runs WHERE id = p_id;
     PERFORM df._require(v_status = 'failed', format('run %s is %s, and only a failed run can be resumed', p_id, v_status));
     PERFORM df._require(v_run.progress ->> 'undo_begun' IS NULL,
-        format('run %s cannot be resumed, because its steps have been undone; start a new run', p_id));
+        format('run %s cannot be resumed, because its steps have been undone; fork it from the first of those, or start a new run', p_id));
     PERFORM df._check_value(p_value, 'the result');
 
     UPDATE df.instances SET status = 'running', updated_at = now() WHERE id = p_id;

@@ -129,3 +129,26 @@ def test_random_graphs_end_as_the_reference_says(durable):
             except RunFailed:
                 end = "failed", None
         assert end in ends, seed
+
+
+def test_a_stub_that_no_step_has_is_warned_of(durable):
+    def misspell():
+        with Harness.around(durable) as workflows:
+            for name in ("notfy", "unreached", "elsewhere.task"):
+                workflows.stub(name)
+            workflows.run(
+                sql("SELECT 1").named("notify") >> sleep(9) >> task("elsewhere.task").named("unreached")
+            )
+
+    with pytest.warns(UserWarning, match="the stub 'notfy' .* did you mean 'notify'") as warned:
+        misspell()
+    assert len(warned) == 1
+
+
+@pytest.mark.parametrize("step", [task("echo", ref("input.tick")), "SELECT $input.tick"])
+@pytest.mark.parametrize(
+    ("given", "cause"), [(None, "started without one"), ({"tic": 1}, "the input has no field")]
+)
+def test_a_missing_part_of_the_input_is_blamed_on_the_input(workflows, step, given, cause):
+    with pytest.raises(RunFailed, match=cause):
+        workflows.run(step, given).result()

@@ -2,6 +2,7 @@
 
 from urllib.parse import quote, urlencode
 
+import psycopg
 import pytest
 from celery import Celery
 from celery.result import AsyncResult
@@ -14,9 +15,12 @@ from pgdurable_celery import (
     GraphError,
     RunNotFound,
     SchemaError,
+    http,
+    join,
     ref,
     sql,
     task,
+    wait_for_signal,
 )
 
 app = Celery("mistakes", set_as_current=False)
@@ -131,6 +135,10 @@ def test_a_ref_in_a_python_condition():
             lambda: Durable().workflow("nightly", "SELECT 1", schedule=3600),
             "a cron expression such as",
         ),
+        (lambda: task(double, numbr=1), "unexpected keyword argument 'numbr'$"),
+        (lambda: join([ORDER, ORDER]), r"write join\(\*nodes\)"),
+        (lambda: wait_for_signal("go", timeout="1h"), "seconds or a timedelta, not '1h'"),
+        (lambda: Durable().start("SELECT 1", customer=7), r"as in start\({'customer': \.\.\.}\)"),
         (lambda: list(ref("input")), r"go through it with map_\(\)"),
     ],
 )
@@ -148,3 +156,17 @@ def test_a_reference_written_as_text_in_a_tasks_arguments():
 def test_asyncpgs_spelling_of_ssl():
     settings = Durable(database_url="postgresql+asyncpg://db/shop?ssl=require").settings
     assert settings.database_url == "postgresql://db/shop?sslmode=require"
+
+
+def test_a_reference_written_as_text_in_a_json_body():
+    with pytest.warns(UserWarning, match=r"use ref\('input.id'\)"):
+        http("https://example.com", json={"text": ["Video $input.id is live"]})
+
+
+@pytest.mark.parametrize(
+    ("given", "hint"), [("'k'", "That is a key"), ("df.find('typo')", "no run has the key")]
+)
+def test_a_key_in_place_of_an_id_in_sql(site, given, hint):
+    site.durable.start("SELECT 1", key="k")
+    with pytest.raises(psycopg.Error, match=hint):
+        site.rows(f"SELECT df.pause({given})")

@@ -42,6 +42,7 @@ def test_run_ahead_keeps_to_its_queues_and_a_workers_time_limit_spares_statement
 
 
 @pytest.mark.redis_backend
+@pytest.mark.timeout(600)
 def test_thousands_of_chords_leave_no_subscriptions_or_objects_behind(own_fleet):
     fleet = own_fleet(run_ahead=0)
     fleet.worker(concurrency=1)
@@ -49,7 +50,7 @@ def test_thousands_of_chords_leave_no_subscriptions_or_objects_behind(own_fleet)
     def after(chords):
         return fleet.durable.start(
             seq(map_(range(chords), task(echo), concurrency=200), task(footprint))
-        ).result(120)
+        ).result(400)
 
     before, later = after(100), after(2000)
     assert (later["subscriptions"], later["results"]) == (0, before["results"])

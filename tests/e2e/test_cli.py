@@ -6,7 +6,7 @@ import signal
 import pytest
 from click.testing import CliRunner
 
-from pgdurable_celery import Durable, if_, map_, ref, sleep, task, wait_for_signal
+from pgdurable_celery import Durable, fail, if_, map_, ref, sleep, sql, task, wait_for_signal
 from pgdurable_celery.cli import actions, doctor, main, runs
 from tests.support import tasks
 from tests.support.site import wait_until_running
@@ -82,7 +82,8 @@ def test_show_says_where_a_run_is_and_signal_moves_it(cli, fleet, tag):
         node.inferred_status for node in run.nodes()
     ]
     assert 'n00000007["SQL#58; SELECT #34;#93;#45;#45;#62;x#34;"]:::skipped' in cli("show", tag, "--mermaid")
-    cli("signal", tag, "go", '{"ok": true}')
+    assert "waiting for 'go', so 'og' is kept" in cli("signal", tag, "og")
+    assert "Note" not in cli("signal", tag, "go", '{"ok": true}')
     assert "completed" in cli("show", tag, "--watch")
     assert run.result()["data"] == {"ok": True}
     assert "has ended already (completed)" in cli("cancel", tag, exits=1)
@@ -102,6 +103,27 @@ def test_list_cancel_resume_and_purge(cli, own_fleet, tag):
     assert cli("purge", "--older-than=0s", "--json", on=fleet) == {"purged": 2}
     cli("cancel", asleep.id, on=fleet)
     assert cli("list", on=fleet).splitlines()[1].split()[:2] == [asleep.id, "cancelled"]
+
+
+def test_a_bulk_action_says_why_it_has_acted_on_none(cli, fleet, tag):
+    run = fleet.durable.workflow(tag, sql("SELECT 1").compensate("SELECT 2") >> fail("no")).start()
+    assert run.wait(PATIENCE) == "failed"
+    assert "1 run(s) match, but none is paused or can be resumed" in cli("resume", "--workflow", tag)
+    assert "fork it" in cli("resume", run.id, exits=1)
+    assert cli("pause", "--workflow", tag, "--label=none") == "No run matches.\n"
+    assert "No run is of a workflow 'publsh'. There are: " in cli("upgrade", "--workflow=publsh")
+
+
+def test_upgrade_says_when_the_workers_lack_the_apps_definition(cli, own_fleet):
+    fleet = own_fleet()
+    fleet.worker(setup="durable.workflow('echo', 'SELECT 1 / 0')", concurrency=1)
+    until(lambda: fleet.rows("SELECT FROM df.workflows()"))
+    run = fleet.durable.start("echo")
+    assert run.wait(PATIENCE) == "failed"
+    said = cli("upgrade", run.id, on=fleet)
+    assert "0 upgraded, 1 unchanged" in said
+    assert "Restart the workers first, or pass --to echo" in said
+    assert cli("upgrade", run.id, "--to=echo", on=fleet) == "1 upgraded, 0 unchanged\n"
 
 
 @pytest.mark.redis_backend

@@ -12,12 +12,13 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+from celery import Celery
 
-from pgdurable_celery import RunFailed, fail
+from pgdurable_celery import Durable, RunFailed, fail, task, wait_for_signal
 from pgdurable_celery.demo import script, shop
 from pgdurable_celery.local.processes import Process
 from tests.support.documents import blocks
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE, until
 
 PGDURABLE = Path(sys.executable).with_name("pgdurable")
 
@@ -62,13 +63,31 @@ def test_the_demo_stops_with_the_error_of_an_order_that_fails(monkeypatch):
         script.run()
 
 
+def exported_by(dev):
+    return dict(shlex.split(line)[0].split("=", 1) for line in re.findall("export (.*)", dev.output()))
+
+
+def test_dev_starts_its_worker_again_with_edited_code_and_keeps_the_runs(tmp_path):
+    code = blocks("README.md", "python")[0]
+    (tmp_path / "shop.py").write_text(code)
+    with started(tmp_path, "psql", "-A", "shop", "dev", "-c", "1") as dev:
+        exported = exported_by(dev)
+        durable = Durable(database_url=exported["PGDURABLE_DATABASE_URL"])
+        run = durable.start(wait_for_signal("go") >> task("charge", 1))
+        (tmp_path / "shop.py").write_text("a slip")
+        with Celery(broker=exported["CELERY_BROKER_URL"], set_as_current=False) as app:
+            app.control.shutdown()
+        until(lambda: "SyntaxError" in dev.output())
+        (tmp_path / "shop.py").write_text(code.replace("charged", "billed"))
+        run.signal("go")
+        assert run.result(PATIENCE) == "billed 1"
+
+
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_dev_runs_the_readme_example_and_leaves_no_process(tmp_path, how):
     (tmp_path / "shop.py").write_text(blocks("README.md", "python")[0])
     with started(tmp_path, "psql", "-A", "shop", "dev", "-c", "1") as dev:
-        exported = dict(
-            shlex.split(line)[0].split("=", 1) for line in re.findall("export (.*)", dev.output())
-        )
+        exported = exported_by(dev)
         printed = subprocess.check_output(
             [sys.executable, "shop.py"], cwd=tmp_path, env=os.environ | exported, text=True
         )

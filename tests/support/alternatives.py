@@ -11,7 +11,8 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from pgdurable_celery.local import binaries, servers
 from pgdurable_celery.local.processes import Process, free_port, is_listening
 
-VHOSTS = [f"v{number}" for number in range(100)]
+#: Each fleet has one, and the end-to-end tests make about 200 fleets.
+VHOSTS = [f"v{number}" for number in range(250)]
 
 
 class Route(NamedTuple):
