@@ -121,11 +121,11 @@ def test_random_graphs_end_as_the_reference_says(durable):
 
     for seed in range(25):
         tree, ends = random_graphs.random_case(random.Random(seed), 3)
+        graph = random_graphs.to_graph(tree, make_undo=lambda _: "SELECT 1")
         with Harness.around(durable) as workflows:
             workflows.stub("work", side_effect=work)
-            workflows.stub("undo")
             try:
-                end = "completed", workflows.finish(workflows.run(random_graphs.to_graph(tree), attempts=1))
+                end = "completed", workflows.finish(workflows.run(graph, attempts=1))
             except RunFailed:
                 end = "failed", None
         assert end in ends, seed
