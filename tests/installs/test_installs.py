@@ -8,6 +8,7 @@ import tomllib
 import pytest
 
 from pgdurable_celery.local import binaries
+from pgdurable_celery.store.migrations import LATEST
 from tests.support.site import ROOT
 
 DEPENDENCIES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
@@ -34,9 +35,9 @@ def test_it_migrates_and_runs_the_demo(source, python, pins, empty_site, tmp_pat
         {"pytest", "flower", "tornado", "py-rattler", "py_rattler", "django", "sqlalchemy"}
     )
     (package,) = tmp_path.glob("env/lib/python3.??/site-packages/pgdurable_celery")
-    assert (package / "py.typed").exists()
-    assert (package / "flower/static/run.js").exists()
-    assert "to 2" in run("env/bin/pgdurable", "migrate", PGDURABLE_DATABASE_URL=empty_site.url)
+    tracked = run("git", "-C", ROOT / "pgdurable_celery", "ls-files").splitlines()
+    assert [name for name in tracked if not (package / name).exists()] == []
+    assert f"to {LATEST}" in run("env/bin/pgdurable", "migrate", PGDURABLE_DATABASE_URL=empty_site.url)
 
     run(pip, "install", f"pgdurable-celery[servers] @ {url}")
     assert run("env/bin/pgdurable", "demo").count("  ok") == 7
