@@ -62,6 +62,10 @@ def main(seed, until, tally, lease, gap, **how):
         if any(violations.values()):
             (log := tally.with_suffix(".log")).write_text("\n\n".join([*storm.waiting, storm.log]))
             sys.exit(f"The workers' logs, and any runs that are stuck, are in {log}.")
+        if how["turn_off"]:
+            sys.exit(
+                f"No check noticed that {how['turn_off']} had been turned off. This storm is not counted."
+            )
         passed = {
             "commit": commit,
             "seed": seed,
@@ -72,6 +76,7 @@ def main(seed, until, tally, lease, gap, **how):
         passed |= {
             "faults": storm.injected,
             "stories": storm.record.stories,
+            "duplicates": storm.duplicates,
             "kombu_restarts": storm.faults.restarts,
         }
         with tally.open("a") as lines:

@@ -130,15 +130,16 @@ class Faults:
             )
 
     def deliver_twice(self, rng):
-        """Copies of what is queued now, each right beside its original, and of what once was."""
+        """Deliver some old messages again. Then take new ones as a worker would, and put each back twice."""
         queue = f"{self.fleet.prefix}celery"
         with self.locks[self.broker], redis.Redis.from_url(self.broker.url) as client:
             for old in rng.sample(self.old_messages, min(len(self.old_messages), 20)):
                 client.lpush(queue, old)
-            copied = set()
-            for _ in range(100):
-                for message in set(client.lrange(queue, 0, 50)) - copied:
-                    client.linsert(queue, "before", message, message)
-                    copied.add(message)
-                time.sleep(0.01)
+            copied, give_up_at = set(), time.monotonic() + 5
+            # Reading the queue would find nothing, since the workers take each message as it arrives.
+            while len(copied) < 30 and time.monotonic() < give_up_at:
+                if taken := client.brpop(queue, 0.2):
+                    client.rpush(queue, *[taken[1]] * (1 if taken[1] in copied else 2))
+                    copied.add(taken[1])
+                    time.sleep(0.01)
             self.old_messages += copied

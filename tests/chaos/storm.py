@@ -53,11 +53,14 @@ class Storm:
                 self.is_calm.set()
             self.playing.result()
             self._wait_until(lambda: not any(each.in_use for each in self.fleet.durable.limits()))
-            self.log = self.fleet.log()
-            self.waiting = [
-                run.explain() for run in self.fleet.durable.list(status=["pending", "running"], limit=3)
-            ]
-            return checks.violations(self.fleet, self.record, self.journal)
+            self.log, self.duplicates = self.fleet.log(), len(self.faults.old_messages)
+            # Even now a connection can time out, if it reuses the port of one whose packets are dropped.
+            return persistently(self._check)
+
+    def _check(self):
+        live = self.fleet.durable.list(status=["pending", "running"], limit=3)
+        self.waiting = [run.explain() for run in live]
+        return checks.violations(self.fleet, self.record, self.journal)
 
     def _set_up(self, held):
         proxy = held.enter_context(Proxy(held.enter_context(servers.postgres(fsync="off"))))

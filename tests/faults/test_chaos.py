@@ -10,3 +10,4 @@ def test_the_promises_hold_under_every_fault():
     storm = Storm(seed=1, runs=200, lease=2, gap=0.5, patience=90)
     broken = {check: cases for check, cases in storm.run().items() if cases}
     assert not broken, storm.log[-5000:]
+    assert storm.duplicates

@@ -12,6 +12,7 @@ from psycopg.conninfo import conninfo_to_dict
 from pgdurable_celery.local import servers
 from tests.support.programs import program
 from tests.support.site import Site
+from tests.support.waiting import until
 
 _SO_ATTACH_FILTER, _SO_DETACH_FILTER = 26, 27
 #: A socket filter of one instruction, "return 0". Linux then drops each packet before TCP has seen it.
@@ -26,6 +27,8 @@ def standby_of(primary):
         owner = servers.unprivileged_owner(folder)
         subprocess.run([copy, *options, f"--dbname={primary.url}"], cwd=folder, check=True, **owner)
         with servers.serving(folder, copy.parent, fsync="off") as standby:
+            # A primary that stops before the standby has attached takes its last commits with it.
+            until(lambda: Site(primary.url).rows("SELECT FROM pg_stat_replication WHERE state = 'streaming'"))
             yield standby
 
 
