@@ -104,15 +104,19 @@ class Storm:
 
     def _time(self, name):
         """Recovery is over when all that was in flight as the fault struck, or just after, is done."""
-        self._wait_until(
-            lambda: self.fleet.value("SELECT count(token) > 4 FROM df._due")
-        )  # Both workers are busy.
-        began, before = time.monotonic(), persistently(self.fleet.value, AT_RISK) or []
+        self._wait_for(self._at_risk())  # Or the release's worker, which was killed, would count too.
+        self._wait_until(lambda: self.fleet.value("SELECT count(token) > 4 FROM df._due"))
+        began, before = time.monotonic(), self._at_risk()
         getattr(self.faults, name)(self.rng)
-        at_risk = before + (persistently(self.fleet.value, AT_RISK) or [])
-        self._wait_until(lambda: not self.fleet.rows("SELECT FROM df._due WHERE id = ANY (%s)", at_risk))
+        self._wait_for(before + self._at_risk())
         self.injected[name] += 1
         self.recovery[name] = time.monotonic() - began
+
+    def _at_risk(self):
+        return persistently(self.fleet.value, AT_RISK) or []
+
+    def _wait_for(self, work):
+        self._wait_until(lambda: not self.fleet.rows("SELECT FROM df._due WHERE id = ANY (%s)", work))
 
     def _strike(self):
         self._let_faults_end(but=2)  # Faults of one part wait for each other, and must not pile up.
