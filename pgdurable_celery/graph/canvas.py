@@ -91,14 +91,16 @@ class _Converter:
             joined.ends[-1].chord,
             self._rehearsal.backend.headers.get(joined.ends[-1].group or "", []),
         )
-        if not any(isinstance(each, list) for each in wanted):
+        is_nested = any(isinstance(each, list) for each in wanted)
+        if not is_nested:
             # Celery leaves the order of equal indexes to chance, and then it is the written one.
             is_ordered = len({end.index for end in joined.ends} - {None}) == len(joined.ends)
             wanted = [end.id for end in sorted(joined.ends, key=lambda end: (is_ordered and end.index) or 0)]
         node = self._giving(joined, wanted)
-        notices, tells = self._rehearsal.fail_header(body)
+        notices, tells = self._rehearsal.fail_header(body, is_nested=is_nested)
+        told = Membership(has_nested_header=is_nested)
         errbacks = [
-            self._errback(errback, Membership(body=notice.body, gets_chord_error=notice.is_chord_error))
+            self._errback(errback, replace(told, body=notice.body, gets_chord_error=notice.is_chord_error))
             for notice in notices
             for errback in notice.errbacks
         ]

@@ -152,6 +152,8 @@ class Membership:
     #: For an errback of a chord's body, when the header fails: that body's name, and whether it gets a ChordError.
     body: str | None = None
     gets_chord_error: bool = False
+    #: The header's results hold a group's. Celery then words the `ChordError` differently, and gives it no cause.
+    has_nested_header: bool = False
 
 
 class Task(Config):

@@ -117,13 +117,13 @@ class Rehearsal:
             self._received(signature).apply_async((RESULT,))
             return sent
 
-    def fail_header(self, body: Any) -> tuple[list[Notice], bool]:
+    def fail_header(self, body: Any, *, is_nested: bool) -> tuple[list[Notice], bool]:
         """Whom Celery tells when a chord's header fails, and whether a chord around this one hears of it."""
         backend = self.backend
         backend.notices, backend.has_told_chord = [], False
         with self._sending():
             error = ChordError()
-            error.__cause__ = Exception()
+            error.__cause__ = None if is_nested else Exception()
             backend.chord_error_from_stack(self._received(body), error)
         return backend.notices, backend.has_told_chord
 

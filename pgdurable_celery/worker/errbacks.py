@@ -51,7 +51,9 @@ def prepare(task: Any, call: TaskCall, args: tuple[Any, ...], kwargs: dict[str, 
     request, error, traceback = _request(call, failure), _exception(failure), failure.traceback
     if call.canvas and call.canvas.body:
         cause, traceback = error, None
-        if call.canvas.gets_chord_error:
+        if call.canvas.has_nested_header:
+            error = ChordError(f"Join error: {cause!r}")
+        elif call.canvas.gets_chord_error:
             error = ChordError(f"Dependency {failure.task_id} raised {cause!r}")
             error.__cause__ = cause
     failed = task.app.tasks.get(request.task)

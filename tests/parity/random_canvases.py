@@ -7,10 +7,10 @@ from celery import chain, chord, group
 
 
 class Maker:
-    def __init__(self, seed, side):
+    def __init__(self, seed, side, failing):
         self.rng, self.side, self.app = random.Random(seed), side, side.fleet.app
         self.names = (f"t{number}" for number in itertools.count())
-        self.failure_rate = self.rng.choice([0, 0, 0.15, 0.3])
+        self.failing, self.failure_rate = failing, self.rng.choice([0, 0, 0.15, 0.3])
 
     def chance(self, probability):
         return self.rng.random() < probability
@@ -44,7 +44,7 @@ class Maker:
             return self.side(
                 "swap", name, canvas=self.canvas(min(depth, 1), is_plain=True), immutable=immutable
             )
-        task = "decline" if not is_plain and self.chance(self.failure_rate) else "same"
+        task = self.failing if not is_plain and self.chance(self.failure_rate) else "same"
         return self.side(task, name, *[7] * self.rng.randint(0, 1), immutable=immutable)
 
     def dressed(self, made, depth):
@@ -66,5 +66,6 @@ class Maker:
         return made
 
 
-def builder(seed):
-    return lambda side: Maker(seed, side).canvas(3)
+def builder(seed, failing="decline"):
+    """With `failing="same"` it is the same canvas, but no task fails."""
+    return lambda side: Maker(seed, side, failing).canvas(3)

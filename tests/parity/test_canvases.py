@@ -3,7 +3,7 @@
 import pytest
 from celery import chain, chord, group
 
-from pgdurable_celery import from_canvas, task
+from pgdurable_celery import GraphError, from_canvas, task
 from tests.parity.conftest import HANGS, Side
 from tests.parity.random_canvases import builder
 from tests.support.site import sized
@@ -23,6 +23,9 @@ CANVASES = {
     "a chain that fails in a header": lambda s: chord(
         [s("decline", "a") | s("same", "b")], s("same", "c")
     ).on_error(s("by_id", "e")),
+    "a header with a chain that ends in a group": lambda s: chord(
+        [s("decline", "a"), s("same", "b") | group(s("same", "c"), s("same", "d"))], s("same", "f")
+    ).on_error(s("detailed", "e")),
     "an errback's details": lambda s: (s("same", "a") | s("decline", "b", 5)).on_error(s("detailed", "e")),
     "an errback that reads the result": lambda s: s("decline", "a").on_error(s("reads_result", "e")),
     "a bound errback": lambda s: s("decline", "a").on_error(s("by_id", "e")),
@@ -73,6 +76,14 @@ def test_a_canvas_behaves_as_on_celery(twins, name):
     assert calls
 
 
+def assert_alike_or_endless(twins, seed, theirs):
+    try:
+        ours = twins.by_run(builder(seed))
+    except GraphError:  # Right only if Celery could never finish it, which a task that fails first hides.
+        ours, theirs = HANGS, twins.by_celery(builder(seed, failing="same"))[0]
+    assert ours == theirs, seed
+
+
 @pytest.mark.parametrize("errbacks_on_headers", [False, True])
 def test_random_canvases_behave_as_on_celery(make_twins, run_ahead, errbacks_on_headers):
     twins = make_twins(
@@ -87,7 +98,7 @@ def test_random_canvases_behave_as_on_celery(make_twins, run_ahead, errbacks_on_
         steps = [call[0] for call in calls if call[0].startswith("t")]
         # Celery runs what follows a chord whose body is a group once for each member, and keeps any one's result.
         if end != HANGS and len(steps) == len(set(steps)):
-            assert twins.by_run(builder(seed)) == (end, calls), seed
+            assert_alike_or_endless(twins, seed, (end, calls))
             compared += 1
     assert compared > count / 2
 
