@@ -69,9 +69,9 @@ class RunView(Struct):
     @property
     def notices(self) -> list[str]:
         when = "when it is resumed" if self.status == "failed" else "when a worker is free"
+        reason = self.overview.cancel_reason
         notices = {
-            f"Cancelling, once its undo steps have run: {self.overview.cancel_reason}": self.state
-            == "cancelling",
+            f"Cancelling, once its undo steps have run: {reason}": self.state == "cancelling",
             "It has failed, and is running its undo steps.": self.state == "undoing",
             f"It moves to a new graph {when}.": self.info.is_upgrading,
             f"Its last upgrade was refused: {self.info.upgrade_refusal}": self.info.upgrade_refusal,
@@ -101,21 +101,12 @@ def view(run: Run) -> RunView:
     root, status, label, output, nodes = ask(queries.snapshot(run.id, NodeReport, is_brief=True))
     nodes = infer(nodes, root, has_ended=status not in LIVE)
     waits, loops, maps = (
-        ask(operations.first_rows(function, run.id, row, _MAX_ROWS))
+        ask(queries.rows_of(function, run.id, row, _MAX_ROWS))
         for function, row in (("waits", Wait), ("loop_metrics", LoopReport), ("map_progress", MapReport))
     )
     steps = _Tree(nodes, waits, loops, maps).steps(root)
-    return RunView(
-        run.id,
-        status,
-        label,
-        output and output[:2000],
-        ask(operations.overview(run.id)),
-        ask(filters.state(run.id)),
-        waits,
-        steps,
-        loops,
-    )
+    overview, info = ask(operations.overview(run.id)), ask(filters.state(run.id))
+    return RunView(run.id, status, label, output and output[:2000], overview, info, waits, steps, loops)
 
 
 class _Tree:
@@ -155,12 +146,9 @@ class _Tree:
             [Branch(explain.heading(node.node_type, slot)[2:-1], self.steps(child)) for slot, child in slots],
             _is_stopped(node),
         )
-        if (
-            step.progress
-            and step.progress.failed
-            and (last := step.branches[0].steps[-1]).status == "completed"
-        ):
-            last.has_failures, last.note = True, f"this is the last item; {step.progress.failed:,} failed"
+        failed = step.progress and step.progress.failed
+        if failed and (last := step.branches[0].steps[-1]).status == "completed":
+            last.has_failures, last.note = True, f"this is the last item; {failed:,} failed"
         return step
 
     def _note(self, node: NodeReport) -> str:
@@ -176,28 +164,22 @@ class _Tree:
         if status == "failed" and not node.left_node:
             notes.append(str(node.result).partition("\n")[0][:300])
         elif status == "running" and node.node_type == "SIGNAL":
-            notes.append(
-                "waiting for the signal"
-                + _matches(waits)
-                + (f" until {_time(waits[0].until)}" if waits and waits[0].until else "")
-            )
+            until = f" until {_time(waits[0].until)}" if waits and waits[0].until else ""
+            notes.append(f"waiting for the signal{_matches(waits)}{until}")
         elif status == "running" and waits:
-            notes.append(
-                _waiting(node, waits[0]) + (f" (and {len(waits) - 1} more items)" if waits[1:] else "")
-            )
+            more = f" (and {len(waits) - 1} more items)" if waits[1:] else ""
+            notes.append(_waiting(node, waits[0]) + more)
         return "; ".join(filter(None, notes))
 
     def _how_far(self, node: NodeReport) -> str:
         if loop := self.loops.get(node.node_id):
-            iteration = loop.total_iterations + (
-                node.inferred_status == "running" and not self.waits[node.node_id]
-            )
+            is_in_body = node.inferred_status == "running" and not self.waits[node.node_id]
+            iteration = loop.total_iterations + is_in_body
             streak = f", {loop.consecutive_failures} in a row" if loop.consecutive_failures else ""
             return f"iteration {iteration}: {loop.total_successes} ok, {loop.total_failures} failed{streak}"
         if items := self.maps.get(node.node_id):
-            return f"{items.completed:,} of {items.total:,} done" + (
-                f", {items.failed:,} failed" if items.failed else ""
-            )
+            failed = f", {items.failed:,} failed" if items.failed else ""
+            return f"{items.completed:,} of {items.total:,} done{failed}"
         return ""
 
     def _decider_of(self, node: NodeReport) -> str | None:

@@ -36,8 +36,12 @@ def _for_one_or_many(command: Callable[..., None]) -> click.Command:
     return click.command()(filter_options(dry_run(json_option(command))))
 
 
+def _filter_in(only: dict[str, Any]) -> dict[str, Any]:
+    return {name: given for name, given in only.items() if given and name != "dry_run"}
+
+
 def _is_filtered(run: str | None, only: dict[str, Any]) -> bool:
-    if bool(run) == any(given for name, given in only.items() if name != "dry_run"):
+    if bool(run) == bool(_filter_in(only)):
         raise click.UsageError("give either a run, or a filter such as --workflow, --label, --tag or --since")
     return not run
 
@@ -81,7 +85,7 @@ def _act(
 
 def _why_none(durable: Durable, action: str, only: dict[str, Any]) -> str:
     """Why a bulk action has acted on no run."""
-    if count := durable.count(**{name: given for name, given in only.items() if name != "dry_run"}):
+    if count := durable.count(**_filter_in(only)):
         return f"{count:,} run(s) match, but {_PASSED_OVER[action]}."
     known = durable._gateway.ask(operations.workflow_names())
     if only["workflow"] and only["workflow"] not in known:
@@ -111,7 +115,7 @@ def signal(
     words: tuple[str, ...], match: str | None, key: str | None, keep: bool, as_json: bool, **only: Any
 ) -> None:
     """Send RUN, or every live run that matches, the signal NAME, with JSON as its DATA."""
-    run, *rest = (None, *words) if any(given for name, given in only.items() if name != "dry_run") else words
+    run, *rest = (None, *words) if _filter_in(only) else words
     if len(rest) not in {1, 2}:
         raise click.UsageError(
             "give a run or a filter, then the signal's name, and then its data if it has any"
@@ -186,14 +190,8 @@ def upgrade(run: str | None, to: str | None, as_json: bool, **only: Any) -> None
     elif report == UpgradeReport():
         click.echo(_why_none(durable, "upgrade", only))
     else:
-        click.echo(
-            "\n".join(
-                map(
-                    printable,
-                    ["Nothing has been changed. It would be:"] * only["dry_run"] + str(report).split("\n"),
-                )
-            )
-        )
+        for line in ["Nothing has been changed. It would be:"] * only["dry_run"] + str(report).split("\n"):
+            click.echo(printable(line))
     sys.exit(bool(report.refused))
 
 
@@ -222,9 +220,8 @@ def fork(
 ) -> None:
     """Start a run that keeps what RUN had finished before a step, and does the rest again."""
     durable = load_durable()
-    new = find(durable, run).fork(
-        step, input=given, graph=graph_of(durable, graph) if graph else None, key=key
-    )
+    target = graph_of(durable, graph) if graph else None
+    new = find(durable, run).fork(step, input=given, graph=target, key=key)
     if as_json:
         print_json({"id": new.id, "created": new.created})
     else:

@@ -42,16 +42,11 @@ class Json(click.ParamType):  # type: ignore[type-arg]
     def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> object:
         if not isinstance(value, str):
             return value
-        is_file = value.startswith("@") or value.lower().endswith(".json")
         try:
             # From bytes, json finds the encoding: UTF-8, 16 or 32, with or without a mark.
-            return json.loads(
-                sys.stdin.buffer.read()
-                if value == "-"
-                else Path(value.removeprefix("@")).read_bytes()
-                if is_file
-                else value
-            )
+            if value.startswith("@") or value.lower().endswith(".json"):
+                return json.loads(Path(value.removeprefix("@")).read_bytes())
+            return json.loads(sys.stdin.buffer.read() if value == "-" else value)
         except OSError as error:
             self.fail(f"cannot read {error.filename}: {error.strerror}", param, ctx)
         except UnicodeDecodeError:

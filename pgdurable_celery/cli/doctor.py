@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -29,34 +30,16 @@ class _Warning(Exception):
 
 
 class _Checks:
-    """Each returns what it found, or raises what is wrong."""
-
-    NAMES = (
-        "database",
-        "schema",
-        "broker",
-        "result_backend",
-        "workers",
-        "fleets",
-        "queues",
-        "timers",
-        "progress",
-        "limits",
-        "tasks",
-        "definitions",
-        "schedules",
-        "snapshots",
-        "roles",
-        "backups",
-    )
+    """Each public method is a check, which returns what it found or raises what is wrong. They run in this order."""
 
     def __init__(self, durable: Durable) -> None:
         self.durable = durable
         self.app: Any = durable.app
+        self.ask = durable._gateway.ask
 
     @functools.cached_property
     def health(self) -> operations.Health:
-        return self.durable._gateway.ask(operations.health())
+        return self.ask(operations.health())
 
     def database(self) -> str:
         with self.durable._database.session() as session:
@@ -68,7 +51,7 @@ class _Checks:
             return f"{info.dbname} as {info.user}, PostgreSQL {info.server_version // 10_000}"
 
     def schema(self) -> str:
-        if (version := self.durable._gateway.ask(queries.schema_version())) < migrations.LATEST:
+        if (version := self.ask(queries.schema_version())) < migrations.LATEST:
             raise DurableError(f"version {version} of {migrations.LATEST}: run `pgdurable migrate`")
         return f"version {version}"
 
@@ -94,18 +77,15 @@ class _Checks:
         return ", ".join(sorted(self.health.workers))
 
     def fleets(self) -> str:
-        gateway, namespace = self.durable._gateway, self.durable.settings.namespace
         answers = census.roll_call(self.app) if self.app.conf.broker_url else []
-        workers = gateway.ask(operations.workers())
+        workers = self.ask(operations.workers())
         problems = census.clashes(workers, answers, census.broker_of(self.app))
-        problems += [
-            f"the namespace {other} has live runs and no worker"
-            for other in gateway.ask(operations.unserved_namespaces())
-        ]
+        unserved = self.ask(operations.unserved_namespaces())
+        problems += [f"the namespace {other} has live runs and no worker" for other in unserved]
         problems += [f"{each.name} runs an older release: upgrade it" for each in workers if not each.broker]
         if problems:
             raise _Warning("; ".join(problems))
-        return f"no other is in the way of the namespace {namespace}"
+        return f"no other is in the way of the namespace {self.durable.settings.namespace}"
 
     def queues(self) -> str:
         queued = self.health.queued
@@ -127,13 +107,13 @@ class _Checks:
         return "none is overdue"
 
     def progress(self) -> str:
-        if stuck := self.durable._gateway.ask(operations.stuck_runs(STUCK, limit=10)):
+        if stuck := self.ask(operations.stuck_runs(STUCK, limit=10)):
             listed = (f"{run.run_id} ({run.cause or f'due for {run.seconds:.0f} s'})" for run in stuck)
             raise DurableError(f"these runs are not advancing: {', '.join(listed)}")
         return "no run is stuck"
 
     def limits(self) -> str:
-        if self.health.limits and (deadlocks := self.durable._gateway.ask(limits.deadlocks())):
+        if self.health.limits and (deadlocks := self.ask(limits.deadlocks())):
             raise DurableError(
                 f"{'; '.join(deadlocks)}: cancel a run that holds one, or raise it with set-limit"
             )
@@ -141,13 +121,13 @@ class _Checks:
 
     @functools.cached_property
     def deployed(self) -> deploys.Deployed:
-        return self.durable._gateway.ask(deploys.deployed())
+        return self.ask(deploys.deployed())
 
     def tasks(self) -> str:
         known, names = self.deployed.tasks, [*self.deployed.workflows]
         if not self.health.workers:
             return "not checked, with no worker alive"
-        if (needs := self.durable._gateway.ask(deploys.unmet(known, names))) and self.app.conf.broker_url:
+        if (needs := self.ask(deploys.unmet(known, names))) and self.app.conf.broker_url:
             answers = self.app.control.inspect(timeout=1).registered() or {}  # Workers without this package.
             elsewhere = {task.split()[0] for tasks in answers.values() for task in tasks}
             needs = [each for each in needs if each.kind != "task" or each.name not in elsewhere]
@@ -158,7 +138,7 @@ class _Checks:
         return "the workers know all that live runs still need"
 
     def definitions(self) -> str:
-        if old := self.durable._gateway.ask(deploys.outdated(self.deployed.workflows)):
+        if old := self.ask(deploys.outdated(self.deployed.workflows)):
             raise _Warning(f"{_on_old_definitions(old)}: `pgdurable upgrade --workflow NAME` moves them")
         return "no live run is on an old one"
 
@@ -178,7 +158,7 @@ class _Checks:
         return f"{len(found)}, each with a worker to start it"
 
     def snapshots(self) -> str:
-        if old := self.durable._gateway.ask(operations.old_snapshots(STUCK)):
+        if old := self.ask(operations.old_snapshots(STUCK)):
             raise _Warning(
                 f"{'; '.join(old)}: until that ends PostgreSQL keeps every dead row, and taking work slows down"
             )
@@ -195,7 +175,7 @@ class _Checks:
         return "no role with pg_read_all_data is kept from the runs"
 
     def _advice(self, ask: Callable[[migrations.Execute], list[str]]) -> list[str]:
-        self.durable._gateway.ask(queries.schema_version())
+        self.ask(queries.schema_version())
         with self.durable._database.session() as session:
             return ask(functools.partial(migrations.first_value, session.connection))
 
@@ -205,9 +185,11 @@ class _Checks:
 def doctor(as_json: bool) -> None:
     """Check the database, the broker and the workers. Exits with 1 if anything is wrong."""
     checks, findings = _Checks(load_durable()), {}
-    for name in checks.NAMES:
+    for name, method in vars(_Checks).items():
+        if name.startswith("_") or not inspect.isfunction(method):
+            continue
         try:
-            findings[name] = {"ok": True, "detail": getattr(checks, name)()}
+            findings[name] = {"ok": True, "detail": method(checks)}
         except _Warning as warning:
             findings[name] = {"ok": True, "warning": True, "detail": str(warning)}
         except Exception as error:  # noqa: BLE001 - each broker and backend fails in its own way
@@ -243,14 +225,12 @@ def check(app: str | None, ignore: tuple[str, ...], as_json: bool) -> None:
     durable = load_durable()
     needs = durable._gateway.ask(deploys.unmet([*durable.app.tasks], [*durable.workflows]))
     needs = [each for each in needs if not any(fnmatch.fnmatchcase(each.name, pattern) for pattern in ignore)]
-    old = durable._gateway.ask(
-        deploys.outdated({name: each.envelope for name, each in durable.workflows.items()})
-    )
+    graphs = {name: each.envelope for name, each in durable.workflows.items()}
+    old = durable._gateway.ask(deploys.outdated(graphs))
     if as_json:
         print_json({"missing": needs, "outdated": old})
     else:
-        lines = [f"This code lacks {each}" for each in needs] or [
-            "This code has all that live runs still need."
-        ]
+        lacks = [f"This code lacks {each}" for each in needs]
+        lines = lacks or ["This code has all that live runs still need."]
         click.echo("\n".join(map(printable, [*lines, *([_on_old_definitions(old)] if old else [])])))
     sys.exit(bool(needs))

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 import click
 
 from pgdurable_celery.graph.placeholders import as_text
-from pgdurable_celery.reporting.explain import MARKERS
+from pgdurable_celery.reporting.explain import SYMBOLS
 from pgdurable_celery.store.queries import RunState
 from pgdurable_celery.views import RunView, StepView
 
+_NOT_TAKEN_UP = "No worker has taken it up yet. `pgdurable doctor` says whether one is running."
 _COLOURS = {"completed": "green", "failed": "red", "running": "blue", "cancelled": "yellow"}
 _FILLS = {
     "completed": "#d3f0d8",
@@ -40,10 +41,8 @@ def tags_of(run: RunState) -> str:
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    lines = [
-        headings,
-        *([printable("-" if cell in {None, ""} else str(cell)) for cell in row] for row in rows),
-    ]
+    texts = ([printable("-" if cell in {None, ""} else str(cell)) for cell in row] for row in rows)
+    lines = [headings, *texts]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = map(str.ljust, line, widths)
@@ -55,21 +54,14 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> No
 
 
 def tree(run: RunView) -> str:
-    about = run.overview
+    about, info = run.overview, run.info
     facts = {"workflow": about.workflow, "key": about.key, "label": run.label, "parent": about.parent_id}
-    facts |= {
-        "forked from": run.info.forked_from,
-        "forks": ",".join(run.info.forks),
-        "tags": tags_of(run.info),
-    }
+    facts |= {"forked from": info.forked_from, "forks": ",".join(info.forks), "tags": tags_of(info)}
     lines = [
         f"{click.style(run.id, bold=True)}  {coloured(status_of(run.info).replace(run.status, run.state), run.status)}  "
         + printable("  ".join(f"{name}={fact}" for name, fact in facts.items() if fact)),
         *([printable(run.output)[:300]] if run.output else []),
-        *(
-            ["No worker has taken it up yet. `pgdurable doctor` says whether one is running."]
-            * (run.status == "pending")
-        ),
+        *([_NOT_TAKEN_UP] * (run.status == "pending")),
         *(["An undo step failed."] * bool(about.undo_failed)),
         *map(printable, run.notices),
         "",
@@ -82,7 +74,7 @@ def _lines(steps: list[StepView], indent: str) -> Iterator[str]:
         name = f" as {step.name}" if step.name else ""
         note = click.style(f"  {printable(step.note)}", dim=step.status != "failed") if step.note else ""
         number = click.style(f"  #{int(step.id, 16)}", dim=True) if step.branches else ""
-        yield indent + coloured(f"{MARKERS[step.status]} {step.text}{name}", step.status) + number + note
+        yield indent + coloured(f"{SYMBOLS[step.status]} {step.text}{name}", step.status) + number + note
         for branch in step.branches:
             is_last = branch is step.branches[-1]
             yield f"{indent}{'└─' if is_last else '├─'} {branch.title}"
@@ -94,13 +86,11 @@ def mermaid(run: RunView) -> str:
     for step in run.walk():
         # Everything but letters and digits as an entity, so that text stays text.
         text = re.sub(r"[^\w ]", lambda found: f"#{ord(found[0])};", printable(step.text))
-        lines.append(
-            f'  n{step.id}{"{{" if step.branches else "["}"{text}"{"}}" if step.branches else "]"}:::{step.status}'
-        )
+        opening, closing = ("{{", "}}") if step.branches else ("[", "]")
+        lines.append(f'  n{step.id}{opening}"{text}"{closing}:::{step.status}')
     _link(run.steps, [], "", lines)
-    return "\n".join(
-        [*lines, *(f"  classDef {status} fill:{fill},color:#000" for status, fill in _FILLS.items())]
-    )
+    lines += [f"  classDef {status} fill:{fill},color:#000" for status, fill in _FILLS.items()]
+    return "\n".join(lines)
 
 
 def _link(steps: list[StepView], ends: list[str], title: str, lines: list[str]) -> list[str]:

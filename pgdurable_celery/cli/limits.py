@@ -6,6 +6,7 @@ import click
 
 from pgdurable_celery.cli.context import json_option, load_durable, print_json
 from pgdurable_celery.cli.drawing import print_table
+from pgdurable_celery.store.limits import LimitReport
 
 _key_option = click.option("--key", help="For this value of its `per` only.")
 
@@ -18,24 +19,16 @@ def limits(name: str | None, as_json: bool) -> None:
     found = load_durable().limits(name)
     if as_json:
         print_json(found)
-        return
-    rows = [
-        (
-            each.name,
-            each.key,
-            each.concurrency,
-            each.rate,
-            "set-limit" if each.is_set else "code",
-            each.in_use,
-            each.waiting,
-            " ".join(each.holders),
-        )
-        for each in found
-    ]
-    if rows:
-        print_table(("LIMIT", "KEY", "CONCURRENCY", "RATE", "FROM", "IN USE", "WAITING", "HELD BY"), rows)
+    elif found:
+        headings = ("LIMIT", "KEY", "CONCURRENCY", "RATE", "FROM", "IN USE", "WAITING", "HELD BY")
+        print_table(headings, list(map(_row, found)))
     else:
         click.echo("No limit has been used or set.")
+
+
+def _row(each: LimitReport) -> tuple[object, ...]:
+    source, holders = "set-limit" if each.is_set else "code", " ".join(each.holders)
+    return each.name, each.key, each.concurrency, each.rate, source, each.in_use, each.waiting, holders
 
 
 @click.command()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import difflib
-import json
 import re
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -35,43 +34,42 @@ def _moment(text: str) -> datetime:
         return datetime.now(UTC) - age(text)
 
 
-def read_tags(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, object] | None:
+def _read_tags(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, object] | None:
     tags: dict[str, object] = {}
     for name, equals, text in (each.partition("=") for each in given):
         if not equals:
             raise click.BadParameter(f"{name!r} has no value; write it as customer=7")
-        tags[name.strip()] = (
-            json.loads(text) if re.fullmatch(r"-?[1-9]\d{0,14}|0", text.strip()) else text.strip()
-        )
+        is_number = re.fullmatch(r"-?[1-9]\d{0,14}|0", text.strip())
+        tags[name.strip()] = int(text) if is_number else text.strip()
     return tags or None
 
 
+tag_option = click.option(
+    "--tag", "tags", multiple=True, callback=_read_tags, metavar="NAME=VALUE", help="It can be repeated."
+)
+
+
 def filter_options(command: Any) -> Any:
-    when = {"type": _moment, "metavar": "TIME"}
-    options: list[tuple[tuple[str, ...], dict[str, Any]]] = [
-        (("--status",), {"type": click.Choice(filters.STATUSES, case_sensitive=False)}),
-        (("--workflow",), {}),
-        (("--label",), {}),
-        (
-            ("--tag", "tags"),
-            {"multiple": True, "callback": read_tags, "metavar": "NAME=VALUE", "help": "It can be repeated."},
-        ),
-        (("--search",), {"help": "Part of the key or label, or the id of the run or of one of its tasks."}),
-        (("--error-type",), {}),
-        (
-            ("--since",),
-            when | {"help": "Started since a time such as 2030-01-31T09:00, or an age such as 2h."},
-        ),
-        (("--until",), when | {"help": "Started before."}),
-        (("--ended-since",), when),
-        (("--ended-until",), when),
-        (("--parent",), {"metavar": "ID"}),
-        (("--top-level",), {"is_flag": True, "default": None, "help": "No children of other runs."}),
-        (("--paused",), {"is_flag": True, "default": None}),
-        (("--undo-failed",), {"is_flag": True, "default": None, "help": "With an undo step that failed."}),
+    when: dict[str, Any] = {"type": _moment, "metavar": "TIME"}
+    flag: dict[str, Any] = {"is_flag": True, "default": None}
+    options = [
+        click.option("--status", type=click.Choice(filters.STATUSES, case_sensitive=False)),
+        click.option("--workflow"),
+        click.option("--label"),
+        tag_option,
+        click.option("--search", help="Part of the key or label, or the id of the run or of a task in it."),
+        click.option("--error-type"),
+        click.option("--since", **when, help="Started since a time (2030-01-31T09:00) or an age (2h)."),
+        click.option("--until", **when, help="Started before."),
+        click.option("--ended-since", **when),
+        click.option("--ended-until", **when),
+        click.option("--parent", metavar="ID"),
+        click.option("--top-level", **flag, help="No children of other runs."),
+        click.option("--paused", **flag),
+        click.option("--undo-failed", **flag, help="With an undo step that failed."),
     ]
-    for names, settings in reversed(options):
-        command = click.option(*names, **settings)(command)
+    for option in reversed(options):
+        command = option(command)
     return command
 
 

@@ -11,9 +11,10 @@ import click
 
 from pgdurable_celery.cli import drawing
 from pgdurable_celery.cli.context import Json, json_option, load_durable, print_json
-from pgdurable_celery.cli.options import filter_options, find, graph_of, read_tags
+from pgdurable_celery.cli.options import filter_options, find, graph_of, tag_option
 from pgdurable_celery.client.runs import LIVE, Run
 from pgdurable_celery.errors import RunFailed, WaitTimeout
+from pgdurable_celery.store.queries import RunState
 from pgdurable_celery.views import RunView, view
 
 
@@ -26,9 +27,7 @@ from pgdurable_celery.views import RunView, view
 @click.option("--label")
 @click.option("--attempts", type=click.IntRange(1, 100), help="For nodes with no retry policy.")
 @click.option("--priority", type=int, help="Lower goes first.")
-@click.option(
-    "--tag", "tags", multiple=True, callback=read_tags, metavar="NAME=VALUE", help="It can be repeated."
-)
+@tag_option
 @click.option("--wait", is_flag=True, help="Show progress until the run ends, then its result.")
 @click.option("--timeout", type=float, metavar="SECONDS", help="Stop waiting after so long.")
 @json_option
@@ -87,24 +86,16 @@ def list_runs(as_json: bool, limit: int, **only: Any) -> None:
     if as_json:
         print_json(found[:limit])
     else:
-        rows = [
-            (
-                run.id,
-                drawing.status_of(run),
-                f"{run.created_at.astimezone():%Y-%m-%d %H:%M:%S}",
-                run.workflow,
-                run.key,
-                run.label,
-                drawing.tags_of(run),
-            )
-            for run in found[:limit]
-        ]
-        drawing.print_table(("ID", "STATUS", "STARTED", "WORKFLOW", "KEY", "LABEL", "TAGS"), rows)
+        headings = ("ID", "STATUS", "STARTED", "WORKFLOW", "KEY", "LABEL", "TAGS")
+        drawing.print_table(headings, list(map(_row, found[:limit])))
     if found[limit:]:
-        click.echo(
-            f"There are more than {limit}: raise --limit, or add --after '{found[limit - 1].cursor}'",
-            err=True,
-        )
+        cursor = found[limit - 1].cursor
+        click.echo(f"There are more than {limit}: raise --limit, or add --after '{cursor}'", err=True)
+
+
+def _row(run: RunState) -> tuple[object, ...]:
+    started = f"{run.created_at.astimezone():%Y-%m-%d %H:%M:%S}"
+    return run.id, drawing.status_of(run), started, run.workflow, run.key, run.label, drawing.tags_of(run)
 
 
 @click.command()

@@ -9,9 +9,10 @@ import click
 
 from pgdurable_celery.cli.context import Json, json_option, load_durable, print_json
 from pgdurable_celery.cli.drawing import print_table
-from pgdurable_celery.cli.options import read_tags
+from pgdurable_celery.cli.options import tag_option
 from pgdurable_celery.errors import DurableError
 from pgdurable_celery.graph.schedule import Schedule
+from pgdurable_celery.store.schedules import ScheduleReport
 
 
 @click.command()
@@ -22,19 +23,16 @@ def schedules(workflow: str | None, as_json: bool) -> None:
     found = load_durable().schedules(workflow)
     if as_json:
         print_json(found)
-        return
-    rows = [
-        (
-            *(each.key, each.workflow, each.cron, each.tz or "UTC"),
-            "paused"
-            if each.paused
-            else each.next_tick
-            and f"{each.next_tick.astimezone(ZoneInfo(each.tz or 'UTC')):%Y-%m-%d %H:%M:%S %Z}",
-            *(each.last_run, each.problem),
-        )
-        for each in found
-    ]
-    print_table(("KEY", "WORKFLOW", "CRON", "ZONE", "NEXT", "LAST RUN", "PROBLEM"), rows)
+    else:
+        headings = ("KEY", "WORKFLOW", "CRON", "ZONE", "NEXT", "LAST RUN", "PROBLEM")
+        print_table(headings, list(map(_row, found)))
+
+
+def _row(each: ScheduleReport) -> tuple[object, ...]:
+    zone = each.tz or "UTC"
+    tick = each.next_tick and f"{each.next_tick.astimezone(ZoneInfo(zone)):%Y-%m-%d %H:%M:%S %Z}"
+    following = "paused" if each.paused else tick
+    return each.key, each.workflow, each.cron, zone, following, each.last_run, each.problem
 
 
 @click.command()
@@ -42,7 +40,7 @@ def schedules(workflow: str | None, as_json: bool) -> None:
 @click.argument("cron")
 @click.option("--key", help="It replaces any schedule with this key.  [default: the workflow's name]")
 @click.option("-i", "--input", type=Json())
-@click.option("--tag", "tags", multiple=True, callback=read_tags, metavar="NAME=VALUE")
+@tag_option
 @click.option("--tz", metavar="ZONE")
 @click.option("--missed", type=click.Choice(["latest", "all", "skip"]), default="latest", show_default=True)
 @click.option("--overlap", type=click.Choice(["allow", "skip", "wait"]), default="allow", show_default=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import dataclasses
-import functools
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -41,10 +40,7 @@ class BaseDurable(ManyRuns[R]):
         graph = self._resolve(graph)
         started = await self._ask(start_query(self._gateway.app, graph, inputs, **options), connection)
         model = graph.result_model if isinstance(graph, Workflow) else None
-        return [
-            self._run_class(self._gateway, run_id, created=created, model=model)
-            for run_id, created in started
-        ]
+        return [self._run_class(self._gateway, id, created=is_new, model=model) for id, is_new in started]
 
     def _resolve(self, graph: Workflow | Published | NodeLike) -> Workflow | Published | NodeLike:
         if isinstance(graph, str) and graph in self.workflows:
@@ -56,30 +52,25 @@ class BaseDurable(ManyRuns[R]):
         self, to: int | None = None, *, operator_schema: str | None = None
     ) -> migrations.Migrated:
         """Create or upgrade the schema. Safe to repeat, and to run while workers do."""
-        return await self._block(
-            functools.partial(migrations.migrate, self._gateway.database(), to, operator_schema)
-        )
+        return await self._block(lambda: migrations.migrate(self._gateway.database(), to, operator_schema))
 
     @call
     async def start_workflow(
         self, /, name: str, input: object = None, *, key: object = None, **options: Any
     ) -> R:
         """Start a workflow by its name. Unlike `start`, this never takes the name for a SQL statement."""
-        return (
-            await self._start(self.workflows.get(name) or Published(name), [input], keys=[key], **options)
-        )[0]
+        workflow = self.workflows.get(name) or Published(name)
+        return (await self._start(workflow, [input], keys=[key], **options))[0]
 
     @call
     async def get(self, id: str | None = None, *, key: object = None, connection: object = None) -> R:
         """The run with this id, or this role's run with this key. Raises `RunNotFound`."""
         if (id is None) == (key is None):
             raise TypeError("get() takes either an id or key=")
-        if found := await self._ask(
-            queries.find(id and id.strip().lower(), as_key(key, "the key")), connection
-        ):
-            return self._run_class(
-                self._gateway, found, known=await self._ask(filters.state(found), connection)
-            )
+        find = queries.find(id and id.strip().lower(), as_key(key, "the key"))
+        if found := await self._ask(find, connection):
+            known = await self._ask(filters.state(found), connection)
+            return self._run_class(self._gateway, found, known=known)
         wanted = f"key {key!r}" if id is None else f"id {id!r}; to find one by its key, use get(key=...)"
         raise RunNotFound(f"this role has no run with the {wanted}")
 
@@ -153,9 +144,8 @@ class BaseDurable(ManyRuns[R]):
     @call
     async def run_schedule(self, key: object, *, connection: object = None) -> R:
         """Start a run now, as a tick would."""
-        return self._run_class(
-            self._gateway, await self._ask(schedules.run_now(str(key)), connection), created=True
-        )
+        started = await self._ask(schedules.run_now(str(key)), connection)
+        return self._run_class(self._gateway, started, created=True)
 
     @call
     async def schedules(

@@ -133,13 +133,8 @@ class Durable(BaseDurable[Run], Blocking):
         graph = builders.constant(ref("input")) >> node if isinstance(task, Signature) else node
         assert isinstance(node.config, configs.Task)
         envelope = envelope_of(graph.retry(20, delay=1, max_delay=600), None)
-        hook = {
-            "task": node.config.task,
-            "graph": envelope,
-            "statuses": only["status"],
-            "workflow": only.get("workflow"),
-        }
-        self._declared.hooks.append(hook)
+        hook = {"task": node.config.task, "graph": envelope, "workflow": only.get("workflow")}
+        self._declared.hooks.append(hook | {"statuses": only["status"]})
 
     def start(
         self, graph: Workflow[In, Out] | NodeLike, input: In = NO_INPUT, **options: Unpack[StartOptions]

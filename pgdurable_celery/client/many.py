@@ -37,11 +37,8 @@ class _Job:
 
     def __init__(self, action: str, given: Bulk, statuses: list[str] | None) -> None:
         self.action, self.seen = action, 0
-        self.dry_run, self.progress, self.connection = (
-            given.pop("dry_run", False),
-            given.pop("progress", None),
-            given.pop("connection", None),
-        )
+        self.dry_run, self.progress = given.pop("dry_run", False), given.pop("progress", None)
+        self.connection = given.pop("connection", None)
         self.only, is_bare = filters.conditions(given), all(each is None for each in given.values())
         # The first release resumed every failed run when it was given no filter.
         if not self.only and not (action == "resume" and is_bare):
@@ -88,12 +85,8 @@ class ManyRuns(Client, Generic[R]):
         keep: bool = True,
         **only: Unpack[Bulk],
     ) -> builtins.list[R]:
-        how = {
-            "value": Value.from_python(data, "the signal's data"),
-            "match": as_match(match),
-            "key": as_key(key, "the key"),
-        }
-        return await self._act(_Job("signal", only, _LIVE), name=name, keep=keep, **how)
+        how = {"name": name, "value": Value.from_python(data, "the signal's data"), "match": as_match(match)}
+        return await self._act(_Job("signal", only, _LIVE), **how, key=as_key(key, "the key"), keep=keep)
 
     @call
     async def pause(self, **only: Unpack[Bulk]) -> builtins.list[R]:
@@ -142,23 +135,20 @@ class ManyRuns(Client, Generic[R]):
         self, name: str | None, ids: builtins.list[str], report: UpgradeReport, job: _Job
     ) -> Target | None:
         if name in await self._ask(filters.published_names(), job.connection):
-            return await upgrades.published(self, str(name), job.connection)
+            return await upgrades.target_of(self, None, job.connection, name)
         if name and job.only.get("workflow") == name:
             raise GraphError(
                 f"no worker has published a workflow named {name!r}; start one, or pass the workflow itself"
             )
-        report.refused.setdefault(
-            f"no worker has published the workflow {name!r}" if name else "the run has no workflow", []
-        ).extend(ids)
+        why = f"no worker has published the workflow {name!r}" if name else "the run has no workflow"
+        report.refused.setdefault(why, []).extend(ids)
         return None
 
     async def _act(self, job: _Job, **how: object) -> builtins.list[R]:
         ids, total, after = [], await self._total(job), None
         while True:
-            batch = await self._ask(
-                filters.act(job.action, job.only, how | {"dry_run": job.dry_run}, _BATCH, after),
-                job.connection,
-            )
+            query = filters.act(job.action, job.only, how | {"dry_run": job.dry_run}, _BATCH, after)
+            batch = await self._ask(query, job.connection)
             ids += batch.ids
             self._tell(job, batch.seen, total)
             if not (after := batch.cursor):

@@ -126,9 +126,8 @@ class BaseRun(Client, Generic[Out]):
         False if nothing was sent: the run has ended, the `key` has been used, or `keep` is false and no node waits.
         """
         value = Value.from_python(data, "the signal's data")
-        return await self._read(
-            queries.signal(self.id, name, value, as_match(match), as_key(key, "the key"), keep), connection
-        )
+        signal = queries.signal(self.id, name, value, as_match(match), as_key(key, "the key"), keep)
+        return await self._read(signal, connection)
 
     @call
     async def cancel(
@@ -159,14 +158,8 @@ class BaseRun(Client, Generic[Out]):
         Raises `Refused`, unless this is a `dry_run`.
         """
         name = (await self._read(filters.state(self.id), connection)).workflow
-        target = await (
-            upgrades.published(self, name, connection)
-            if to is None and name
-            else upgrades.target_of(self, to, connection)
-        )
-        await upgrades.upgrade(
-            self, [self.id], target, report := UpgradeReport(), dry_run=dry_run, connection=connection
-        )
+        target, report = await upgrades.target_of(self, to, connection, name), UpgradeReport()
+        await upgrades.upgrade(self, [self.id], target, report, dry_run=dry_run, connection=connection)
         if report.refused and not dry_run:
             raise Refused(f"run {self.id} cannot be upgraded: {min(report.refused)}")
         return report
@@ -187,17 +180,13 @@ class BaseRun(Client, Generic[Out]):
         """
         envelope, name = (None, None) if graph is None else await upgrades.target_of(self, graph, connection)
         self._found(await upgrades.at_rest(self, self.id, connection)).try_fork(envelope, from_)
-        given = (
-            None
-            if input is NOT_GIVEN
-            else Input.of(Value.from_python(input, "input"), context.capture(self._gateway.app))
-        )
-        run_id, created = await self._ask(
-            moves.fork(self.id, from_, given, envelope, name, as_key(key, "the key")), connection
-        )
-        return type(self)(
-            self._gateway, run_id, created=created, model=self._model if graph is None else None
-        )
+        given, key = None, as_key(key, "the key")
+        if input is not NOT_GIVEN:
+            given = Input.of(Value.from_python(input, "input"), context.capture(self._gateway.app))
+        fork = moves.fork(self.id, cut=from_, input=given, graph=envelope, name=name, key=key)
+        run_id, created = await self._ask(fork, connection)
+        model = self._model if graph is None else None
+        return type(self)(self._gateway, run_id, created=created, model=model)
 
     @call
     async def delete(self, *, cancel: bool = False, connection: object = None) -> bool:
@@ -222,9 +211,8 @@ class BaseRun(Client, Generic[Out]):
     @call
     async def explain(self) -> str:
         """The graph drawn as text, with each node's inferred status."""
-        root, status, label, output, nodes = await self._read(
-            queries.snapshot(self.id, NodeReport, is_brief=True)
-        )
+        snapshot = queries.snapshot(self.id, NodeReport, is_brief=True)
+        root, status, label, output, nodes = await self._read(snapshot)
         inferred = inference.infer(nodes, root, has_ended=status not in LIVE)
         return explain.explain(self.id, label, status, output, inferred, root)
 

@@ -110,7 +110,7 @@ def start_query(
     reuse_key: bool = False,
     priority: int | None = None,
     tags: Tags | None = None,
-) -> Query[list[tuple[str, bool]]]:
+) -> Query[queries.Started]:
     if isinstance(graph, Workflow | Published) and timeout is not None:
         raise GraphError("a workflow's timeout is part of it: give timeout= to durable.workflow()")
     if isinstance(inputs, str | Mapping):
@@ -127,10 +127,11 @@ def start_query(
             queries.Start(Input.of(value, starters), label, key, flow.of_start(value, priority, tags))
             for value, key in zip(values, texts, strict=True)
         ]
+    how = queries.How(attempts=attempts, reuse_key=reuse_key, trace=trace)
     if isinstance(graph, Published):
-        return queries.start_workflow(graph.name, starts, attempts, reuse_key, trace)
+        return queries.start_workflow(graph.name, starts, **how)
     envelope = graph.envelope if isinstance(graph, Workflow) else envelope_of(graph, timeout)
-    return queries.start(envelope, starts, name or None, attempts, reuse_key, trace)
+    return queries.start(envelope, name or None, starts, **how)
 
 
 def envelope_of(graph: NodeLike, timeout: DurationLike | None) -> str:

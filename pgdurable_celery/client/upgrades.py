@@ -27,10 +27,8 @@ class UpgradeReport:
     refused: dict[str, list[str]] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        lines = [f"{len(self.upgraded):,} upgraded, {len(self.unchanged):,} unchanged"]
-        return "\n".join(
-            lines + [f"{len(ids):,} refused, such as {ids[0]}: {why}" for why, ids in self.refused.items()]
-        )
+        refusals = [f"{len(ids):,} refused, such as {ids[0]}: {why}" for why, ids in self.refused.items()]
+        return "\n".join([f"{len(self.upgraded):,} upgraded, {len(self.unchanged):,} unchanged", *refusals])
 
 
 class Target(NamedTuple):
@@ -38,19 +36,19 @@ class Target(NamedTuple):
     workflow: str | None
 
 
-async def target_of(client: Client, given: Named | NodeLike | None, connection: object) -> Target:
-    """A name stands for the definition that workers have published."""
-    if given is None:
-        raise GraphError("the run has no workflow whose current definition it could move to; give a graph")
+async def target_of(
+    client: Client, given: Named | NodeLike | None, connection: object, workflow: str | None = None
+) -> Target:
+    """The graph that is given, or else the `workflow`. A name stands for the definition that workers have published."""
     if isinstance(given, Named):
         return Target(given.envelope, given.name or None)
     if is_name(given):
-        return await published(client, given.strip(), connection)
-    return Target(to_envelope(given), None)
-
-
-async def published(client: Client, name: str, connection: object) -> Target:
-    return Target(await client._ask(moves.definition(name), connection), name)
+        workflow = given.strip()
+    elif given is not None:
+        return Target(to_envelope(given), None)
+    if not workflow:
+        raise GraphError("the run has no workflow whose current definition it could move to; give a graph")
+    return Target(await client._ask(moves.definition(workflow), connection), workflow)
 
 
 async def upgrade(

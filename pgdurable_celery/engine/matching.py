@@ -17,11 +17,8 @@ def content_of(place: Place) -> Hashable:
     """A child of one workflow is the same step whatever that workflow has become."""
     config = place.config
     graph = config.graph if isinstance(config, configs.Child) and not config.workflow else None
-    return (
-        place.kind,
-        config.to_query(),
-        graph and json.dumps(json.loads(graph), sort_keys=True),
-    )  # jsonb reorders keys.
+    in_order = graph and json.dumps(json.loads(graph), sort_keys=True)  # jsonb reorders keys.
+    return place.kind, config.to_query(), in_order
 
 
 class Match:

@@ -97,9 +97,8 @@ class Move(Layout):
             return
         for named in filter(scope.contains, self.past.plan.binders[binding.name]):
             binder = named
-            while (
-                binder not in self.match.new_of and binder.children
-            ):  # Its name may be on a wrapper or a sequence.
+            # Its name may be on a wrapper or a sequence.
+            while binder not in self.match.new_of and binder.children:
                 binder = binder.children[binder.kind == "THEN"]
             if (new := self.match.new_of.get(binder)) and new.maps == scope.maps:
                 if branch := new_owner and new_owner.branch_to(new):

@@ -178,9 +178,8 @@ class Loop(Behaviour):
 
     def fail(self, error: NodeError, prefix: str = "") -> None:
         is_nested = self.place.parent and self.place.parent.kind not in {"JOIN", "RACE"}
-        super().fail(
-            error, ("Loop sub-orchestration failed: " if is_nested else "") + prefix
-        )  # pg_durable's words
+        nested = "Loop sub-orchestration failed: " if is_nested else ""  # pg_durable's words
+        super().fail(error, nested + prefix)
 
     def _body_ended(self, body: Execution) -> None:
         config = self.place.settings(configs.Loop)

@@ -123,13 +123,10 @@ class Turn:
 
     def is_live(self, line: list[Execution]) -> bool:
         """Whether its node is running, and has not been abandoned."""
-        if (
-            not line
-            or self.changes.ending
-            or (self.progress.undo_begun and not self.place(line[0].node).undo_of)
-        ):
+        if not line or self.changes.ending:
             return False
-        return all(each.status == "running" for each in line)
+        is_stopped = self.progress.undo_begun and not self.place(line[0].node).undo_of
+        return not is_stopped and all(each.status == "running" for each in line)
 
     def has_timed_out(self, execution: Execution) -> bool:
         place = self.place(execution.node)
@@ -257,11 +254,8 @@ class Turn:
         self.schedule(ended)
         # The last result of a long recursion passes through every turn, and no step reads it there.
         place = self.place(ended.node)
-        if (
-            place.is_tail
-            and (place.children or ended.progress.returned)
-            and codec.size(ended.value) > _COPIED_BYTES
-        ):
+        passes_through = place.is_tail and (place.children or ended.progress.returned)
+        if passes_through and codec.size(ended.value) > _COPIED_BYTES:
             self.write(replace(ended, value=None))
 
     def end_as(self, execution: Execution, child: Execution, prefix: str = "") -> None:
@@ -276,14 +270,9 @@ class Turn:
         if not self.is_halted:
             self.vet(command.get("child"))
             is_undo = self.place(execution.node).undo_of is not None
-            self._commands.append(
-                (
-                    len(self._abandoned),
-                    Command(
-                        execution, is_undo=is_undo, carried_from=self.carried.get(execution.key), **command
-                    ),
-                )
-            )
+            carried_from = self.carried.get(execution.key)
+            made = Command(execution, is_undo=is_undo, carried_from=carried_from, **command)
+            self._commands.append((len(self._abandoned), made))
             if address := command.get("signal"):
                 self.new_waiters.append((address, execution))
 
@@ -298,9 +287,8 @@ class Turn:
         This one move serves a cancel, a timeout, a lost race and a fail-fast. Nothing is written
         to the nodes: that they were abandoned is inferred from their ancestor's end.
         """
-        if (
-            not self.is_halted
-        ):  # If it is, the subtree is void already, and what is due there now may be an undo step.
+        # In a halted turn the subtree is void already, and what is due there now may be an undo step.
+        if not self.is_halted:
             self._abandoned.add(Subtree(place.number, place.last, item))
 
     def release(self, execution: Execution) -> None:

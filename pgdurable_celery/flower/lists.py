@@ -74,13 +74,8 @@ def _condition(name: str, text: str) -> object:
 class Runs(_Filtered):
     @web.authenticated
     async def get(self) -> None:
-        self.render(
-            "workflows.html",
-            given=self.given,
-            link=self.link,
-            now=datetime.now(UTC),
-            **await self.read(self._page),
-        )
+        page = await self.read(self._page)
+        self.render("workflows.html", given=self.given, link=self.link, now=datetime.now(UTC), **page)
 
     def _page(self) -> dict[str, Any]:
         only, after = filters.conditions(self.filter()), self.argument("after")
@@ -110,20 +105,15 @@ class ActOnAll(_Filtered, Action):
         only["until"] = min(at, only.get("until", at))
         words: list[Any] = []
         if action == "signal":
-            words, only["key"] = (
-                [self.argument("name") or "", self.json_argument("data")],
-                self.argument("key"),
-            )
+            words = [self.argument("name") or "", self.json_argument("data")]
+            only["key"] = self.argument("key")
         elif action == "cancel":
             words = [self.argument("reason") or "Cancelled in Flower"]
         done = getattr(self.durable, action)(*words, **only, dry_run=as_of is None)
         if action == "upgrade":
             return {"count": len(done.upgraded), "as_of": at, "message": str(done)}
-        return {
-            "count": len(done),
-            "as_of": at,
-            "message": None if as_of is None else f"Done for {len(done):,} run(s).",
-        }
+        message = None if as_of is None else f"Done for {len(done):,} run(s)."
+        return {"count": len(done), "as_of": at, "message": message}
 
 
 class Definitions(_Filtered):
@@ -139,11 +129,8 @@ class Definitions(_Filtered):
             if chosen in {None, name}
         ]
         steps = views.steps_of(self.gateway.ask(details.graph(chosen, NodeReport))) if chosen else []
-        return {
-            "rows": rows,
-            "chosen": chosen,
-            "steps": msgspec.json.encode(steps).decode() if steps else None,
-        }
+        drawn = msgspec.json.encode(steps).decode() if steps else None
+        return {"rows": rows, "chosen": chosen, "steps": drawn}
 
 
 class Schedules(Page):
@@ -177,11 +164,8 @@ class Limits(Page):
 
 class ActOnLimit(Action):
     def act(self, *path: str) -> None:
-        name, key, concurrency = (
-            self.argument("limit") or "",
-            self.argument("limit_key"),
-            self.argument("concurrency"),
-        )
+        name, key = self.argument("limit") or "", self.argument("limit_key")
+        concurrency, rate = self.argument("concurrency"), self.argument("rate")
         if path == ("reset",):
             if not self.durable.reset_limit(name, key=key):
                 raise DurableError(
@@ -190,6 +174,4 @@ class ActOnLimit(Action):
         elif concurrency and not concurrency.isdecimal():
             raise BadValue("concurrency must be a whole number from 0 up")
         else:
-            self.durable.set_limit(
-                name, int(concurrency) if concurrency else None, self.argument("rate"), key=key
-            )
+            self.durable.set_limit(name, int(concurrency) if concurrency else None, rate, key=key)

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 import psycopg
 from flower.views import monitor
 from prometheus_client import registry
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import Metric
 
 from pgdurable_celery.errors import DurableError
 from pgdurable_celery.flower.handlers import in_thread
@@ -45,49 +47,33 @@ class Collector(registry.Collector):
         return []
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("pgdurable_up", "Whether the database could be read", bool(self._figures))
+        yield Gauge("pgdurable_up", "Whether the database could be read", bool(self._figures))
         yield from self._figures
 
     def _read(self) -> Iterator[Metric]:
         health = self._gateway.ask(operations.health())
-        runs = GaugeMetricFamily("pgdurable_runs", "Runs that are kept, by status", labels=["status"])
-        for status, count in self._gateway.ask(operations.counts()).items():
-            runs.add_metric([status], count)
-        recoveries = CounterMetricFamily(
-            "pgdurable_recoveries", "Work done or sent again, by what was lost", labels=["lost"]
-        )
-        recoveries.add_metric(["worker"], health.lost_claims)
-        recoveries.add_metric(["message"], health.lost_messages)
-        in_use = GaugeMetricFamily(
-            "pgdurable_limit_in_use", "Places that are held, for all keys", labels=["limit"]
-        )
-        waiting = GaugeMetricFamily(
-            "pgdurable_limit_waiting", "Nodes that wait, for all keys", labels=["limit"]
-        )
-        for name, (places, nodes) in health.limits.items():
-            in_use.add_metric([name], places)
-            waiting.add_metric([name], nodes)
-        yield from (
-            runs,
-            in_use,
-            waiting,
-            recoveries,
-            CounterMetricFamily("pgdurable_retries", "Failed attempts that another follows", health.retries),
-            CounterMetricFamily(
-                "pgdurable_absorbed_loop_failures",
-                "Failed iterations that a loop outlived",
-                health.loop_failures,
-            ),
-            GaugeMetricFamily(
-                "pgdurable_oldest_ready_node_seconds",
-                "How long it has waited for a slot",
-                health.oldest_ready,
-            ),
-            GaugeMetricFamily(
-                "pgdurable_timer_lag_seconds", "How late the most overdue timer is", health.timer_lag
-            ),
-            GaugeMetricFamily("pgdurable_workers", "Workers with a live lease", len(health.workers)),
-        )
+        runs = self._gateway.ask(operations.counts())
+        in_use, waiting = ({name: each[at] for name, each in health.limits.items()} for at in (0, 1))
+        absorbed = health.loop_failures
+        lost = {"worker": health.lost_claims, "message": health.lost_messages}
+        for kind, name, meaning, label, figures in (
+            (Gauge, "runs", "Runs that are kept, by status", "status", runs),
+            (Gauge, "limit_in_use", "Places that are held, for all keys", "limit", in_use),
+            (Gauge, "limit_waiting", "Nodes that wait, for all keys", "limit", waiting),
+            (Counter, "recoveries", "Work done or sent again, by what was lost", "lost", lost),
+        ):
+            family = kind(f"pgdurable_{name}", meaning, labels=[label])
+            for labelled, figure in figures.items():
+                family.add_metric([labelled], figure)
+            yield family
+        for kind, name, meaning, total in (
+            (Counter, "retries", "Failed attempts that another follows", health.retries),
+            (Counter, "absorbed_loop_failures", "Failed iterations that a loop outlived", absorbed),
+            (Gauge, "oldest_ready_node_seconds", "How long it has waited for a slot", health.oldest_ready),
+            (Gauge, "timer_lag_seconds", "How late the most overdue timer is", health.timer_lag),
+            (Gauge, "workers", "Workers with a live lease", len(health.workers)),
+        ):
+            yield kind(f"pgdurable_{name}", meaning, total)
 
 
 class Metrics(monitor.Metrics):  # type: ignore[misc]

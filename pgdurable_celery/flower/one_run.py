@@ -80,12 +80,10 @@ class _OfRun(Page):
             item_input = own[0].input if own else None
         ended = ask(details.outcome(run.id, number, item))
         status = step.status if not item else ended.status if ended else "pending"
-        result = _indented(ended.result) if ended and ended.result and status == "completed" else None
-        child = (
-            next((each for each in walk([step]) if each.type == "CHILD"), None)
-            if step.type in {"CHILD", "MAP"}
-            else None
-        )
+        text = ended and status == "completed" and ended.result
+        result = msgspec.json.format(text) if text else None
+        inside = walk([step] if step.type in {"CHILD", "MAP"} else [])
+        child = next((each for each in inside if each.type == "CHILD"), None)
         return NodeDetails(
             item,
             item_input,
@@ -102,10 +100,6 @@ class _OfRun(Page):
             step.branches[0].steps[-1].id if step.type == "MAP" else node_id,
             next((each.id for each in above if each.type == "LOOP"), None),
         )
-
-
-def _indented(text: str) -> str:
-    return msgspec.json.format(text, indent=2)
 
 
 class OneRun(_OfRun):
@@ -165,12 +159,10 @@ class ActOnRun(Action):
         return answer
 
     def _signal(self, run: Run) -> dict[str, object] | None:
-        how: dict[str, Any] = {"match": self.argument("match"), "key": self.argument("key")}
-        if (
-            self.gateway.has_released_schema
-        ):  # It has no keys, and the page sends no second request while one is out.
-            how["key"] = None
-        is_sent = run.signal(self.argument("name") or "", self.json_argument("data"), **how)
+        # A released schema has no keys, and the page sends no second request while one is out.
+        key = None if self.gateway.has_released_schema else self.argument("key")
+        name, match = self.argument("name") or "", self.argument("match")
+        is_sent = run.signal(name, self.json_argument("data"), match=match, key=key)
         _check_live(is_sent or run.status() in {"pending", "running"})
         return None if is_sent else {"message": "That signal had been sent already."}
 
@@ -187,21 +179,16 @@ class ActOnRun(Action):
         return {"message": str(notes[0].message)} if notes else None
 
     def _upgrade(self, run: Run) -> dict[str, object]:
+        is_current = run.upgrade().unchanged
         return {
-            "message": "It is on the current definition already."
-            if run.upgrade().unchanged
-            else "It has been upgraded."
+            "message": "It is on the current definition already." if is_current else "It has been upgraded."
         }
 
     def _fork(self, run: Run) -> dict[str, object]:
         graph = run.refresh().workflow if self.argument("current") else None
         given = self.json_argument("data") or NOT_GIVEN
-        fork = run.fork(
-            self.argument("from"),
-            input=given,
-            graph=graph,
-            key=self.argument("key") and f"fork:{self.argument('key')}",
-        )
+        key = self.argument("key") and f"fork:{self.argument('key')}"
+        fork = run.fork(self.argument("from"), input=given, graph=graph, key=key)
         return {"go": self.reverse_url("workflow", fork.id)}
 
     def _delete(self, run: Run) -> dict[str, object]:

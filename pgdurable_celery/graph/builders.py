@@ -101,14 +101,10 @@ def http(
 
 
 def _as_text(given: str | Ref) -> str:
-    if not isinstance(given, Ref):
-        return given if isinstance(given, str) else _refuse_as_text(given)
-    if given.expression.op != "ref" or given.expression.value is not None:
-        return _refuse_as_text(given)
-    return f"${given.expression.path}"
-
-
-def _refuse_as_text(given: object) -> str:
+    if isinstance(given, str):
+        return given
+    if isinstance(given, Ref) and given.expression.op == "ref" and given.expression.value is None:
+        return f"${given.expression.path}"
     raise GraphError(
         f"a URL, header or body is a string or a ref without a default, not {given!r:.80}; for data use json="
     )
@@ -120,11 +116,9 @@ def sleep(seconds: DurationLike | None = None, *, until: datetime | Ref | None =
         raise GraphError("give sleep() either seconds or until=")
     if isinstance(until, datetime) and until.tzinfo is None:
         raise GraphError("sleep(until=) needs a datetime with a time zone")
-    return (
-        _node("SLEEP", seconds=duration(seconds))
-        if until is None
-        else _node("SLEEP", until=Template.of(until, "until"))
-    )
+    if until is None:
+        return _node("SLEEP", seconds=duration(seconds))
+    return _node("SLEEP", until=Template.of(until, "until"))
 
 
 def wait_for_schedule(cron: str, tz: str | None = None) -> Node:

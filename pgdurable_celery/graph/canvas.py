@@ -87,10 +87,8 @@ class _Converter:
 
     def _chord(self, header: list[_Branch]) -> _Branch:
         joined = _joined(header)
-        body, wanted = (
-            joined.ends[-1].chord,
-            self._rehearsal.backend.headers.get(joined.ends[-1].group or "", []),
-        )
+        last = joined.ends[-1]
+        body, wanted = last.chord, self._rehearsal.backend.headers.get(last.group or "", [])
         is_nested = any(isinstance(each, list) for each in wanted)
         if not is_nested:
             # Celery leaves the order of equal indexes to chance, and then it is the written one.
@@ -98,11 +96,10 @@ class _Converter:
             wanted = [end.id for end in sorted(joined.ends, key=lambda end: (is_ordered and end.index) or 0)]
         node = self._giving(joined, wanted)
         notices, tells = self._rehearsal.fail_header(body, is_nested=is_nested)
-        told = Membership(has_nested_header=is_nested)
         errbacks = [
-            self._errback(errback, replace(told, body=notice.body, gets_chord_error=notice.is_chord_error))
-            for notice in notices
-            for errback in notice.errbacks
+            self._errback(each, told.body, gets_chord_error=told.is_chord_error, has_nested_header=is_nested)
+            for told in notices
+            for each in told.errbacks
         ]
         rest = _together(self._branches(self._rehearsal.call(body)))
         tells = (tells and not isinstance(rest.gives, list)) or not any(end.chord for end in rest.ends)
@@ -123,9 +120,7 @@ class _Converter:
         )
         node = _task(message, canvas=membership, is_errback=errback is not None)
         if message.errbacks:
-            node = node.catch(
-                join(*(self._errback(each, Membership()) for each in message.errbacks)), reraise=True
-            )
+            node = node.catch(join(*map(self._errback, message.errbacks)), reraise=True)
         if not message.links:
             return node
         # Callbacks get the result and leave it as it is, even if they fail.
@@ -133,10 +128,10 @@ class _Converter:
         called = join(*(link.node for link in links)).catch(constant(None))
         return _sequence("callbacks", node.named(name), seq(called, constant(ref(name))))
 
-    def _errback(self, signature: Any, membership: Membership) -> Node:
+    def _errback(self, signature: Any, body: str | None = None, **told: Any) -> Node:
         if signature.get("subtask_type") == "chain":
             raise GraphError("Celery cannot call a chain as an errback; use .catch() on the graph")
-        membership = replace(membership, gets_id=bool(signature.get("subtask_type")))
+        membership = Membership(body=body, gets_id=bool(signature.get("subtask_type")), **told)
         return _together(self._branches(self._rehearsal.call(signature), membership)).node
 
     def _giving(self, branch: _Branch, wanted: Tree) -> Node:
@@ -208,12 +203,8 @@ def _task(message: Message, **config: object) -> Node:
         return _each(message)
     if message.task == "celery.chunks":
         parts = chunks(iter(message.kwargs["it"]), message.kwargs["n"])
-        return join(
-            *(
-                _each(replace(message, task="celery.starmap", kwargs=message.kwargs | {"it": part}))
-                for part in parts
-            )
-        )
+        starmap = replace(message, task="celery.starmap")
+        return join(*(_each(replace(starmap, kwargs=message.kwargs | {"it": part})) for part in parts))
     takes_result = bool(message.args) and message.args[0] is RESULT
     args = message.args[takes_result:]
     if any(each is RESULT for each in args):

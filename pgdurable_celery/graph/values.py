@@ -1,7 +1,7 @@
 """Results and inputs: plain JSON, with a shape beside it that says how to read it.
 
 The shape follows the kind of node that made the value, never its content. So a payload that looks
-like a row set, or like one of kombu's type markers, stays the plain data that it is.
+like a row set, or like one of kombu's typed values, stays the plain data that it is.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class Shape(msgspec.Struct, frozen=True, omit_defaults=True):
     """With no field set, the data is plain JSON."""
 
     type: str | None = None  # a scalar or array of this PostgreSQL type
-    marker: str | None = None  # a type registered with kombu
+    kombu_type: str | None = msgspec.field(default=None, name="marker")  # a type registered with kombu
     fields: dict[str, Shape] | None = None  # a list or object with shaped members
     rows: tuple[Column, ...] | None = None  # a SQL node's result
     row: tuple[Column, ...] | None = None
@@ -104,8 +104,8 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True):
         if shape.is_response:
             body = self.member("json")
             return {**_plain(data), "json": body and body.to_python()}
-        if shape.marker:
-            return kombu_json.object_hook({"__type__": shape.marker, "__value__": _plain(data)})
+        if shape.kombu_type:
+            return kombu_json.object_hook({"__type__": shape.kombu_type, "__value__": _plain(data)})
         if shape.type in _RESTORE and isinstance(data, str):
             # What Python has no form for, such as the date 'infinity', stays text.
             with contextlib.suppress(ValueError, psycopg.Error):
@@ -146,7 +146,7 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True):
         if shape.is_response and key == "json":
             with contextlib.suppress(BadValue):
                 return Value(read_json(data["body"]))
-        if isinstance(data, dict) and key in data and not shape.marker:
+        if isinstance(data, dict) and key in data and not shape.kombu_type:
             return self._field(key, data[key])
         if isinstance(data, list) and re.fullmatch(r"-?\d{1,9}", key):
             index = int(key)
@@ -341,5 +341,5 @@ def _encode_object(given: object, depth: int) -> tuple[Any, Shape]:
     except TypeError:
         raise _Unstorable(f"{type(given).__name__} is not a type that Celery's JSON carries") from None
     if isinstance(reduced, dict) and reduced.keys() == {"__type__", "__value__"}:
-        return json.loads(kombu_json.dumps(reduced["__value__"])), Shape(marker=reduced["__type__"])
+        return json.loads(kombu_json.dumps(reduced["__value__"])), Shape(kombu_type=reduced["__type__"])
     return _encode(reduced, depth + 1)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pgdurable_celery.graph.plan import MAX_NODES
 from pgdurable_celery.reporting.inference import CONDITION, LEFT, RIGHT, NodeReport, children, config_of
 
-MARKERS = {"completed": "✓", "failed": "✗", "running": "⏳", "pending": "○", "skipped": "⊘", "cancelled": "⊘"}
+SYMBOLS = {"completed": "✓", "failed": "✗", "running": "⏳", "pending": "○", "skipped": "⊘", "cancelled": "⊘"}
 
 _LINE_BREAK = re.compile(r"[ \t]*[\r\n][ \t\r\n]*")
 _HEADINGS = {
@@ -33,7 +33,7 @@ def explain(
 ) -> str:
     header = [
         f"Instance: {run_id}" + ("" if label is None else f" ({_one_line(label)})"),
-        f"Status:   {MARKERS[status]} {status.capitalize()}",
+        f"Status:   {SYMBOLS[status]} {status.capitalize()}",
     ]
     if output is not None:
         header.append(f"Output:   {_shorten(_one_line(output), 60)}")
@@ -56,7 +56,7 @@ def _draw(by_id: Mapping[str, NodeReport], root: str) -> list[str]:
                 for slot, child in slots[::-1]
             ]
             continue
-        lines.append(f"{indent}{connector}{describe(node)} {MARKERS[node.inferred_status]}")
+        lines.append(f"{indent}{connector}{describe(node)} {SYMBOLS[node.inferred_status]}")
         for slot, child in slots if node.node_type == "LOOP" else slots[::-1]:
             is_last = node.node_type not in {"JOIN", "RACE"} or slot == slots[-1][0]
             arms = ("└─", "    ") if is_last else ("├─", "│   ")

@@ -82,9 +82,7 @@ class Advance:
             try:
                 with self.database.session() as session:
                     begin = session.begin(self.patience)
-                    locked = run.lock(
-                        session, slot.namespace, slot.level, is_thorough=is_thorough, before=begin
-                    )
+                    locked = run.lock(session, slot, is_thorough=is_thorough, before=begin)
                     if locked and not locked.remedy:
                         locked.due = [due for due in locked.due if due.kind != "work"]  # See `released`.
                     if not (locked and locked.due):
@@ -121,14 +119,9 @@ class Advance:
 
     def _begin(self, session: Session, locked: Locked) -> Taken | None:
         start, *others = locked.due
+        is_untouched = not (others or locked.version or locked.upgrade)
         # An unsorted start has not had its turn.
-        if (
-            not self.may_pass
-            or others
-            or start.line not in {"new", "under way"}
-            or locked.version
-            or locked.upgrade
-        ):
+        if not (self.may_pass and is_untouched and start.line in {"new", "under way"}):
             return None
         if not (followed := self.run.follow(session, Woken())):
             return None
@@ -138,9 +131,8 @@ class Advance:
         if filing.priority or filing.queue not in self.slot.queues:
             self.run.unfollow()
             return None
-        if not session.call(
-            functions.begin(start.id, next_row(command, filing), at, self.slot), after=COMMIT
-        ):
+        begin = functions.begin(start.id, next_row(command, filing), at, self.slot)
+        if not session.call(begin, after=COMMIT):
             self.may_pass = False
             raise Overtaken
         claimed = Work(start.id, filing.task_id, command.call, command.execution.generation)
@@ -166,12 +158,10 @@ class Advance:
     def _rows(self, locked: Locked, changes: Changes) -> tuple[list[DueRow], str | None]:
         """The due rows to write. A run's first advance also gives the queue on which later starts of its graph can wait."""
         start = next((due for due in locked.due if due.line in {"unsorted", "new"}), None)
+        ready_at = start.at if start else locked.now  # A new run's work keeps the place that its start had.
         rows, queues = [], set()
         for order, command in enumerate(changes.commands):
-            # A new run's work keeps the place that its start had.
-            rows.append(
-                row := DueRow.of(command, uuid.uuid4(), (start.at if start else locked.now) + order * 1e-6)
-            )
+            rows.append(row := DueRow.of(command, uuid.uuid4(), ready_at + order * 1e-6))
             if call := command.call:
                 if call.is_abridged and isinstance(call, TaskCall):  # A router may read its arguments.
                     call = self.run.fill_in(command, changes) or call

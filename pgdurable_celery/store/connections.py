@@ -136,18 +136,17 @@ class Session:
         return self.execute(query)[0].get_value(0, 0)
 
     def call(self, call: Call[T], *, before: Statements = (), after: Statements = ()) -> T:
-        return cast(
-            T, self._call(call.function, call.args, call.named, into=call.into, before=before, after=after)
-        )
+        function, args, named = call.function, call.args, call.named
+        how = {"into": call.into, "before": before, "after": after}
+        if (named or function in released.STAND_INS) and self.has_released_schema():
+            return cast(T, self._call_released(call, **how))
+        return cast(T, self.query(call_of(function, len(args), tuple(named)), *args, *named.values(), **how))
 
-    def _call(self, function: str, args: tuple[object, ...], named: dict[str, object], **how: Any) -> Any:
-        if not ((named or function in released.STAND_INS) and self.has_released_schema()):
-            sql = call_of(function, len(args), tuple(named))
-            return self.query(sql, *args, *named.values(), **how)
-        released.refuse_new_features(named)
-        stand_in, args = released.stand_in(function, args)
+    def _call_released(self, call: Call[Any], **how: Any) -> Any:
+        released.refuse_new_features(call.named)
+        stand_in, args = released.stand_in(call.function, call.args)
         try:
-            return self.query(stand_in or call_of(function, len(args), ()), *args, **how)
+            return self.query(stand_in or call_of(call.function, len(args), ()), *args, **how)
         except psycopg.Error as error:
             if isinstance(error, psycopg.ProgrammingError | psycopg.InternalError | psycopg.IntegrityError):
                 self.execute("ROLLBACK")

@@ -48,7 +48,7 @@ from pgdurable_celery.store.connections import Caller, Statements
 from pgdurable_celery.store.due import UNREADABLE, Asked, DueRow, Locked, events_of
 from pgdurable_celery.store.functions import Call
 from pgdurable_celery.store.returned import row_of
-from pgdurable_celery.store.work import Work
+from pgdurable_celery.store.work import Slot, Work
 
 logger = logging.getLogger(__name__)
 
@@ -142,19 +142,10 @@ class StoredRun:
         for place in plan.places:
             _remember(self._key_of(place.number), plan, len(plan.envelope) // len(plan.places) + 200)
 
-    def lock(
-        self,
-        caller: Caller,
-        namespace: str,
-        level: int,
-        *,
-        is_thorough: bool = False,
-        **how: Statements,
-    ) -> Locked | None:
+    def lock(self, caller: Caller, slot: Slot, *, is_thorough: bool, **how: Statements) -> Locked | None:
         """Lock the run, or return None if it cannot be advanced now. See `df._lock`."""
-        locked = self._read(
-            caller, functions.lock(self.id, self._edition(), namespace, level, is_thorough), **how
-        )
+        lock = functions.lock(self.id, self._edition(), slot.namespace, slot.level, is_thorough)
+        locked = self._read(caller, lock, **how)
         self._version = -1  # Until the advance is known to have committed.
         return locked
 
@@ -305,11 +296,8 @@ class StoredRun:
         for command, row in zip(changes.commands, rows, strict=True):
             old = before.get((row.kind, command.carried_from)) if command.carried_from else None
             # Work that has not begun gives up its place in the limits that it no longer has.
-            if old and (
-                old.is_busy
-                or row.kind != "work"
-                or (old.limits or Limits()).needs == (row.limits or Limits()).needs
-            ):
+            has_same_limits = old and (old.limits or Limits()).needs == (row.limits or Limits()).needs
+            if old and (old.is_busy or row.kind != "work" or has_same_limits):
                 kept.append(replace(row, id=old.id))
             elif not (command.carried_from and row.kind == "limit"):
                 new.append(row)
@@ -381,19 +369,18 @@ class StoredRun:
         followed: dict[Any, Any],
         cache: dict[Any, Any],
     ) -> list[Any]:
-        if not self._is_whole and (
-            missing := [key for key in keys if key not in cache and key not in followed]
-        ):
+        missing = [] if self._is_whole else [key for key in keys if key not in cache and key not in followed]
+        if missing:
             wanted = [dict(zip(("node", "item", "name"), key, strict=False)) for key in missing]
             found = self._caller.call(read(self.id, wanted))
             cache |= dict.fromkeys(missing) | {each.key: each for each in found}
         return [followed.get(key) or cache.get(key) for key in keys]
 
     def executions_of(self, nodes: Sequence[int] | None) -> list[Execution]:
-        call = (
-            functions.read_all_executions(self.id) if nodes is None else functions.read_nodes(self.id, nodes)
-        )
-        found = self._caller.call(call)
+        if nodes is None:
+            found = self._caller.call(functions.read_all_executions(self.id))
+        else:
+            found = self._caller.call(functions.read_nodes(self.id, nodes))
         self._executions |= {each.key: each for each in found}
         return found
 

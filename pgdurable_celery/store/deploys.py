@@ -39,19 +39,15 @@ def deployed() -> Query[Deployed]:
                       FROM named, df._workflow({namespace}, name)),
         'scheduled', ARRAY(SELECT DISTINCT key FROM live, jsonb_each_text(workflows), df._workflows w
                            WHERE digest = value AND w.settings -> 'is_scheduled' = 'true'))"""
-    return Query(sql, {}, Deployed, feature=_FEATURE)
+    return Query(sql, Deployed, feature=_FEATURE)
 
 
 def unmet(tasks: list[str], workflows: list[str]) -> Query[list[Need]]:
     sql = "SELECT to_json(ARRAY(SELECT n FROM df._unmet({namespace}, {tasks}::jsonb, {workflows}::jsonb) n))"
-    return Query(sql, {"tasks": tasks, "workflows": workflows}, list[Need], feature=_FEATURE)
+    return Query(sql, list[Need], tasks=tasks, workflows=workflows, feature=_FEATURE)
 
 
 def outdated(graphs: dict[str, str]) -> Query[dict[str, int]]:
     """By workflow, how many live runs are on another graph than these."""
-    return Query(
-        "SELECT df._outdated({namespace}, {graphs}::jsonb)",
-        {"graphs": graphs},
-        dict[str, int],
-        feature=_FEATURE,
-    )
+    sql = "SELECT df._outdated({namespace}, {graphs}::jsonb)"
+    return Query(sql, dict[str, int], graphs=graphs, feature=_FEATURE)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from pgdurable_celery.store.queries import Query, Status, about
 
@@ -53,8 +52,9 @@ def items(run_id: str, node: int, body: int, item: tuple[int, ...] | None) -> Qu
         FROM df._executions e WHERE instance_id = i.id AND node = {{node}}::integer
           AND CASE WHEN {{item}} IS NULL THEN error IS NOT NULL ELSE item = {{item}}::integer[] END
         ORDER BY item LIMIT {MAX_LISTED}) e))"""
-    query = about(run_id, sql, list[ItemState], node=node, body=body, item=_array(item))
-    return replace(query, released=replace(query, sql=query.sql.replace("ORDER BY bound_at NULLS FIRST", "")))
+    given = {"node": node, "body": body, "item": _array(item)}
+    before = about(run_id, sql.replace("ORDER BY bound_at NULLS FIRST", ""), list[ItemState], **given)
+    return about(run_id, sql, list[ItemState], **given, released=before)
 
 
 def shown_item(run_id: str, node: int) -> Query[list[int] | None]:
@@ -71,15 +71,12 @@ def outcome(run_id: str, node: int, item: tuple[int, ...]) -> Query[Outcome | No
         'status', status, 'result', df._whole_result(instance_id, result)::text, 'error', error,
         'stamp', to_jsonb(n) #>> '{{status_details,execution_id}}')
         FROM df.nodes n WHERE (instance_id, id) = (i.id, df._node_id({node}::integer)))"""
-    return about(
-        run_id, of_item if item else of_node, Outcome, node=node, **{"item": _array(item)} if item else {}
-    )
+    return about(run_id, of_item if item else of_node, Outcome, node=node, item=_array(item))
 
 
 def statement(run_id: str, node_id: str) -> Query[str | None]:
-    return about(
-        run_id, "(SELECT query FROM df.nodes WHERE (instance_id, id) = (i.id, {node}))", str, node=node_id
-    )
+    sql = "(SELECT query FROM df.nodes WHERE (instance_id, id) = (i.id, {node}))"
+    return about(run_id, sql, str, node=node_id)
 
 
 def attempts(run_id: str, node_id: str, item: tuple[int, ...], row: Any) -> Query[list[Any] | None]:
@@ -98,10 +95,8 @@ def children(run_id: str, node: int) -> Query[list[ChildState] | None]:
         ORDER BY s.status = 'completed', 3, c.created_at DESC
         LIMIT {MAX_LISTED}) c))"""
     own = found % ("c.parent_item", "AND coalesce(c.parent_node = {node}::integer, true)")
-    return replace(
-        about(run_id, own, list[ChildState], node=node),
-        released=about(run_id, found % ("NULL::text", ""), list[ChildState]),
-    )
+    before = about(run_id, found % ("NULL::text", ""), list[ChildState])
+    return about(run_id, own, list[ChildState], node=node, released=before)
 
 
 def times(workflow: str) -> Query[Times]:
@@ -111,7 +106,7 @@ def times(workflow: str) -> Query[Times]:
     FROM (SELECT extract(epoch FROM ended_at - created_at)::float8 AS took FROM df._runs r
           WHERE workflow = {workflow} AND r.namespace = {namespace} AND ended_at IS NOT NULL AND error IS NULL
           ORDER BY created_at DESC LIMIT 1000) recent"""
-    return Query(sql, {"workflow": workflow}, Times, float)
+    return Query(sql, Times, float, workflow=workflow)
 
 
 def graph(workflow: str, row: Any) -> Query[list[Any]]:
@@ -124,10 +119,8 @@ def graph(workflow: str, row: Any) -> Query[list[Any]]:
     sql = f"""SELECT CASE WHEN published IS NULL THEN to_json(ARRAY(SELECT n FROM ({newest}) n))
                 ELSE to_json(ARRAY(SELECT n FROM ({current}) n)) END
         FROM df._current_digest({{namespace}}, {{workflow}}) published"""
-    before: Query[list[Any]] = Query(
-        f"SELECT to_json(ARRAY(SELECT n FROM ({newest}) n))", {"workflow": workflow}, list[row]
-    )
-    return replace(before, sql=sql, released=before)
+    before = f"SELECT to_json(ARRAY(SELECT n FROM ({newest}) n))"
+    return Query(sql, list[row], workflow=workflow, released=Query(before, list[row], workflow=workflow))
 
 
 def _array(item: tuple[int, ...] | None) -> str | None:

@@ -98,23 +98,15 @@ class DueRow(Struct, omit_defaults=True):
     @classmethod
     def of(cls, command: Command, row_id: UUID, ready_at: float) -> DueRow:
         at = command.execution
-        waits_for = "limit" if command.limits else "signal" if command.due_at is None else "timer"
-        kind: Any = (
-            "work"
-            if command.call
-            else "child"
-            if command.child
-            else "entry"
-            if command.is_put_off
-            else waits_for
-        )
+        kinds: dict[Any, object] = {"work": command.call, "child": command.child, "entry": command.is_put_off}
+        kinds |= {"limit": command.limits, "signal": command.due_at is None, "timer": True}
+        kind = next(kind for kind, is_so in kinds.items() if is_so)
+        entry = {"is_resumed": at.progress.is_resumed} if command.is_put_off else None
         return cls(
             *(row_id, kind, *at.key, at.generation, at.stamp),
             ready_at=command.due_at or ready_at,
             due_at=command.due_at,
-            payload={"is_resumed": at.progress.is_resumed}
-            if command.is_put_off
-            else command.call or command.child,
+            payload=entry or command.call or command.child,
             signal=command.signal,
             deadline=command.deadline,
             is_undo=command.is_undo,

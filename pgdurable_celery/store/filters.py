@@ -9,7 +9,6 @@ from datetime import datetime
 from typing import Any, Protocol, TypedDict
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from pgdurable_celery.errors import BadValue
 from pgdurable_celery.graph.flow import checked_tags
@@ -101,24 +100,18 @@ def _plain(name: str, given: Any) -> object:
             return bool(given) or None
         case "workflow" | "parent" | "error_type":
             return getattr(given, {"workflow": "name", "parent": "id", "error_type": "__name__"}[name], given)
-    return (
-        given.isoformat() if isinstance(given, datetime) else given if isinstance(given, bool) else str(given)
-    )
+    if isinstance(given, datetime):
+        return given.isoformat()
+    return given if isinstance(given, bool) else str(given)
 
 
-def _query(
-    sql: str, into: Any, only: Conditions, before: str | None = None, **arguments: object
-) -> Query[Any]:
+def _query(sql: str, into: Any, only: Conditions, before: str | None = None, **more: Any) -> Query[Any]:
     """A query that takes a filter. `before` is its form for schema versions 1 and 2, with `%s` for the filter."""
-    query: Query[Any] = Query(sql, {"only": only, **arguments}, into, float, feature="this filter or action")
     if before and only.keys() <= {*_RELEASED}:
-        plain = (
-            dict.fromkeys(_RELEASED)
-            | only
-            | {"status": ",".join(only["status"]) if "status" in only else None}
-        )
-        return replace(query, released=Query(before % released.MATCHING, plain | arguments, into))
-    return query
+        status = ",".join(only["status"]) if "status" in only else None
+        plain: Conditions = dict.fromkeys(_RELEASED) | only | {"status": status}
+        more["released"] = Query(before % released.MATCHING, into, **plain, **more)
+    return Query(sql, into, float, "this filter or action", only=only, **more)
 
 
 def list_runs(only: Conditions, limit: int, after: str | None) -> Query[list[RunState]]:
@@ -133,14 +126,12 @@ def list_runs(only: Conditions, limit: int, after: str | None) -> Query[list[Run
 def state(run_id: str) -> Query[RunState | None]:
     fields = "i.id, i.status, r.workflow, r.key, i.label, r.parent_id, i.created_at, r.ended_at, r.undo_failed, r.error"
     before = about(run_id, f"(SELECT to_json(s) FROM (SELECT {fields}) s)", RunState)
-    return replace(about(run_id, "df._state(i.id)", RunState), fraction=float, released=before)
+    return about(run_id, "df._state(i.id)", RunState, fraction=float, released=before)
 
 
 def count(only: Conditions, most: int | None = None) -> Query[int]:
-    before = "SELECT count(*) FROM (SELECT %s LIMIT {most}::bigint) few"
-    return _query(
-        "SELECT df._count({only}::jsonb, {namespace}, {most}::bigint)", int, only, before, most=most
-    )
+    sql = "SELECT df._count({only}::jsonb, {namespace}, {most}::bigint)"
+    return _query(sql, int, only, "SELECT count(*) FROM (SELECT %s LIMIT {most}::bigint) few", most=most)
 
 
 def sample(only: Conditions, most: int) -> Query[dict[str, int]]:
@@ -149,9 +140,8 @@ def sample(only: Conditions, most: int) -> Query[dict[str, int]]:
         FROM (SELECT status, count(*) AS n FROM (%s) f GROUP BY 1) s"""
     found = """SELECT (SELECT status FROM df.instances i WHERE i.id = f.id)
         FROM df._find({only}::jsonb, {namespace}, {most}::integer, NULL) f"""
-    return _query(
-        grouped % found, dict[str, int], only, grouped % "SELECT i.status %s LIMIT {most}::integer", most=most
-    )
+    before = grouped % "SELECT i.status %s LIMIT {most}::integer"
+    return _query(grouped % found, dict[str, int], only, before, most=most)
 
 
 def causes(only: Conditions, most: int) -> Query[list[Cause]]:
@@ -182,4 +172,4 @@ def act(
 
 def published_names() -> Query[list[str]]:
     sql = "SELECT to_json(ARRAY(SELECT df._workflow_names({namespace})))"
-    return Query(sql, {}, list[str], released=Query("SELECT json_build_array()", {}, list[str]))
+    return Query(sql, list[str], released=Query("SELECT json_build_array()", list[str]))

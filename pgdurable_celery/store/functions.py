@@ -67,52 +67,30 @@ def _declared(stub: Callable[P, T]) -> Callable[P, Call[T]]:
 
 @_declared
 def take(slot: Slot) -> Taken | None: ...
-
-
 @_declared
 def claim_sent(id: UUID, attempt: int, retries: int, slot: Slot) -> Work | None: ...
-
-
 @_declared
 def seize(task: UUID, attempt: int | None, slot: Slot) -> Work | None: ...
-
-
 @_declared
 def begin(id: UUID, work: Row, at: float, slot: Slot) -> bool: ...
-
-
 @_declared
 def renew(id: UUID, token: UUID) -> bool: ...
-
-
 @_declared
 def unwanted(claims: Mapping[str, UUID]) -> list[UUID]: ...
-
-
 @_declared
 def is_undecided(id: UUID, token: UUID, locks: bool) -> bool: ...
-
-
 @_declared
 def report_progress(reports: Sequence[Row]) -> None: ...
-
-
 @_declared
 def settle(
     id: UUID, token: UUID, verdict: Verdict, value: Value | None, changes: Row | None, slot: Slot | None
 ) -> Taken | None: ...
-
-
 @_declared
 def record(
     id: UUID, token: UUID, outcome: Row, error: NodeError | None, atomic: bool, queue: str | None, show: bool
 ) -> bool: ...
-
-
 @_declared
 def record_unknown(id: UUID, attempt: int, patience: float) -> None: ...
-
-
 @_declared
 def release(token: UUID, max_deaths: int | None = None) -> bool: ...
 
@@ -122,60 +100,32 @@ def release(token: UUID, max_deaths: int | None = None) -> bool: ...
 
 @_declared
 def lock(id: str, known: UUID | None, namespace: str, level: int, is_thorough: bool) -> Locked | None: ...
-
-
 @_declared
 def read_run(id: str, known: UUID | None) -> Locked | None: ...
-
-
 @_declared
 def read_graph(id: str) -> str: ...
-
-
 @_declared
 def read_executions(id: str, keys: Sequence[Row]) -> list[Execution]: ...
-
-
 @_declared
 def read_nodes(id: str, nodes: Sequence[int]) -> list[Execution]: ...
-
-
 @_declared
 def read_all_executions(id: str) -> list[Execution]: ...
-
-
 @_declared
 def read_bindings(id: str, keys: Sequence[Row]) -> list[Binding]: ...
-
-
 @_declared
 def read_all_bindings(id: str) -> list[Binding]: ...
-
-
 @_declared
 def read_waiters(id: str, signal: str) -> list[Waiter]: ...
-
-
 @_declared
 def read_oldest_signals(id: str, cursors: Mapping[str, SignalCursor]) -> dict[str, int]: ...
-
-
 @_declared
 def take_signal(id: str, name: str, signal: int) -> Value: ...
-
-
 @_declared
 def read_returned(id: str, node: int) -> ReturnedRow | None: ...
-
-
 @_declared
 def read_returned_with_undo(id: str) -> list[int]: ...
-
-
 @_declared
 def mount(id: str, returned: Sequence[Row]) -> None: ...
-
-
 @_declared
 def save(
     id: str,
@@ -191,24 +141,14 @@ def save(
     end: Ending | None,
     queue: str | None,
 ) -> bool | None: ...
-
-
 @_declared
 def move(id: str, numbers: object, kept: Sequence[DueRow]) -> None: ...
-
-
 @_declared
 def refuse_upgrade(id: str, reason: str) -> None: ...
-
-
 @_declared
 def stall(id: str, error: NodeError, backs_off: bool) -> None: ...
-
-
 @_declared
 def unfolded_runs(ids: Sequence[str]) -> list[str]: ...
-
-
 @_declared
 def count_loop_failures(count: int) -> None: ...
 
@@ -218,8 +158,6 @@ def count_loop_failures(count: int) -> None: ...
 
 @_declared
 def schema_version() -> int: ...
-
-
 @_declared
 def beat(
     id: UUID,
@@ -234,44 +172,24 @@ def beat(
     pids: Sequence[int] = (),
     held: Sequence[str] | None = None,
 ) -> Beat | None: ...
-
-
 @_declared
 def publish(worker: UUID, workflows: Row, hooks: Sequence[Row]) -> None: ...
-
-
 @_declared
 def worker_profile(id: UUID) -> Profile | None: ...
-
-
 @_declared
 def is_served(task: str, queue: str, *, namespace: str) -> bool: ...
-
-
 @_declared
 def look(slot: Slot, most: int, seen: str | None) -> Look | None: ...
-
-
 @_declared
 def take_markers(queues: Collection[str], *, namespace: str, interval: float) -> list[Marker]: ...
-
-
 @_declared
 def marker_arrived(queue: str, sent_at: float, *, namespace: str, priority: int) -> None: ...
-
-
 @_declared
 def reap(worker: UUID, dead: Sequence[int], expired: bool, lease: float, max_deaths: int) -> int: ...
-
-
 @_declared
 def suspects(*, namespace: str, broker: str) -> dict[str, str] | None: ...
-
-
 @_declared
 def end_leases(workers: Mapping[str, str], max_deaths: int, *, namespace: str, broker: str) -> int: ...
-
-
 @_declared
 def renew_released(answered: Sequence[str], lease: float) -> list[str] | None: ...
 
@@ -281,16 +199,10 @@ def renew_released(answered: Sequence[str], lease: float) -> list[str] | None: .
 
 @_declared
 def free_unserved(*, namespace: str) -> None: ...
-
-
 @_declared
 def erase(namespace: str) -> list[str]: ...
-
-
 @_declared
 def purge(age: float | None, limit: int, *, namespace: str) -> int: ...
-
-
 @_declared
 def forget_buckets(namespace: str, limit: int) -> int: ...
 
@@ -300,20 +212,12 @@ def forget_buckets(namespace: str, limit: int) -> int: ...
 
 @_declared
 def lock_schedule(workflow: str, *, namespace: str, schedule: Schedule) -> SchedulePosition | None: ...
-
-
 @_declared
 def due_schedules(namespace: str, limit: int) -> list[StoredSchedule]: ...
-
-
 @_declared
 def tick(key: str, tick: float, *, namespace: str, role: int) -> Started: ...
-
-
 @_declared
 def pass_tick(key: str, tick: float, run: str | None, *, namespace: str, role: int) -> None: ...
-
-
 @_declared
 def rest_schedule(
     key: str,
@@ -324,8 +228,6 @@ def rest_schedule(
     look: float | None,
     problem: str | None = None,
 ) -> None: ...
-
-
 @_declared
 def start_in(
     graph: str,

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import psycopg
-from msgspec.structs import replace
 from psycopg.rows import tuple_row
 
 from pgdurable_celery.graph.values import Value
@@ -16,7 +15,7 @@ from pgdurable_celery.settings import DEFAULT_NAMESPACE
 from pgdurable_celery.store import migrations, queries, released
 from pgdurable_celery.store.connections import Database, as_argument
 from pgdurable_celery.store.queries import Query
-from pgdurable_celery.store.translation import translated as _translated
+from pgdurable_celery.store.translation import translated
 
 T = TypeVar("T")
 
@@ -43,7 +42,7 @@ class Gateway:
                 return self.ask(query, session.connection)
         if is_async(connection):
             raise TypeError("this connection is asynchronous: pass it to `await durable.aio...` instead")
-        with _translated():
+        with translated():
             if self._version < migrations.LATEST:
                 self._accept(fetch(connection, queries.schema_version()))
             return query.read(fetch(connection, self._fitted(query)))
@@ -52,7 +51,7 @@ class Gateway:
         if not is_async(chosen := self.choose(connection)):
             return await asyncio.to_thread(self.ask, query, connection)
         connection = chosen
-        with _translated():
+        with translated():
             if self._version < migrations.LATEST:
                 self._accept(await _fetch_async(connection, queries.schema_version()))
             return query.read(await _fetch_async(connection, self._fitted(query)))
@@ -71,17 +70,14 @@ class Gateway:
         self._version = int(version)
 
     def _fitted(self, query: Query[T]) -> Query[T]:
-        if "{namespace}" in query.sql:
-            query = replace(query, arguments=query.arguments | {"namespace": self._namespace})
+        """The query with its namespace, in the form that this schema version takes."""
+        query = query.released if self.has_released_schema and query.released else query
+        sql, arguments = query.sql, dict[str, Any](query.arguments)
+        if "{namespace}" in sql:
+            arguments["namespace"] = self._namespace
         if self.has_released_schema:
-            query = query.released or query
-            if query.feature:
-                raise released.needs_migration(query.feature)
-            released.refuse_new_features(query.arguments)
-            graph = query.arguments.get("graph")
-            fitted = {"graph": released.fit_graph(graph)} if isinstance(graph, str) else {}
-            query = replace(query, sql=released.fit_query(query.sql), arguments=query.arguments | fitted)
-        return query
+            sql, arguments = released.fit_query(sql, arguments, query.feature)
+        return Query(sql, query.into, **arguments)
 
 
 def is_sqlalchemy(connection: object) -> bool:

@@ -9,6 +9,8 @@ from pgdurable_celery.graph.flow import Limit, RateLike
 from pgdurable_celery.graph.values import Value
 from pgdurable_celery.store.queries import Query
 
+_FEATURE = "a limit"
+
 
 class LimitReport(Struct, frozen=True):
     """One limit, for one key."""
@@ -28,20 +30,20 @@ class LimitReport(Struct, frozen=True):
 def set_(limit: Limit | str, concurrency: int | None, rate: RateLike | None, key: object) -> Query[str]:
     rule = Limit(_name(limit), concurrency, rate).rule
     text = None if rule.rate_count is None else f"{rule.rate_count}/{rule.rate_period:f}s"
-    sql = "SELECT df._set_limit({namespace}, {limit_name}, {concurrency}::integer, {rate}, {key})"
+    sql = "SELECT df._set_limit({namespace}, {name}, {concurrency}::integer, {rate}, {key})"
     return Query(
-        sql, {"limit_name": rule.name, "concurrency": concurrency, "rate": text, "key": _key(key)}, str
+        sql, str, name=rule.name, concurrency=concurrency, rate=text, key=_key(key), feature=_FEATURE
     )
 
 
 def reset(limit: Limit | str, key: object) -> Query[bool]:
-    sql = "SELECT df._reset_limit({namespace}, {limit_name}, {key})"
-    return Query(sql, {"limit_name": _name(limit), "key": _key(key)}, bool)
+    sql = "SELECT df._reset_limit({namespace}, {name}, {key})"
+    return Query(sql, bool, name=_name(limit), key=_key(key), feature=_FEATURE)
 
 
 def report(limit: Limit | str | None) -> Query[list[LimitReport]]:
-    sql = "SELECT to_json(ARRAY(SELECT l FROM df._limits({namespace}) l WHERE name = coalesce({limit_name}, name)))"
-    return Query(sql, {"limit_name": limit and _name(limit)}, list[LimitReport])
+    sql = "SELECT to_json(ARRAY(SELECT l FROM df._limits({namespace}) l WHERE name = coalesce({name}, name)))"
+    return Query(sql, list[LimitReport], name=limit and _name(limit), feature=_FEATURE)
 
 
 def deadlocks() -> Query[list[str]]:
@@ -51,7 +53,7 @@ def deadlocks() -> Query[list[str]]:
             SELECT DISTINCT blocked_on FROM df._due d
             WHERE blocked_on IS NOT NULL AND line <> 'new' AND d.namespace = {namespace} LIMIT 200
         ) b(id) WHERE df._is_deadlocked(id) LIMIT 10))"""
-    return Query(sql, {"limit_name": None}, list[str])
+    return Query(sql, list[str], feature=_FEATURE)
 
 
 def _name(limit: Limit | str) -> str:

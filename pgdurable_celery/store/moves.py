@@ -58,23 +58,14 @@ class Whole(Struct):
         def place(node: int) -> Place:
             return plan[node] if node <= MAX_NODES else places[node]
 
-        def returned_plan(node: int) -> Plan | None:
-            return places[node].plan
-
         for row in self.returned:
             places.update({each.number: each for each in row.plan(place).places})
 
-        past = Past(
-            plan,
-            self.executions,
-            self.bindings,
-            self.resumes,
-            reopens,
-            set(self.busy),
-            returned_plan,
-            cut,
-            self.is_undone,
-        )
+        def returned(node: int) -> Plan | None:
+            return places[node].plan
+
+        state, busy = (self.executions, self.bindings, self.resumes), set(self.busy)
+        past = Past(plan, *state, reopens, busy, returned, cut, self.is_undone)
         Move(past, plan_of(envelope), self.id, self.resumes)
 
 
@@ -83,19 +74,19 @@ def wholes(ids: list[str], envelope: str | None) -> Query[list[Whole]]:
         SELECT df._read_whole(r.id, r.handle, target)
         FROM json_array_elements_text({ids}::json) wanted, CAST({target} AS jsonb) target,
             LATERAL (SELECT id, handle FROM df._runs WHERE id = wanted) r))"""
-    return Query(sql, {"ids": ids, "target": envelope}, list[Whole], feature=_FEATURE)
+    return Query(sql, list[Whole], ids=ids, target=envelope, feature=_FEATURE)
 
 
 def definition(name: str) -> Query[str]:
     return Query(
-        "SELECT graph::text FROM df._workflow({namespace}, {name})", {"name": name}, str, feature=_FEATURE
+        "SELECT graph::text FROM df._workflow({namespace}, {name})", str, name=name, feature=_FEATURE
     )
 
 
 def upgrade(ids: list[str], envelope: str, workflow: str | None) -> Query[list[str]]:
     sql = """SELECT to_json(ARRAY(
         SELECT df._ask_upgrade(ARRAY(SELECT json_array_elements_text({ids}::json)), {target}::jsonb, {workflow})))"""
-    return Query(sql, {"ids": ids, "target": envelope, "workflow": workflow}, list[str], feature=_FEATURE)
+    return Query(sql, list[str], ids=ids, target=envelope, workflow=workflow, feature=_FEATURE)
 
 
 def unsettled(ids: list[str]) -> Query[tuple[bool, dict[str, str]]]:
@@ -105,24 +96,13 @@ def unsettled(ids: list[str]) -> Query[tuple[bool, dict[str, str]]]:
             AND pg_current_xact_id_if_assigned() IS NULL,
         coalesce(json_object_agg(id, upgrade_refusal) FILTER (WHERE upgrade_refusal IS NOT NULL), json_build_object()))
     FROM df._runs r WHERE id = ANY (ARRAY(SELECT json_array_elements_text({ids}::json)))"""
-    return Query(sql, {"ids": ids}, tuple[bool, dict[str, str]], feature=_FEATURE)
+    return Query(sql, tuple[bool, dict[str, str]], ids=ids, feature=_FEATURE)
 
 
 def fork(
-    run_id: str,
-    cut: str | None,
-    given: Input | None,
-    envelope: str | None,
-    workflow: str | None,
-    key: str | None,
+    run_id: str, *, cut: str | None, input: Input | None, graph: str | None, name: str | None, key: str | None
 ) -> Query[tuple[str, bool]]:
-    sql = "SELECT json_build_array(id, created) FROM df._fork({id}, {cut}, {input}::json, {target}::jsonb, {workflow}, {key})"
-    arguments = {
-        "id": run_id,
-        "cut": cut,
-        "input": given,
-        "target": envelope,
-        "workflow": workflow,
-        "key": key,
-    }
-    return Query(sql, arguments, tuple[str, bool], feature=_FEATURE)
+    sql = "SELECT json_build_array(id, created) FROM df._fork({id}, {cut}, {input}::json, {to}::jsonb, {name}, {key})"
+    return Query(
+        sql, tuple[str, bool], id=run_id, cut=cut, input=input, to=graph, name=name, key=key, feature=_FEATURE
+    )

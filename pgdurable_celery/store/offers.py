@@ -29,15 +29,12 @@ def settle(
     try:
         if verdict.is_atomic and work.call.role:  # This is that role's connection.
             outcome, queue = {"value": verdict.value}, "" if verdict.is_followed else None
-            caller.call(
-                functions.record(work.id, token, outcome, error=None, atomic=True, queue=queue, show=False),
-                **how,
-            )
+            record = functions.record(work.id, token, outcome, None, atomic=True, queue=queue, show=False)
+            caller.call(record, **how)
             return Taken()
         bare = replace(verdict, value=None, changes=None, is_racing=work.call.is_racing)
-        return caller.call(
-            functions.settle(work.id, token, bare, verdict.value, verdict.changes, slot), **how
-        )
+        call = functions.settle(work.id, token, bare, verdict.value, verdict.changes, slot)
+        return caller.call(call, **how)
     except psycopg.Error as error:
         if error.sqlstate != REFUSED:
             raise
@@ -64,9 +61,8 @@ class Offer:
             self.strikes += isinstance(error, DatabaseUnavailable) or not is_outage(error)
             if self.strikes < _MAX_STRIKES:
                 return False
-            cause = error
-            logger.error("%s: the outcome can never be written, so the node fails: %s", self.name, cause)
-            self.write_failure(cause)
+            logger.error("%s: the outcome can never be written, so the node fails: %s", self.name, error)
+            self.write_failure(error)
             return True
         verdict = "recorded" if accepted else "dropped, since the node is no longer this attempt's"
         logger.warning("%s: the outcome that was kept has been %s", self.name, verdict)

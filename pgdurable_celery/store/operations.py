@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import Any
 from uuid import UUID
 
 from msgspec import Struct
@@ -136,19 +135,12 @@ def overview(run_id: str) -> Query[Overview | None]:
     return about(run_id, fields, Overview)
 
 
-def first_rows(function: str, run_id: str, row: Any, limit: int) -> Query[list[Any] | None]:
-    return about(run_id, f"to_json(ARRAY(SELECT df.{function}(i.id) LIMIT {limit}))", list[row])
-
-
-def counts(most: int | None = None) -> Query[dict[str, int]]:
-    """Runs by status, each counted up to `most`."""
+def counts() -> Query[dict[str, int]]:
+    """Runs by status."""
     sql = """SELECT json_object_agg(wanted, (
-        SELECT count(*) FROM (
-            SELECT FROM df.instances i JOIN df._runs r ON r.id = i.id WHERE status = wanted AND r.namespace = {namespace}
-            ORDER BY i.created_at DESC LIMIT {most}::bigint
-        ) few
+        SELECT count(*) FROM df.instances i JOIN df._runs r ON r.id = i.id WHERE status = wanted AND r.namespace = {namespace}
     )) FROM json_array_elements_text({statuses}::json) wanted"""
-    return Query(sql, {"most": most, "statuses": STATUSES}, dict[str, int])
+    return Query(sql, dict[str, int], statuses=STATUSES)
 
 
 def workflow_names() -> Query[list[str]]:
@@ -159,15 +151,15 @@ def workflow_names() -> Query[list[str]]:
     ) SELECT to_json(ARRAY(
         SELECT name FROM names, LATERAL (SELECT FROM df._runs r WHERE workflow = name AND r.namespace = {namespace} LIMIT 1) ours
         LIMIT 500))"""
-    return Query(sql, {}, list[str])
+    return Query(sql, list[str])
 
 
 def now() -> Query[datetime]:
-    return Query("SELECT now()", {}, datetime)
+    return Query("SELECT now()", datetime)
 
 
 def health() -> Query[Health]:
-    return Query("SELECT df._health(p_namespace => {namespace})", {}, Health)
+    return Query("SELECT df._health(p_namespace => {namespace})", Health)
 
 
 def workers() -> Query[list[Worker]]:
@@ -175,7 +167,7 @@ def workers() -> Query[list[Worker]]:
     sql = """SELECT to_json(ARRAY(SELECT live FROM (
         SELECT id, name, profile ->> 'broker' AS broker, profile ->> 'engine_queue' AS engine_queue
         FROM df._workers w WHERE w.namespace = {namespace} AND expires_at > now()) live))"""
-    return Query(sql, {}, list[Worker])
+    return Query(sql, list[Worker])
 
 
 def unserved_namespaces() -> Query[list[str]]:
@@ -183,7 +175,7 @@ def unserved_namespaces() -> Query[list[str]]:
     sql = """SELECT to_json(ARRAY(
         SELECT d.namespace FROM df._due d WHERE d.namespace <> {namespace}
         EXCEPT SELECT w.namespace FROM df._workers w WHERE expires_at > now() ORDER BY 1))"""
-    return Query(sql, {}, list[str])
+    return Query(sql, list[str])
 
 
 def stuck_runs(seconds: float, limit: int) -> Query[list[Stuck]]:
@@ -196,7 +188,7 @@ def stuck_runs(seconds: float, limit: int) -> Query[list[Stuck]]:
           AND (state = 'ready' OR due_at IS NOT NULL OR kind = 'stall')
           AND (kind = 'stall' OR ready_at < now() - make_interval(secs => {seconds}::float8))
         GROUP BY 1 ORDER BY 3, 2 DESC LIMIT {limit}::integer) run))"""
-    return Query(sql, {"seconds": seconds, "limit": limit}, list[Stuck])
+    return Query(sql, list[Stuck], seconds=seconds, limit=limit)
 
 
 def old_snapshots(seconds: float) -> Query[list[str]]:
@@ -209,17 +201,14 @@ def old_snapshots(seconds: float) -> Query[list[str]]:
         WHERE datname = current_database() AND usename IS NOT NULL AND horizon IS NOT NULL AND pid <> pg_backend_pid()
           AND (xact_start < now() - make_interval(secs => {seconds}::float8) OR age(horizon) > 3000)
         ORDER BY age(horizon) DESC LIMIT 3))"""
-    return Query(sql, {"seconds": seconds}, list[str])
+    return Query(sql, list[str], seconds=seconds)
 
 
 def purge(age: float, limit: int) -> Query[int]:
-    return Query(
-        "SELECT df._purge({age}::float8, {limit}::integer, p_namespace => {namespace})",
-        {"age": age, "limit": limit},
-        int,
-    )
+    sql = "SELECT df._purge({age}::float8, {limit}::integer, p_namespace => {namespace})"
+    return Query(sql, int, age=age, limit=limit)
 
 
 def envelope_of(expression: str) -> Query[str]:
     """The graph that a SQL expression such as `'a' ~> 'b'` makes."""
-    return Query("SELECT df._root(df._evaluate({expression}))::text", {"expression": expression}, str)
+    return Query("SELECT df._root(df._evaluate({expression}))::text", str, expression=expression)

@@ -10,10 +10,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from datetime import datetime
 from decimal import Decimal
-from typing import Any, Generic, Literal, TypeVar, cast
+from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack, cast
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from pgdurable_celery.errors import NodeError
 from pgdurable_celery.graph import codec
@@ -21,19 +20,28 @@ from pgdurable_celery.graph.values import Input, Value
 
 T = TypeVar("T")
 Status = Literal["pending", "running", "completed", "failed", "cancelled"]
+#: Each run's id, and whether it is new.
+Started = list[tuple[str, bool]]
 
 
-class Query(Struct, Generic[T], frozen=True):
-    """`sql` is a scalar subquery, with `{name}` for each argument. The gateway supplies `{namespace}`."""
+class Query(Generic[T]):
+    """A scalar subquery, with `{name}` for each argument. The gateway supplies `{namespace}`.
 
-    sql: str
-    arguments: dict[str, Any]
-    into: Any
-    fraction: type = Decimal
-    #: The feature's name, for the error that is raised if the schema is at version 1 or 2.
-    feature: str | None = None
-    #: The query to use on those versions instead.
-    released: Query[T] | None = None
+    On schema versions 1 and 2, the query `released` is asked instead, or else the `feature` is refused by its name.
+    """
+
+    def __init__(
+        self,
+        sql: str,
+        into: Any,
+        /,
+        fraction: type = Decimal,
+        feature: str | None = None,
+        released: Query[T] | None = None,
+        **arguments: object,
+    ) -> None:
+        self.sql, self.arguments, self.into, self.fraction = sql, arguments, into, fraction
+        self.feature, self.released = feature, released
 
     def read(self, answer: str | None) -> T:
         return cast(T, codec.load_as(self.into, answer or "null", self.fraction))
@@ -44,6 +52,14 @@ class Start(Struct, frozen=True):
     label: str | None
     key: str | None
     flow: dict[str, Any] | None = None
+
+
+class How(TypedDict):
+    """What the runs of one start have in common."""
+
+    attempts: int | None
+    reuse_key: bool
+    trace: str | None
 
 
 class RunState(Struct, frozen=True):
@@ -81,52 +97,30 @@ class RunEnd(Struct, frozen=True):
 
 
 def schema_version() -> Query[int]:
-    return Query("SELECT df._schema_version()", {}, int)
+    return Query("SELECT df._schema_version()", int)
 
 
-def start(
-    envelope: str,
-    starts: Sequence[Start],
-    workflow: str | None,
-    attempts: int | None,
-    reuse_key: bool,
-    trace: str | None,
-) -> Query[list[tuple[str, bool]]]:
-    return Query(
-        "SELECT df._start_many_in({graph}::jsonb, {starts}::json, {reuse_key}::boolean, {attempts}::integer, "
-        "{workflow}, {trace}, p_namespace => {namespace})",
-        {
-            "graph": envelope,
-            "starts": starts,
-            "reuse_key": reuse_key,
-            "attempts": attempts,
-            "workflow": workflow,
-            "trace": trace,
-        },
-        list[tuple[str, bool]],
-    )
+def start(envelope: str, workflow: str | None, starts: Sequence[Start], **how: Unpack[How]) -> Query[Started]:
+    sql = """SELECT df._start_many_in({graph}::jsonb, {starts}::json, {reuse_key}::boolean, {attempts}::integer,
+                                      {workflow}, {trace}, p_namespace => {namespace})"""
+    return Query(sql, Started, graph=envelope, workflow=workflow, starts=starts, **how)
 
 
-def start_workflow(
-    name: str, starts: Sequence[Start], attempts: int | None, reuse_key: bool, trace: str | None
-) -> Query[list[tuple[str, bool]]]:
-    return Query(
-        "SELECT df._start_workflow({name}, {starts}::json, {reuse_key}::boolean, {attempts}::integer, {trace}, {namespace})",
-        {"name": name, "starts": starts, "reuse_key": reuse_key, "attempts": attempts, "trace": trace},
-        list[tuple[str, bool]],
-        feature=f"starting {name!r} by its name",
-    )
+def start_workflow(name: str, starts: Sequence[Start], **how: Unpack[How]) -> Query[Started]:
+    sql = "SELECT df._start_workflow({name}, {starts}::json, {reuse_key}::boolean, {attempts}::integer, {trace}, {namespace})"
+    return Query(sql, Started, name=name, starts=starts, feature=f"starting {name!r} by its name", **how)
 
 
 def find(run_id: str | None, key: str | None) -> Query[str | None]:
     sql = """SELECT id FROM df.instances WHERE id = coalesce({id}, (
         SELECT id FROM df._runs r WHERE key = {key} AND submitted_by = df._current_role() AND r.namespace = {namespace}))"""
-    return Query(sql, {"id": run_id, "key": key}, str | None)
+    return Query(sql, str | None, id=run_id, key=key)
 
 
-def about(run_id: str, expression: str, into: Any, **arguments: object) -> Query[Any]:
+def about(run_id: str, expression: str, into: Any, /, **more: Any) -> Query[Any]:
+    """A query of one run, whose rows are `i` and `r`."""
     sql = f"SELECT {expression} FROM df.instances i LEFT JOIN df._runs r ON r.id = i.id WHERE i.id = {{id}}"
-    return Query(sql, {"id": run_id, **arguments}, into | None)
+    return Query(sql, into | None, id=run_id, **more)
 
 
 def status(run_id: str) -> Query[Status | None]:
@@ -146,13 +140,13 @@ def signal(
     if match is None and key is None and keep:
         return about(run_id, "df._signal(i.id, r.handle, {name}, {data}::json)", bool, name=name, data=data)
     sql = "df._send(i.id, r.handle, df._address({name}, {match}), {data}::json, {key}, {keep}::boolean)"
-    query = about(run_id, sql, bool, name=name, data=data, match=match, key=key, keep=keep)
-    return replace(query, feature="a signal's match, key or keep")
+    feature = "a signal's match, key or keep"
+    return about(run_id, sql, bool, name=name, data=data, match=match, key=key, keep=keep, feature=feature)
 
 
 def value(run_id: str, name: str) -> Query[list[Value | None] | None]:
-    query = about(run_id, "json_build_array(df._value(i.id, {name}))", list[Value | None], name=name)
-    return replace(query, feature="value()")
+    sql = "json_build_array(df._value(i.id, {name}))"
+    return about(run_id, sql, list[Value | None], name=name, feature="value()")
 
 
 def cancel(run_id: str, reason: str, undo: bool) -> Query[bool | None]:
@@ -162,25 +156,21 @@ def cancel(run_id: str, reason: str, undo: bool) -> Query[bool | None]:
 def resume(run_id: str, result: Value | None) -> Query[str | None]:
     """Resume a run. The answer is a warning about the run's parent, or is empty."""
     before = about(run_id, "df._resume(i.id, r.handle, {result}::json)::text", str, result=result)
-    return replace(
-        about(run_id, "df._go_on(i.id, r.handle, {result}::json)", str, result=result), released=before
-    )
+    return about(run_id, "df._go_on(i.id, r.handle, {result}::json)", str, result=result, released=before)
 
 
 def pause(run_id: str) -> Query[bool | None]:
-    return replace(about(run_id, "df._pause(i.id, r.handle, true)", bool), feature="pause()")
+    return about(run_id, "df._pause(i.id, r.handle, true)", bool, feature="pause()")
 
 
 def delete(run_id: str, cancel: bool) -> Query[bool | None]:
-    return replace(
-        about(run_id, "df._delete(i.id, r.handle, {cancel}::boolean)", bool, cancel=cancel),
-        feature="delete()",
-    )
+    sql = "df._delete(i.id, r.handle, {cancel}::boolean)"
+    return about(run_id, sql, bool, cancel=cancel, feature="delete()")
 
 
-def rows_of(function: str, run_id: str, row: Any) -> Query[list[Any] | None]:
+def rows_of(function: str, run_id: str, row: Any, limit: int | None = None) -> Query[list[Any] | None]:
     """The rows of one of the `df` functions that report on a run."""
-    return about(run_id, f"to_json(ARRAY(SELECT df.{function}(i.id)))", list[row])
+    return about(run_id, f"to_json(ARRAY(SELECT df.{function}(i.id) LIMIT {limit or 'ALL'}))", list[row])
 
 
 def snapshot(
@@ -198,5 +188,4 @@ def snapshot(
             SELECT id AS node_id, node_type, query, result_name, left_node, right_node, status, status_details, {more}
             FROM df.nodes WHERE instance_id = i.id ORDER BY id) n)
         FROM (SELECT NULL::jsonb AS status_details) unstamped))"""
-    query = about(run_id, fields, tuple[str, str, str | None, str | None, list[node]])
-    return replace(query, fraction=float)  # As in any other result.
+    return about(run_id, fields, tuple[str, str, str | None, str | None, list[node]], fraction=float)

@@ -57,10 +57,8 @@ def _settle(
     if verdict.kind == "hand_over":
         return "SELECT '{}' WHERE df._hand_over($1, $2, $3)", work, token, verdict.delay
     if verdict.kind == "retry":
-        counts, queue = (
-            (changes["attempt"], changes["retries"]),
-            changes.get("queue") if verdict.is_followed else None,
-        )
+        counts = changes["attempt"], changes["retries"]
+        queue = changes.get("queue") if verdict.is_followed else None
         sql = "SELECT '{}' WHERE df._record_retry($1, $2, $3, $4, $5, $6, $7, $8)"
         return sql, work, token, verdict.error, *counts, verdict.delay, queue, changes.get("payload")
     taking = _TAKE_WORK.format(
@@ -68,15 +66,8 @@ def _settle(
     )
     sql = f"""SELECT CASE WHEN df._record($1, $2, $3, $4, $5, slot.queues[1], true) THEN coalesce(({taking}), '{{}}') END
               FROM {_SLOT.format("$6")}"""
-    return (
-        sql,
-        work,
-        token,
-        {"value": value, "error": verdict.error},
-        verdict.error,
-        verdict.is_atomic,
-        slot or {},
-    )
+    outcome = {"value": value, "error": verdict.error}
+    return sql, work, token, outcome, verdict.error, verdict.is_atomic, slot or {}
 
 
 #: What stands in for each function that they lack, or that takes other arguments there: SQL for the same
@@ -167,8 +158,6 @@ def refuse_new_features(arguments: Mapping[str, object]) -> None:
         raise needs_migration("the namespace setting")
     if isinstance(graph := arguments.get("graph"), str) and (feature := next(_new_features(graph), None)):
         raise needs_migration(feature)
-    if "limit_name" in arguments:
-        raise needs_migration("a limit")
     starts: Any = arguments.get("starts", ())
     if arguments.get("flow") or any(any(start.flow.values()) for start in starts if start.flow):
         raise needs_migration("a run's priority, fairness, debounce or tags")
@@ -198,12 +187,17 @@ def _new_features(envelope: str) -> Iterator[str]:
             yield from _new_features(config.graph)
 
 
-def fit_query(sql: str) -> str:
+def fit_query(sql: str, arguments: dict[str, Any], feature: str | None) -> tuple[str, dict[str, Any]]:
     """A client's query, for a schema in which every run has the default namespace and every value is whole."""
+    if feature:
+        raise needs_migration(feature)
+    refuse_new_features(arguments)
+    if "graph" in arguments:
+        arguments = arguments | {"graph": fit_graph(arguments["graph"])}
     sql = re.sub(r"df\._whole\w*\([\w.]+, ([\w.]+)\)", r"\1", sql)
     sql = sql.replace("df.waits(", "df.node_waits(")
     sql = re.sub(r"(, )?p_namespace => \{namespace\}", "", sql.replace("_start_many_in", "_start_many"))
-    return re.sub(r"\w+\.namespace\b", f"'{DEFAULT_NAMESPACE}'::text", sql)
+    return re.sub(r"\w+\.namespace\b", f"'{DEFAULT_NAMESPACE}'::text", sql), arguments
 
 
 def _nodes_beaten_by(place: Place) -> str | None:

@@ -32,28 +32,20 @@ class ScheduleReport(Struct, frozen=True):
 
 
 def put(fields: dict[str, object]) -> Query[str]:
-    return Query(
-        "SELECT df._schedule({namespace}, {fields}::json)", {"fields": fields}, str, feature=_FEATURE
-    )
+    return Query("SELECT df._schedule({namespace}, {fields}::json)", str, fields=fields, feature=_FEATURE)
 
 
 def change(key: str, how: str) -> Query[bool]:
-    return Query(
-        "SELECT df._change_schedule({namespace}, {key}, {how})",
-        {"key": key, "how": how},
-        bool,
-        feature=_FEATURE,
-    )
+    sql = "SELECT df._change_schedule({namespace}, {key}, {how})"
+    return Query(sql, bool, key=key, how=how, feature=_FEATURE)
 
 
 def run_now(key: str) -> Query[str]:
-    return Query("SELECT df._run_schedule({namespace}, {key})", {"key": key}, str, feature=_FEATURE)
+    return Query("SELECT df._run_schedule({namespace}, {key})", str, key=key, feature=_FEATURE)
 
 
 def report(workflow: str | None, limit: int | None, after: str | None = None) -> Query[list[ScheduleReport]]:
     sql = """SELECT to_json(ARRAY(SELECT s FROM df._list_schedules({namespace}) s
         WHERE workflow = coalesce({workflow}, workflow) AND ({after} IS NULL OR key > {after})
         ORDER BY key LIMIT {limit}::bigint))"""
-    return Query(
-        sql, {"workflow": workflow, "limit": limit, "after": after}, list[ScheduleReport], float, _FEATURE
-    )
+    return Query(sql, list[ScheduleReport], float, _FEATURE, workflow=workflow, limit=limit, after=after)

@@ -81,18 +81,10 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
 
 
 def begin_atomic(work: Work, token: UUID) -> Query[str | None]:
-    return Query(
-        "SELECT df._begin_atomic({id}::uuid, {token}::uuid)", {"id": work.id, "token": token}, str | None
-    )
+    return Query("SELECT df._begin_atomic({id}::uuid, {token}::uuid)", str | None, id=work.id, token=token)
 
 
 def end_atomic(work: Work, token: UUID, verdict: Verdict, idle: float) -> Query[bool]:
-    sql = "SELECT df._end_atomic({id}::uuid, {token}::uuid, {value}::json, {is_followed}::boolean, {idle}::float8)"
-    given = {
-        "id": work.id,
-        "token": token,
-        "value": verdict.value,
-        "is_followed": verdict.is_followed,
-        "idle": idle,
-    }
-    return Query(sql, given, bool)
+    sql = "SELECT df._end_atomic({id}::uuid, {token}::uuid, {value}::json, {followed}::bool, {idle}::float8)"
+    value, followed = verdict.value, verdict.is_followed
+    return Query(sql, bool, id=work.id, token=token, value=value, followed=followed, idle=idle)

@@ -13,7 +13,6 @@ from unittest.mock import Mock
 
 import celery
 
-from pgdurable_celery import engine
 from pgdurable_celery.client.durable import Durable
 from pgdurable_celery.client.runs import LIVE, Run
 from pgdurable_celery.client.starts import Workflow
@@ -181,17 +180,9 @@ class Harness:
         """As a worker that has just started does."""
         if (declared := self._durable._declared).count != self._published:
             self._published, namespace = declared.count, self._durable.settings.namespace
-            self._transaction.call(
-                functions.beat(
-                    _Runtime.worker_id,
-                    "harness",
-                    tasks=[],
-                    profile=Profile(),
-                    lease=3600,
-                    namespace=namespace,
-                )
-            )
-            self._transaction.call(functions.publish(_Runtime.worker_id, declared.workflows, declared.hooks))
+            worker, call = _Runtime.worker_id, self._transaction.call
+            call(functions.beat(worker, "harness", [], Profile(), lease=3600, namespace=namespace))
+            call(functions.publish(worker, declared.workflows, declared.hooks))
 
     def _pass(self, seconds: float) -> None:
         """The engine's clock runs ahead of the database's by all that was skipped."""
@@ -200,11 +191,7 @@ class Harness:
             self._transaction.fetch(_SHIFT, seconds)
 
     def _advance(self, run: StoredRun) -> None:
-        if not (
-            locked := run.lock(
-                self._transaction, self._durable.settings.namespace, engine.LEVEL, is_thorough=True
-            )
-        ):
+        if not (locked := run.lock(self._transaction, self._runtime.new_slot(), is_thorough=True)):
             return
         now, locked.now = locked.now, locked.now + self._skipped
         changes, consumed = run.advance(Remedy.VET)
@@ -226,11 +213,8 @@ class Harness:
                 *_names(run.place(int(call.node, 16))),
                 call.name if isinstance(call, TaskCall) else None,
             ]
-            steps.perform(
-                attempt,
-                self._transaction,
-                next((self._stubs[name] for name in names if name in self._stubs), None),
-            )
+            stub = next((self._stubs[name] for name in names if name in self._stubs), None)
+            steps.perform(attempt, self._transaction, stub)
 
 
 def _names(place: Place) -> Iterator[str | None]:

@@ -81,10 +81,8 @@ def _task(attempt: Attempt, call: TaskCall, stub: Mock | None) -> object:
     signals.task_retry.connect(retried_itself, sender=task)
     try:
         args, kwargs = arguments.unpacked(call, (args, kwargs))
-        args, headers = (
-            errbacks.prepare(task, call, args, kwargs),
-            Headers.of(attempt.runtime.app).given(attempt.work, ""),
-        )
+        args = errbacks.prepare(task, call, args, kwargs)
+        headers = Headers.of(attempt.runtime.app).given(attempt.work, "")
         ended = task.apply(args, kwargs, task_id=str(attempt.work.task_id), headers=headers, throw=False)
         if not ended.successful():
             raise ended.result

@@ -18,8 +18,8 @@ from pgdurable_celery.store.translation import diagnose
 from pgdurable_celery.store.work import Verdict
 from pgdurable_celery.worker import verdicts
 from pgdurable_celery.worker.attempts import Attempt
-from pgdurable_celery.worker.runtime import TRANSIENT
-from pgdurable_celery.worker.verdicts import Final
+from pgdurable_celery.worker.runtime import RETRY_WAIT, TRANSIENT
+from pgdurable_celery.worker.verdicts import AtomicError
 
 logger = logging.getLogger(__name__)
 
@@ -49,11 +49,9 @@ def run(attempt: Attempt, body: Callable[[], object]) -> object:
             verdict = _record(attempt, connection, result)
     except Exception as error:
         if attempt.verdict:
-            logger.exception(
-                "Run %s node %s has committed, but a hook failed", attempt.call.run, attempt.call.node
-            )
+            logger.exception("%s has committed, but a hook failed", attempt)
         elif has_ended_itself(error):
-            raise Final("AtomicError", _OWN_COMMIT) from error
+            raise AtomicError(_OWN_COMMIT) from error
         elif getattr(driver, "closed", False) or getattr(error, "connection_invalidated", False):
             raise GivenBack(f"lost the task's connection: {error}", died=True) from error
         else:
@@ -75,18 +73,14 @@ def has_ended_itself(error: Exception) -> bool:
 def _connection_of(attempt: Attempt) -> Any:
     connection = attempt.runtime.connection()
     if connection is None:
-        raise Final(
-            "AtomicError",
-            "atomic() needs the connection that the task writes with: give it to Durable(connection=...)",
+        raise AtomicError(
+            "atomic() needs the connection that the task writes with: give it to Durable(connection=...)"
         )
     if is_async(connection):
-        raise Final(
-            "AtomicError", "atomic() needs a synchronous connection, and Durable's is an asynchronous one"
-        )
+        raise AtomicError("atomic() needs a synchronous connection, and Durable's is an asynchronous one")
     if connection is not attempt.runtime.connection():
-        raise Final(
-            "AtomicError",
-            "Durable's connection= makes a new connection at each call, so the task cannot be using it",
+        raise AtomicError(
+            "Durable's connection= makes a new connection at each call, so the task cannot be using it"
         )
     return connection
 
@@ -137,18 +131,15 @@ def _begin(attempt: Attempt, connection: Any) -> None:
             raise
         problem = '"elsewhere"'
     if problem == '"isolation"':
-        raise Final(
-            "AtomicError", "atomic() needs READ COMMITTED, since at any other level it would not see a cancel"
-        )
+        raise AtomicError("atomic() needs READ COMMITTED, since at any other level it would not see a cancel")
     if problem == '"read only"':
         _wait_for_writes(attempt)
     if problem and attempt.is_unwanted():
         raise GivenBack("the node is no longer wanted, and does not start")
     if problem:
-        raise Final(
-            "AtomicError",
+        raise AtomicError(
             "Durable's connection leads to another database than database_url does, so the task's writes cannot "
-            "commit with its outcome; drop atomic(), and use current_step().idempotency_key",
+            "commit with its outcome; drop atomic(), and use current_step().idempotency_key"
         )
 
 
@@ -162,7 +153,7 @@ def _wait_for_writes(attempt: Attempt) -> NoReturn:
     except TRANSIENT:
         is_outage = True
     logger.warning("The connection of an atomic task is read-only, so the task waits until it takes writes")
-    time.sleep(1)  # Or the fleet would spin through every node that is ready.
+    time.sleep(RETRY_WAIT)  # Or the fleet would spin through every node that is ready.
     raise GivenBack("the task's connection is read-only", died=not is_outage)
 
 
@@ -172,11 +163,9 @@ def _record(attempt: Attempt, connection: Any, result: object) -> Verdict:
     unwanted = GivenBack("the task's transaction was rolled back, since its node is no longer wanted")
     if attempt.has_lost_race():
         raise unwanted
+    end = store.end_atomic(attempt.work, attempt.claim.token, verdict, 2 * attempt.settings.lease)
     try:
-        fetch(
-            connection,
-            store.end_atomic(attempt.work, attempt.claim.token, verdict, 2 * attempt.settings.lease),
-        )
+        fetch(connection, end)
     except Exception as error:
         if (said := diagnose(error)) and said.sqlstate == offers.REFUSED:
             raise unwanted from error

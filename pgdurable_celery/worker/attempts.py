@@ -79,9 +79,9 @@ def current_step() -> Step | None:
     # Outside the guard: in a hook or a signal's handler, or in a task's replacement.
     task = celery.current_app.current_worker_task
     ticket = task and (Ticket.of(task.request) or Ticket.replaced_by(task.request))
-    return (
-        Step(ticket.run, ticket.node, ticket.item, ticket.attempt, ticket.idempotency_key) if ticket else None
-    )
+    if not ticket:
+        return None
+    return Step(ticket.run, ticket.node, ticket.item, ticket.attempt, ticket.idempotency_key)
 
 
 class Attempt:
@@ -96,22 +96,21 @@ class Attempt:
         self.verdict: Verdict | None = None
         self._has_begun = self._asked_to_pass = False
 
+    def __str__(self) -> str:
+        return f"Run {self.call.run} node {self.call.node}"
+
     @classmethod
     def by_message(cls, runtime: Runtime, task_id: UUID, attempt: int, retries: int) -> Attempt | None:
-        return cls._granted(
-            runtime, lambda slot: runtime.database.call(functions.claim_sent(task_id, attempt, retries, slot))
-        )
+        return cls._granted(runtime, functools.partial(functions.claim_sent, task_id, attempt, retries))
 
     @classmethod
     def seize(cls, runtime: Runtime, task_id: UUID, attempt: int | None) -> Attempt | None:
         """Claim an attempt whose guard could not record its end, such as one killed at its time limit."""
-        return cls._granted(
-            runtime, lambda slot: runtime.database.call(functions.seize(task_id, attempt, slot))
-        )
+        return cls._granted(runtime, functools.partial(functions.seize, task_id, attempt))
 
     @classmethod
-    def _granted(cls, runtime: Runtime, ask: Callable[[Slot], Work | None]) -> Attempt | None:
-        work, slot = runtime.claiming(ask)
+    def _granted(cls, runtime: Runtime, ask: Callable[[Slot], functions.Call[Work | None]]) -> Attempt | None:
+        work, slot = runtime.claiming(lambda slot: runtime.database.call(ask(slot)))
         return cls(runtime, work, slot) if work else None
 
     @property
@@ -134,9 +133,8 @@ class Attempt:
     def begin(self) -> None:
         """Raises `GivenBack` if the node is no longer wanted."""
         try:
-            if (
-                not isinstance(self.call, TaskCall) or self.call.failure
-            ):  # Any other task has all that it needs in its message.
+            # Any other task has all that it needs in its message.
+            if not isinstance(self.call, TaskCall) or self.call.failure:
                 self.fill_in(StoredRun(self.call.run))
             is_unwanted = self.has_lost_race() or self._has_gone_stale()
         except TRANSIENT as error:
@@ -214,9 +212,8 @@ class Attempt:
         task = self.runtime.app.tasks.get(self.call.name) if isinstance(self.call, TaskCall) else None
         facts = {"has_begun": self._has_begun, "has_own_retries": internals.retries_by_itself(task)}
         verdict = verdicts.judge(self.work, ended, self.settings, **facts, chance=random.random())
-        return (
-            replace(verdict, is_followed=self.is_followed) if verdict.kind in {"succeed", "fail"} else verdict
-        )
+        is_outcome = verdict.kind in {"succeed", "fail"}
+        return replace(verdict, is_followed=self.is_followed) if is_outcome else verdict
 
     def end(self, ended: Value | BaseException | NodeError) -> Verdict:
         """Judge and record the attempt's end, unless that is done already. Returns the verdict that stands."""
@@ -235,7 +232,7 @@ class Attempt:
             is_accepted, verdict = True, self._keep(verdict, error)
         if not is_accepted and verdict.kind != "release":
             dropped = GivenBack("the outcome was dropped, since the node is no longer this attempt's")
-            logger.info("Run %s node %s: %s", self.call.run, self.call.node, dropped)
+            logger.info("%s: %s", self, dropped)
             return self.settle(self.judge(dropped))
         self.verdict = verdict
         return verdict
@@ -262,20 +259,18 @@ class Attempt:
         return self.taken is not None
 
     def _keep(self, verdict: Verdict, cause: Exception) -> Verdict:
-        name, kept = f"Run {self.call.run} node {self.call.node}", replace(verdict, is_followed=False)
-        self.go_on = None
+        kept, self.go_on = replace(verdict, is_followed=False), None
         if verdict.kind != "release":
-            logger.warning("%s: the outcome could not be recorded, and is kept until it can: %s", name, cause)
+            logger.warning("%s: the outcome could not be recorded, and is kept until it can: %s", self, cause)
 
         def fail(cause: Exception) -> bool:
-            message = ascii_text(
-                f"the node ran, but its outcome cannot be stored: {cause}".partition("\n")[0]
-            )
+            reason = ascii_text(str(cause).partition("\n")[0])
+            message = f"the node ran, but its outcome cannot be stored: {reason}"
             sqlstate = getattr(cause, "sqlstate", None)
             error = NodeError(type(cause).__name__, message, attempts=self.work.attempt, sqlstate=sqlstate)
             return self.record(Verdict("fail", error=error))
 
-        self.runtime.watchdog.keep(Offer(name, functools.partial(self.record, kept), fail))
+        self.runtime.watchdog.keep(Offer(str(self), functools.partial(self.record, kept), fail))
         return kept
 
     def close(self) -> None:
@@ -291,7 +286,5 @@ class Attempt:
 def _in_ascii(verdict: Verdict) -> Verdict:
     if not (error := verdict.error):
         return verdict
-    plain = replace(
-        error, message=ascii_text(error.message), traceback=error.traceback and ascii_text(error.traceback)
-    )
-    return replace(verdict, error=plain)
+    traceback = error.traceback and ascii_text(error.traceback)
+    return replace(verdict, error=replace(error, message=ascii_text(error.message), traceback=traceback))

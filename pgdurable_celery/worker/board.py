@@ -26,17 +26,8 @@ _MAX_CHILDREN = 4096
 _PLACE = 8192
 #: A post begins with its length and checksum, so that a reader can skip one that is half written.
 _HEAD = struct.Struct("II")
-_SHOWN = (
-    "id",
-    "task",
-    "shadow",
-    "argsrepr",
-    "kwargsrepr",
-    "root_id",
-    "delivery_info",
-    "ignore_result",
-    "pgdurable",
-)
+_REPRS = ("argsrepr", "kwargsrepr")
+_SHOWN = ("id", "task", "shadow", "root_id", "delivery_info", "ignore_result", "pgdurable")
 
 
 class Posted(NamedTuple):
@@ -63,7 +54,7 @@ class Board:
     @contextlib.contextmanager
     def posting(self, loop: str, request: dict[str, Any], soft: float, hard: float) -> Iterator[None]:
         shown: dict[str, Any] = {name: request.get(name) for name in _SHOWN}
-        shown |= {name: shown[name][:1024] for name in ("argsrepr", "kwargsrepr") if shown[name]}
+        shown |= {name: request[name][:1024] for name in _REPRS}
         cut = {"args": shown["argsrepr"], "kwargs": shown["kwargsrepr"]}
         is_small = len(request["argsrepr"]) + len(request["kwargsrepr"]) < 1000
         whole = {name: request[name] for name in cut} if is_small else cut
@@ -73,9 +64,7 @@ class Board:
             self._local[loop] = posted
         else:
             if len(data := pickle.dumps(posted)) > _PLACE - _HEAD.size:
-                data = pickle.dumps(
-                    posted._replace(request=shown | dict.fromkeys([*cut, "argsrepr", "kwargsrepr"], "..."))
-                )
+                data = pickle.dumps(posted._replace(request=shown | dict.fromkeys([*cut, *_REPRS], "...")))
             self._memory[at : at + _HEAD.size + len(data)] = _HEAD.pack(len(data), zlib.crc32(data)) + data
         try:
             yield
@@ -90,10 +79,8 @@ class Board:
         for at in range(0, min(children, _MAX_CHILDREN) * _PLACE, _PLACE) if self._memory else ():
             assert self._memory
             size, checksum = _HEAD.unpack_from(self._memory, at)
-            if (
-                size
-                and zlib.crc32(data := self._memory[at + _HEAD.size : at + _HEAD.size + size]) == checksum
-            ):
+            data = self._memory[at + _HEAD.size : at + _HEAD.size + size]
+            if size and zlib.crc32(data) == checksum:
                 yield pickle.loads(data)
 
 

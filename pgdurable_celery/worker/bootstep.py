@@ -74,11 +74,8 @@ def _prepare_process(runtime: Runtime) -> None:
     def failed_before_guard(sender: Any, exception: BaseException, **_: object) -> None:
         """Record a failure that came before the guard ran, such as one in the task's `before_start`."""
         request = sender.request
-        if (
-            sender.app is not runtime.app
-            or guard.attempt_of(request)
-            or isinstance(exception, WorkerLostError)
-        ):
+        is_ours = sender.app is runtime.app and not isinstance(exception, WorkerLostError)
+        if not is_ours or guard.attempt_of(request):
             return
         with contextlib.suppress(Obsolete):
             if attempt := guard.claimed_for(request):
@@ -135,15 +132,11 @@ class _Step(bootsteps.StartStopStep):
         self.takes_tasks = False
         self.keeper = Keeper(runtime, worker, self.profile, self.declared)
         self.relay = Relay(runtime, worker, lambda: self.keeper.published if self.takes_tasks else None)
+        roll = census.Census(runtime, worker.hostname, self.profile)
         self.threads: list[list[service.Service]] = [
             [self.relay],
             [Scheduler(runtime, self.declared.scheduled)],
-            [
-                census.Census(runtime, worker.hostname, self.profile),
-                Unserved(runtime),
-                Retention(runtime),
-                Eraser(runtime),
-            ],
+            [roll, Unserved(runtime), Retention(runtime), Eraser(runtime)],
         ]
 
     def start(self, worker: Any) -> None:
@@ -196,16 +189,10 @@ class _Step(bootsteps.StartStopStep):
     def profile(self) -> Profile:
         worker = self.worker
         consumer = getattr(worker, "consumer", None)
-        task_consumer, events = (
-            getattr(consumer, "task_consumer", None),
-            getattr(consumer, "event_dispatcher", None),
-        )
+        reader, events = getattr(consumer, "task_consumer", None), getattr(consumer, "event_dispatcher", None)
+        queues = [queue.name for queue in reader.queues] if reader else worker.app.amqp.queues.consume_from
         return Profile(
-            queues=frozenset(
-                [queue.name for queue in task_consumer.queues]
-                if task_consumer
-                else worker.app.amqp.queues.consume_from
-            ),
+            queues=frozenset(queues),
             rate_limited=frozenset(name for name, task in list(worker.app.tasks.items()) if task.rate_limit),
             time_limits=(worker.soft_time_limit or 0, worker.time_limit or 0),
             times_slots=self.has_board or worker.pool_cls in {solo.TaskPool, thread.TaskPool},
@@ -226,9 +213,8 @@ class _Step(bootsteps.StartStopStep):
 
     def reached_time_limit(self, request: Any, seconds: float) -> None:
         def report() -> None:
-            if attempt := reports.record(
-                self.runtime, uuid.UUID(request.id), None, TimeLimitExceeded(seconds)
-            ):
+            error = TimeLimitExceeded(seconds)
+            if attempt := reports.record(self.runtime, uuid.UUID(request.id), None, error):
                 attempt.fill_in(StoredRun(attempt.call.run))
                 route = routes.route_of(self.runtime, attempt.call)
                 whole = request.request_dict | {"args": route.args, "kwargs": route.kwargs}
@@ -242,30 +228,26 @@ class _Step(bootsteps.StartStopStep):
     def timed_out(self, task_id: str, exception: BaseException, **_: object) -> None:
         if isinstance(exception, TimeLimitExceeded):
             with contextlib.suppress(ValueError):  # A node's task id is always a UUID.
-                self.keeper.reports.append(
-                    functools.partial(reports.record, self.runtime, uuid.UUID(task_id), None, exception)
-                )
+                report = functools.partial(reports.record, self.runtime, uuid.UUID(task_id), None, exception)
+                self.keeper.reports.append(report)
 
     def revoked(self, request: Any, expired: bool, terminated: bool, **_: object) -> None:
-        # Not retried: the task's id stays revoked.
-        error = Final(
-            "TaskRevokedError", "the task expired before it began" if expired else "the task was revoked"
-        )
-        self._report(
-            request,
-            lambda ticket: reports.record(
-                self.runtime, ticket.id, None if terminated else ticket.attempt, error
-            ),
-        )
+        cause = "the task expired before it began" if expired else "the task was revoked"
+        error = Final("TaskRevokedError", cause)  # Not retried: the task's id stays revoked.
+
+        def record(ticket: Ticket) -> None:
+            reports.record(self.runtime, ticket.id, None if terminated else ticket.attempt, error)
+
+        self._report(request, record)
 
     def unknown(self, message: Any, name: str, id: str, **_: object) -> None:
         patience = self.runtime.settings.unknown_task_timeout
-        self._report(
-            Context({**(message.headers or {}), "task": name, "id": id}),
-            lambda ticket: self.runtime.database.call(
-                functions.record_unknown(ticket.id, ticket.attempt, patience), notify=True
-            ),
-        )
+
+        def record(ticket: Ticket) -> None:
+            call = functions.record_unknown(ticket.id, ticket.attempt, patience)
+            self.runtime.database.call(call, notify=True)
+
+        self._report(Context({**(message.headers or {}), "task": name, "id": id}), record)
 
     def _report(self, request: Any, record: Callable[[Ticket], object]) -> None:
         """Have the keeper record what became of a message, if that was a node's."""

@@ -13,6 +13,7 @@ from typing import Any
 
 from pgdurable_celery import internals
 from pgdurable_celery.store import functions, operations
+from pgdurable_celery.store.advancing import POLL
 from pgdurable_celery.store.fleet import Profile
 from pgdurable_celery.store.gateway import Gateway
 from pgdurable_celery.store.operations import Worker
@@ -24,7 +25,6 @@ logger = logging.getLogger(__name__)
 #: A worker's name, and the queues that it consumes.
 Answer = tuple[str, set[str]]
 
-_INTERVAL = 0.5
 _PATIENCE = 1.0
 
 
@@ -90,28 +90,24 @@ class Census(Service):
         self._released: list[str] | None = []
 
     def step(self) -> float:
-        broker = broker_of(self.runtime.app)
-        ask = functions.suspects(namespace=self.runtime.settings.namespace, broker=broker)
-        may_judge = self._profile().answers and self._quiet_until <= time.monotonic()
-        if may_judge and (suspects := self.runtime.database.call(ask)):
-            self._end_leases(suspects, broker)
+        runtime, profile = self.runtime, self._profile()
+        ask = functions.suspects(namespace=runtime.settings.namespace, broker=profile.broker)
+        may_judge = profile.answers and self._quiet_until <= time.monotonic()
+        if may_judge and (suspects := runtime.database.call(ask)):
+            self._end_leases(suspects, profile.broker)
         elif not self._has_looked_around:
-            self._look_around(broker)
+            self._look_around(profile.broker)
         if self._released is not None:
-            heard = (
-                [name for name, _ in roll_call(self.runtime.app, self._released)] if self._released else []
-            )
-            self._released = self.runtime.database.call(
-                functions.renew_released(heard, self.runtime.settings.lease)
-            )
-        return _INTERVAL
+            heard = [name for name, _ in roll_call(runtime.app, self._released)] if self._released else []
+            self._released = runtime.database.call(functions.renew_released(heard, runtime.settings.lease))
+        return POLL
 
     def reset(self) -> None:
         """Whatever has cut this worker off may have cut the others off too, and for longer."""
         self._quiet_until = time.monotonic() + self.runtime.settings.lease
 
     def _end_leases(self, suspects: dict[str, str], broker: str) -> None:
-        runtime = self.runtime
+        runtime, settings = self.runtime, self.runtime.settings
         heard = Counter(name for name, _ in roll_call(runtime.app, [self._hostname, *suspects.values()]))
         # If this worker does not answer either, the others' silence proves nothing.
         if not heard[self._hostname]:
@@ -119,14 +115,9 @@ class Census(Service):
         # A worker that has been restarted answers to the name of the one that died.
         heard -= Counter(each.name for each in self._workers() if each.id not in suspects)
         if gone := {worker: name for worker, name in suspects.items() if not heard[name]}:
-            end = functions.end_leases(
-                gone, runtime.settings.max_deaths, namespace=runtime.settings.namespace, broker=broker
-            )
-            released = runtime.database.call(end, notify=True)
-            if released:
-                logger.warning(
-                    "Recovered %d node(s) of %s, which has gone", released, ", ".join(gone.values())
-                )
+            end = functions.end_leases(gone, settings.max_deaths, namespace=settings.namespace, broker=broker)
+            if count := runtime.database.call(end, notify=True):
+                logger.warning("Recovered %d node(s) of %s, which has gone", count, ", ".join(gone.values()))
 
     def _look_around(self, broker: str) -> None:
         answers = roll_call(self.runtime.app)

@@ -33,14 +33,13 @@ Next = tuple[Taken | None, Slot]
 
 def advance(runtime: Runtime, run: StoredRun | str, *, takes: bool = False) -> Next:
     """Advance a run. With `takes`, the slot gets what it is to do next in the same commit."""
-    stored, settings = StoredRun(run) if isinstance(run, str) else run, runtime.settings
-    file, may_pass = functools.partial(routes.file, runtime), takes and settings.run_ahead > 0
-    return runtime.claiming(
-        lambda slot: Advance(
-            runtime.database, stored, slot, file, 2 * settings.lease, takes, may_pass
-        ).make(),
-        takes=takes,
-    )
+    stored, file = StoredRun(run) if isinstance(run, str) else run, functools.partial(routes.file, runtime)
+    patience, may_pass = 2 * runtime.settings.lease, takes and runtime.settings.run_ahead > 0
+
+    def make(slot: Slot) -> Taken | None:
+        return Advance(runtime.database, stored, slot, file, patience, takes, may_pass).make()
+
+    return runtime.claiming(make, takes=takes)
 
 
 class Coordinator:
@@ -64,15 +63,14 @@ class Coordinator:
                     taken, slot = self._act(taken, slot)
             self._fold(time.monotonic())
             if self._is_cut_short:
-                if (
-                    self._new_runs_had_turn
-                ):  # Their turn ends with the slice, unless they have not had it yet.
+                # The new runs' turn ends with the slice, unless they have not had it yet.
+                if self._new_runs_had_turn:
                     runtime.nodes_since_new %= NEW_RUNS_TURN
                 runtime.database.notify()
         except TRANSIENT as error:
             logger.warning("A slot has stopped, and recovery will go on from there: %s", error)
         finally:
-            runtime.flush_events()
+            runtime.announcer.flush()
 
     def _act(self, taken: Taken, slot: Slot) -> Next:
         runtime = self._runtime
@@ -98,9 +96,8 @@ class Coordinator:
 
     def _take(self) -> Next:
         self._run.is_current = False
-        return self._runtime.claiming(
-            lambda slot: self._runtime.database.call(functions.take(slot)), takes=True
-        )
+        database = self._runtime.database
+        return self._runtime.claiming(lambda slot: database.call(functions.take(slot)), takes=True)
 
     def _turn_to(self, run_id: str) -> StoredRun:
         self._run = self._run if run_id == self._run.id else StoredRun(run_id)
@@ -112,15 +109,12 @@ class Coordinator:
 
     def _keep_up(self) -> None:
         """The watchdog calls this, so that a slow node holds back neither statuses nor events."""
-        self._runtime.flush_events()
+        self._runtime.announcer.flush()
         self._fold(time.monotonic() - INTERVAL)
 
     def _fold(self, before: float) -> None:
-        runs = [
-            run
-            for run, since in list(self._unfolded.items())
-            if since <= before and self._unfolded.pop(run, 0)
-        ]
+        old = [run for run, since in list(self._unfolded.items()) if since <= before]
+        runs = [run for run in old if self._unfolded.pop(run, 0)]  # The other thread may have taken it.
         for run in self._runtime.database.call(functions.unfolded_runs(runs)) if runs else ():
             advance(self._runtime, run)
 
@@ -153,9 +147,8 @@ class Coordinator:
             if self._asked:
                 self._runtime.watchdog.disown(self._asked[0].token)
             raise
-        if not (
-            (answer := attempt.taken) and self._asked and (answer.has_passed or answer.work or answer.run)
-        ):
+        answer = attempt.taken
+        if not (answer and self._asked and (answer.has_passed or answer.work or answer.run)):
             return None
         self._unfolded.setdefault(self._run.id, time.monotonic())
         self._run.is_current &= answer.has_passed
@@ -197,12 +190,8 @@ class Coordinator:
         slot = self._runtime.new_slot(takes=True)
         try:
             outcome = Outcome((int(call.node, 16), call.item), work.generation, verdict.value)
-            if (
-                not call.is_last
-                and run.take_up(session)
-                and run.is_edition_of(call)
-                and (followed := run.follow(session, outcome))
-            ):
+            is_current = not call.is_last and run.take_up(session) and run.is_edition_of(call)
+            if is_current and (followed := run.follow(session, outcome)):
                 command, at = followed
                 assert command.call
                 route = routes.route_of(self._runtime, command.call)

@@ -29,9 +29,8 @@ def preserve(error: BaseException) -> dict[str, Any]:
     """What is needed to make the exception again. A part that cannot be stored is kept as its repr."""
     kind, attributes = type(error), dict(vars(error))
     if isinstance(error, OSError):
-        attributes |= {
-            name: given for name in ("errno", "strerror", "filename") if (given := getattr(error, name))
-        }
+        names = ("errno", "strerror", "filename")
+        attributes |= {name: given for name in names if (given := getattr(error, name))}
     parts = {
         "args": Value.from_list([_stored(each) for each in error.args[:100]]),
         "attributes": Value.from_dict({name: _stored(each) for name, each in attributes.items()}),
@@ -58,15 +57,11 @@ def prepare(task: Any, call: TaskCall, args: tuple[Any, ...], kwargs: dict[str, 
             error.__cause__ = cause
     failed = task.app.tasks.get(request.task)
     if not (failed and failed.ignore_result and not failed.store_errors_even_if_ignored):
-        with contextlib.suppress(
-            Exception
-        ):  # Each backend fails in its own way, and the callback may not need it.
+        # Each backend fails in its own way, and the callback may not need it.
+        with contextlib.suppress(Exception):
             task.backend.mark_as_failure(request.id, error, traceback)
-    if (
-        not call.takes_failure
-        or (call.canvas and call.canvas.gets_id)
-        or not _takes_details(task, args[1:], kwargs)
-    ):
+    gets_id = not call.takes_failure or (call.canvas and call.canvas.gets_id)
+    if gets_id or not _takes_details(task, args[1:], kwargs):
         return args
     return request, error, traceback, *args[1:]
 
@@ -84,11 +79,9 @@ def _takes_details(task: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 def _failed_id(call: TaskCall, failure: NodeError) -> str:
     """A chord's body fails without being sent, so it has no id of its own."""
     body = call.canvas and call.canvas.body
-    return (
-        str(uuid.uuid5(uuid.NAMESPACE_OID, f"{call.run} {failure.node} {failure.item} {body}"))
-        if body or not failure.task_id
-        else failure.task_id
-    )
+    if failure.task_id and not body:
+        return failure.task_id
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{call.run} {failure.node} {failure.item} {body}"))
 
 
 def _request(call: TaskCall, failure: NodeError) -> Any:

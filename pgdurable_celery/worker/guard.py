@@ -152,7 +152,7 @@ def _fail(task: Any, attempt: Attempt, error: Exception) -> None:
         attempt.succeed(None)
         return
     if isinstance(error, GivenBack):
-        logger.info("Run %s node %s: %s", attempt.call.run, attempt.call.node, error)
+        logger.info("%s: %s", attempt, error)
     verdict = attempt.judge(error)
     if verdict.kind == "retry" and not verdict.is_followed and routes.sends_itself(task):
         verdict, again = _by_countdown(task, attempt, verdict)
@@ -177,7 +177,7 @@ def _by_countdown(task: Any, attempt: Attempt, verdict: Verdict) -> tuple[Verdic
 
 def _send_again(task: Any, attempt: Attempt, again: Any) -> None:
     # Send this attempt's events now, or Flower would take them for the retry's.
-    attempt.runtime.flush_events()
+    attempt.runtime.announcer.flush()
     with (
         messages.best_effort(attempt.call.run),
         messages.producer_for(attempt.runtime, attempt.call) as producer,
@@ -205,11 +205,8 @@ def _signature_for_retry(
         return signature.set(task_id=str(uuid.uuid4()), chord=None, group_id=None)
     # Celery copies `request.headers`, which may not show the ticket.
     ticket = Ticket.for_work(attempt.work, _queue_of(task, signature))
-    headers = signature.options.get("headers") or {}
-    signature.set(
-        headers=headers | {HEADER: ticket.to_header()},
-        kwargsrepr=messages.searchable(attempt.call, signature.kwargs),
-    )
+    headers = (signature.options.get("headers") or {}) | {HEADER: ticket.to_header()}
+    signature.set(headers=headers, kwargsrepr=messages.searchable(attempt.call, signature.kwargs))
     signature.apply_async = lambda: None
     return signature
 

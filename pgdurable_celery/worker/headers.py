@@ -42,11 +42,7 @@ class Headers:
         headers.update(decided)
         if isinstance(nested := nested or decided.get(NESTED), dict):
             # Celery shows these as `request.headers`, in place of all the others.
-            shown = {
-                name: header
-                for name, header in decided.items()
-                if name not in {NESTED, "stamps", "stamped_headers"}
-            }
+            shown = {name: decided[name] for name in decided.keys() - {NESTED, "stamps", "stamped_headers"}}
             headers[NESTED] = nested | decided.get(NESTED, {}) | shown | {HEADER: headers.get(HEADER)}
 
     def _decided(self, call: AnyCall) -> dict[str, Any]:

@@ -61,19 +61,10 @@ class Keeper(Service):
         self._last_beat = now
         # After an outage every lease has run out. The others get a whole one to come back in.
         trusts_leases = now - self._connected_since >= settings.lease
-        if dead or trusts_leases:
-            released = runtime.database.call(
-                functions.reap(
-                    runtime.worker_id,
-                    dead,
-                    expired=trusts_leases,
-                    lease=settings.lease,
-                    max_deaths=settings.max_deaths,
-                )
-            )
-            if released:
-                runtime.database.notify()
-                logger.warning("Recovered %d node(s) whose worker or process was lost", released)
+        reap = functions.reap(runtime.worker_id, dead, trusts_leases, settings.lease, settings.max_deaths)
+        if (dead or trusts_leases) and (count := runtime.database.call(reap)):
+            runtime.database.notify()
+            logger.warning("Recovered %d node(s) whose worker or process was lost", count)
         return min(settings.lease / 5, 1)
 
     def reset(self) -> None:
@@ -97,12 +88,10 @@ class Keeper(Service):
             )
             beat = session.call(call, before=session.begin(runtime.settings.lease))
             # In the same commit, so that no worker is ever seen without its workflows.
-            count = self._declared.count
+            declared, count = self._declared, self._declared.count
             is_new = tasks is not None or count != self._declared_count
             if publishes := beat and is_new and beat.version > released.LAST_VERSION:
-                session.call(
-                    functions.publish(runtime.worker_id, dict(self._declared.workflows), self._declared.hooks)
-                )
+                session.call(functions.publish(runtime.worker_id, dict(declared.workflows), declared.hooks))
             session.execute(*COMMIT)
         self._declared_count = count if publishes else self._declared_count
         self.published = profile if beat else self.published

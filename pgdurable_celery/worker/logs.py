@@ -13,9 +13,8 @@ from pgdurable_celery.worker.tickets import Ticket
 
 def install() -> None:
     """Every handler's records get the attributes. Only Celery's own formats are changed to show them."""
-    for handler in {
-        each for name in ("", "celery", "celery.task") for each in logging.getLogger(name).handlers
-    }:
+    loggers = map(logging.getLogger, ("", "celery", "celery.task"))
+    for handler in {each for logger in loggers for each in logger.handlers}:
         handler.addFilter(_add_attributes)
         if isinstance(handler.formatter, ColorFormatter):
             handler.setFormatter(_Prefixing(handler.formatter))
@@ -35,9 +34,6 @@ class _Prefixing(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         if run := getattr(record, "pgdurable_run", None):
-            record = copy.copy(record)
-            record.msg, record.args = (
-                f"[run {run} node {vars(record)['pgdurable_node']}] {record.getMessage()}",
-                None,
-            )
+            record, node = copy.copy(record), vars(record)["pgdurable_node"]
+            record.msg, record.args = f"[run {run} node {node}] {record.getMessage()}", None
         return self._inner.format(record)

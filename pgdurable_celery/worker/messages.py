@@ -46,11 +46,9 @@ def best_effort(run_id: str) -> Iterator[None]:
 
 
 def cannot_send(error: Exception) -> Final:
-    return (
-        error
-        if isinstance(error, Final)
-        else Final(type(error).__name__, f"the task cannot be sent: {error}")
-    )
+    if isinstance(error, Final):
+        return error
+    return Final(type(error).__name__, f"the task cannot be sent: {error}")
 
 
 def send(attempt: Attempt, route: Route) -> None:
@@ -79,11 +77,8 @@ def send(attempt: Attempt, route: Route) -> None:
 
 
 def _publish(runtime: Runtime, work: Work, route: Route) -> None:
-    options: dict[str, Any] = (
-        route.options
-        | options_of(runtime, work, route)
-        | {"task_id": str(work.task_id), "add_to_parent": False}
-    )
+    options = route.options | options_of(runtime, work, route)
+    options |= {"task_id": str(work.task_id), "add_to_parent": False}
     options["headers"] = Headers.of(runtime.app).given(work, route.queue)
     if not route.is_served:
         del options["ignore_result"]
@@ -91,10 +86,8 @@ def _publish(runtime: Runtime, work: Work, route: Route) -> None:
     elif runtime.has_chords:
         body = _signature(runtime, names.COORDINATOR, immutable=True, run=work.call.run)
         # A node that fails raises, and then the body does not run.
-        body["options"] |= {
-            "task_id": str(uuid.uuid4()),
-            "link_error": [body | {"options": dict(body["options"])}],
-        }
+        errback = body | {"options": dict(body["options"])}
+        body["options"] |= {"task_id": str(uuid.uuid4()), "link_error": [errback]}
         options |= internals.open_chord(runtime.app, body)
     with producer_for(runtime, work.call) as options["producer"]:
         if not (arguments.are_whole(work.call) and route.task):
@@ -150,9 +143,8 @@ def searchable(call: AnyCall, kwargs: dict[str, Any]) -> str:
 def links(runtime: Runtime, work: Work, **more: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The links by which an opaque task reports. They name their queue, since its worker has its own routes."""
     kwargs: dict[str, Any] = {"run": work.call.run, "work": str(work.task_id), "attempt": work.attempt}
-    return _signature(runtime, names.REPORT, **kwargs, **more), _signature(
-        runtime, names.REPORT_FAILURE, **kwargs
-    )
+    errback = _signature(runtime, names.REPORT_FAILURE, **kwargs)
+    return _signature(runtime, names.REPORT, **kwargs, **more), errback
 
 
 def _signature(runtime: Runtime, name: str, *, immutable: bool = False, **kwargs: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ waits in the database, in order, and nothing is sent that could be lost or pile 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import time
 from collections.abc import Callable
@@ -92,9 +93,8 @@ class Relay(Service):
         self._has_news = False
         if look:
             # Wait at least a glance. A row that is due but not ready is locked, and spinning would not free it.
-            self._next_due = (
-                float("inf") if look.next_in is None else time.monotonic() + max(look.next_in, _GLANCE)
-            )
+            wait = math.inf if look.next_in is None else max(look.next_in, _GLANCE)
+            self._next_due = time.monotonic() + wait
             self._seen = profile.queues, None if look.ready or look.has_sent else look.seen
             unserved = look.ready - ours.count(None)
             self._priority = look.priority
@@ -109,10 +109,8 @@ class Relay(Service):
         """How many more loops the worker may have. None while more urgent messages fill its slots."""
         reserved = internals.reserved_requests()
         if self._priority is not None and len(reserved) >= profile.slots:
-            others = (each for each in reserved if each.task_name != COORDINATOR)
-            if any(
-                self.runtime.rank_of(each.delivery_info.get("priority")) < self._priority for each in others
-            ):
+            others = [each.delivery_info for each in reserved if each.task_name != COORDINATOR]
+            if any(self.runtime.rank_of(each.get("priority")) < self._priority for each in others):
                 # The next such message may take a moment to arrive.
                 self._outranked_until = time.monotonic() + 2 * _LONGEST_GLANCE
         is_outranked = time.monotonic() < self._outranked_until and self._priority != _AT_ONCE
@@ -149,14 +147,8 @@ class Relay(Service):
                 connection = app.connection_for_write().ensure_connection(max_retries=0)
                 self._producer = app.amqp.Producer(connection, auto_declare=False)
             options = {"queue": marker.queue, "priority": runtime.priority_of(marker.priority)}
-            app.send_task(
-                MARKER,
-                (),
-                msgspec.to_builtins(marker),
-                producer=self._producer,
-                ignore_result=True,
-                **options,
-            )
+            kwargs = msgspec.to_builtins(marker)
+            app.send_task(MARKER, (), kwargs, producer=self._producer, ignore_result=True, **options)
 
     def reset(self) -> None:
         listener, producer, self._listener, self._producer = self._listener, self._producer, None, None

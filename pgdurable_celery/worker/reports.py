@@ -19,15 +19,16 @@ def record(
     ended: object,
     *,
     is_followed: bool = False,
-    **marks: object,
+    **marks: Any,
 ) -> Attempt | None:
     """`ended` is the task's result, or its error. Returns the attempt, unless that was over already."""
     if attempt := Attempt.seize(runtime, task_id, number):
         attempt.is_followed = is_followed
         try:
-            attempt.end(ended) if isinstance(ended, BaseException | NodeError) else attempt.succeed(
-                ended, **marks
-            )
+            if isinstance(ended, BaseException | NodeError):
+                attempt.end(ended)
+            else:
+                attempt.succeed(ended, **marks)
         except BadValue as error:
             attempt.end(error)
         finally:
@@ -41,10 +42,8 @@ def failure_of(runtime: Runtime, task_id: str) -> NodeError:
     with contextlib.suppress(Exception):  # Each backend fails in its own way.
         meta = runtime.app.backend.get_task_meta(task_id, cache=False)
     if not isinstance(error := meta.get("result"), BaseException):
-        return NodeError(
-            "TaskFailed",
-            f"task {task_id} failed on a worker that stores no results here; see that worker's log",
-        )
+        cause = f"task {task_id} failed on a worker that stores no results here; see that worker's log"
+        return NodeError("TaskFailed", cause)
     return NodeError(
         type(error).__name__,
         storable_text(str(error)),

@@ -34,8 +34,7 @@ class Eraser(Service):
 class Retention(Service):
     def step(self) -> float:
         retention, namespace = self.runtime.settings.retention, self.runtime.settings.namespace
-        purged = self.runtime.database.call(
-            functions.purge(age=retention or None, limit=BATCH, namespace=namespace)
-        )
-        forgotten = self.runtime.database.call(functions.forget_buckets(namespace, limit=BATCH))
+        database = self.runtime.database
+        purged = database.call(functions.purge(age=retention or None, limit=BATCH, namespace=namespace))
+        forgotten = database.call(functions.forget_buckets(namespace, limit=BATCH))
         return 0.1 if BATCH in {purged, forgotten} else min(retention or _INTERVAL, _INTERVAL)

@@ -21,7 +21,7 @@ from pgdurable_celery.worker import messages
 from pgdurable_celery.worker.attempts import Attempt
 from pgdurable_celery.worker.runtime import TRANSIENT, write_status
 from pgdurable_celery.worker.tickets import REPLACES, Ticket
-from pgdurable_celery.worker.verdicts import Final
+from pgdurable_celery.worker.verdicts import AtomicError, Final
 
 #: The parts of a request that tell Celery's tracer what to send next.
 _WIRING = ("chain", "callbacks", "errbacks", "chord", "group", "group_index")
@@ -35,12 +35,11 @@ class Wiring:
     def __init__(self, attempt: Attempt, request: Any) -> None:
         # The request holds this object. In a cycle, its arguments would stay in memory until a full collection.
         self._attempt, self._find_request = attempt, weakref.ref(request)
-        self.membership = (
-            attempt.call.canvas if isinstance(attempt.call, TaskCall) else None
-        ) or Membership()
+        call = attempt.call if isinstance(attempt.call, TaskCall) else None
+        self.membership = (call and call.canvas) or Membership()
         self._real = {name: getattr(request, name) for name in _WIRING}
         self._has_added = False
-        self.is_atomic = isinstance(attempt.call, TaskCall) and attempt.call.is_atomic
+        self.is_atomic = bool(call and call.is_atomic)
 
     @property
     def _request(self) -> Any:
@@ -80,10 +79,8 @@ class Wiring:
             )
         if self._has_added:  # The tracer now counts its result, and the chord's body reports them all.
             self._hand_over()
-            self._real = {name: getattr(request, name) for name in _WIRING} | {
-                "chain": None,
-                "callbacks": None,
-            }
+            self._real = {name: getattr(request, name) for name in _WIRING}
+            self._real.update(chain=None, callbacks=None)
         else:
             self._attempt.succeed(result, **{"stops": stops} if stops else {})
 
@@ -119,9 +116,7 @@ class Wiring:
     def _hand_over(self) -> None:
         attempt = self._attempt
         if self.is_atomic:
-            raise Final(
-                "AtomicError", "an atomic task cannot be replaced; return the graph that is to follow it"
-            )
+            raise AtomicError("an atomic task cannot be replaced; return the graph that is to follow it")
         handed_over = Verdict("hand_over", delay=attempt.settings.opaque_deadline)
         # Wait out an outage, since the replacement must not report before the hand-over is recorded.
         while not attempt.verdict:
@@ -131,7 +126,7 @@ class Wiring:
                 attempt.verdict = handed_over
 
 
-class _Marker(StampingVisitor):  # type: ignore[misc]
+class _Stamper(StampingVisitor):  # type: ignore[misc]
     def __init__(self, headers: dict[str, Any]) -> None:
         self._headers = headers
 
@@ -143,7 +138,7 @@ class _Marker(StampingVisitor):  # type: ignore[misc]
 def replace(wiring: Wiring | None, task: Any, replace_with: Callable[[Any], Any], signature: Any) -> Any:
     request = task.request
     if ticket := Ticket.of(request) if wiring else Ticket.replaced_by(request):
-        signature.stamp(_Marker({REPLACES: ticket.to_header()}))
+        signature.stamp(_Stamper({REPLACES: ticket.to_header()}))
     if wiring:
         wiring.replace()
     return replace_with(signature)

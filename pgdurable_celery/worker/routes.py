@@ -88,11 +88,8 @@ def route_of(runtime: Runtime, call: AnyCall) -> Route:
     else:
         args, kwargs = [], {"run": call.run, "node": call.node}
         options.setdefault("queue", runtime.queue)
-    routed = (
-        _routed(runtime, name, args, kwargs, options)
-        if is_users or call.options
-        else _by_default(runtime, name)
-    )
+    is_plain = not (is_users or call.options)
+    routed = _by_default(runtime, name) if is_plain else _routed(runtime, name, args, kwargs, options)
     queue = routed["queue"]
     goes_elsewhere = routed.get("routing_key") not in {None, queue.routing_key} and "exchange" in routed
     # An atomic task waits for a worker with this package, since no other would run it in a transaction.
@@ -100,10 +97,8 @@ def route_of(runtime: Runtime, call: AnyCall) -> Route:
     is_served = needs_guard or (not goes_elsewhere and runtime.is_served(name, queue.name))
     if is_served and isinstance(call, TaskCall):
         args, kwargs = arguments.packed(call, [args, kwargs])
-    task, serializer = (
-        runtime.app.tasks.get(name),
-        routed.get("serializer") or runtime.app.conf.task_serializer,
-    )
+    task = runtime.app.tasks.get(name)
+    serializer = routed.get("serializer") or runtime.app.conf.task_serializer
     return Route(name, args, kwargs, options, routed, queue.name, is_served, task, is_users, serializer)
 
 
@@ -112,12 +107,8 @@ def way_of(route: Route, profile: Profile, run_ahead: float) -> Way:
     task = route.task
     if not route.is_served:
         return Way.LINKS
-    if (
-        not run_ahead
-        or task is None
-        or route.queue not in profile.queues
-        or route.name in profile.rate_limited
-    ):
+    is_ours = task is not None and route.queue in profile.queues
+    if not (run_ahead and is_ours) or route.name in profile.rate_limited:
         return Way.CHORD
     is_standard = (task.Request, task.Strategy) == (_TASK.Request, _TASK.Strategy) and not route.sends_itself
     # The main process revokes by stamps, and it sees only messages.
@@ -145,9 +136,8 @@ def file(runtime: Runtime, call: AnyCall, route: Route | None = None) -> Filing:
 def _routed(runtime: Runtime, name: str, args: Any, kwargs: Any, options: dict[str, Any]) -> dict[str, Any]:
     app: Any = runtime.app
     task = app.tasks.get(name)
-    routed: dict[str, Any] = app.amqp.router.route(
-        (internals.options_of(task) if task else {}) | options, name, args, kwargs, task
-    )
+    own = internals.options_of(task) if task else {}
+    routed: dict[str, Any] = app.amqp.router.route(own | options, name, args, kwargs, task)
     return routed
 
 

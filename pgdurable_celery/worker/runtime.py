@@ -40,7 +40,8 @@ T = TypeVar("T")
 WORKER_ID = "_PGDURABLE_WORKER_ID"
 
 STATUS_WRITE_TRIES = 3
-STATUS_WRITE_WAIT = 1.0
+#: The seconds before anything that has failed is tried again.
+RETRY_WAIT = 1.0
 #: What may pass by itself: an outage, a lock that is held, a deadlock, a cancelled query.
 TRANSIENT = (DatabaseUnavailable, psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction)
 
@@ -57,7 +58,6 @@ class Runtime:
         #: Advances a run, and runs none of its nodes here.
         self.advance: Callable[[str], object]
         self.announcer = Announcer(app)
-        self.flush_events = self.announcer.flush
         self.board = Board()
         self.child_limits: ChildLimits | None = None
         self.nodes_since_new = 0
@@ -92,9 +92,8 @@ class Runtime:
         """With `takes`, the slot asks to be given whatever is first in order."""
         queues = self.profile().queues if takes else frozenset()
         is_turn = self.nodes_since_new >= NEW_RUNS_TURN
-        return Slot(
-            self.worker_id, os.getpid(), self.settings.namespace, engine.LEVEL, queues, is_turn, self.turns
-        )
+        namespace = self.settings.namespace
+        return Slot(self.worker_id, os.getpid(), namespace, engine.LEVEL, queues, is_turn, self.turns)
 
     def claiming(self, ask: Callable[[Slot], T], *, takes: bool = False) -> tuple[T, Slot]:
         """Ask for something that may grant a claim, under a new token for each try."""
@@ -108,11 +107,8 @@ class Runtime:
 
     def rank_of(self, priority: int | None) -> int:
         """A Celery priority's place in the order: 0 for the app's default, and lower for a more urgent one."""
-        return (
-            0
-            if priority is None
-            else self._direction * (min(max(int(priority), 0), 255) - self._default_priority)
-        )
+        given = self._default_priority if priority is None else min(max(int(priority), 0), 255)
+        return self._direction * (given - self._default_priority)
 
     def priority_of(self, rank: int) -> int:
         return self._default_priority + self._direction * rank
@@ -166,10 +162,9 @@ class Runtime:
 
     def is_served(self, task: str, queue: str) -> bool:
         """Whether a worker with this package runs the task from that queue."""
-        is_served_here = task in self.app.tasks and queue in self.profile().queues
-        return is_served_here or self._ask_fleet(
-            functions.is_served(task, queue, namespace=self.settings.namespace)
-        )
+        if task in self.app.tasks and queue in self.profile().queues:
+            return True
+        return self._ask_fleet(functions.is_served(task, queue, namespace=self.settings.namespace))
 
     def _ask_fleet(self, call: Call[T]) -> T:
         key = (call.function, *call.args)
@@ -193,5 +188,5 @@ def write_status(write: Callable[[], T]) -> T:
             return write()
         except TRANSIENT as error:
             logger.warning("Status write failed (try %d of %d): %s", tried, STATUS_WRITE_TRIES, error)
-            time.sleep(STATUS_WRITE_WAIT)
+            time.sleep(RETRY_WAIT)
     return write()

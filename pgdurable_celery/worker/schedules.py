@@ -6,6 +6,7 @@ import functools
 import time
 from collections.abc import Callable
 from datetime import datetime
+from typing import Any
 
 from pgdurable_celery.graph.flow import Flow
 from pgdurable_celery.graph.schedule import GRACE, MAX_TICKS, Schedule
@@ -13,13 +14,10 @@ from pgdurable_celery.graph.values import Value
 from pgdurable_celery.store import functions, released
 from pgdurable_celery.store.connections import COMMIT, NOTIFY, Session
 from pgdurable_celery.store.fleet import SchedulePosition, StoredSchedule
-from pgdurable_celery.worker.runtime import Runtime
+from pgdurable_celery.worker.runtime import RETRY_WAIT, Runtime
 from pgdurable_celery.worker.service import Service
 
 _BATCH = 100
-#: Longer than a service waits, so that one schedule that fails does not hold up those after it.
-_AFTER_FAILURE = 2
-_AFTER_PROBLEM = 30
 #: The owner of a schedule that is part of a workflow's code.
 _NO_ROLE = 0
 
@@ -41,11 +39,11 @@ class Scheduler(Service):
     def step(self) -> float:
         for name, (schedule, envelope, flow) in list(self._scheduled.items()):
             if self._next_look.get(name, 0) <= time.monotonic():
-                self._next_look[name] = time.monotonic() + _AFTER_FAILURE
+                # If it fails, it waits longer than the service does, and so does not hold up those after it.
+                self._next_look[name] = time.monotonic() + 2 * RETRY_WAIT
                 self._next_look[name] = self._start_due(name, schedule, envelope, flow) + time.monotonic()
-        return min(
-            [self._tick_stored(), *(max(at - time.monotonic(), 0.01) for at in self._next_look.values())]
-        )
+        stored = self._tick_stored()
+        return min([stored, *(max(at - time.monotonic(), 0.01) for at in self._next_look.values())])
 
     def _start_due(self, name: str, schedule: Schedule, envelope: str, flow: Flow) -> float:
         """Act on the schedule in a workflow's code. Returns how long until there can be more to do."""
@@ -80,21 +78,13 @@ class Scheduler(Service):
                     self._pass_ticks(session, at.key, at.role, at.schedule, at, start)
                 except (_NotStarted, ValueError) as problem:
                     # The tick is kept, since a deploy may cure this.
-                    rest = functions.rest_schedule(
-                        at.key,
-                        namespace=self._namespace,
-                        role=at.role,
-                        look=at.now + _AFTER_PROBLEM,
-                        problem=str(problem),
-                    )
-                    session.call(rest)
+                    self._rest(session, at.key, at.role, look=at.now + GRACE / 2, problem=str(problem))
             session.execute(*COMMIT, *[NOTIFY] * bool(due))
         return 0 if len(due) == _BATCH else 1 - time.time() % 1 + 0.01  # Ticks are on whole seconds.
 
     def _start_stored(self, session: Session, at: StoredSchedule, tick: datetime) -> str | None:
-        started = session.call(
-            functions.tick(at.key, tick.timestamp(), namespace=self._namespace, role=at.role)
-        )
+        call = functions.tick(at.key, tick.timestamp(), namespace=self._namespace, role=at.role)
+        started = session.call(call)
         if started.problem:
             raise _NotStarted(started.problem)
         return started.id
@@ -123,6 +113,8 @@ class Scheduler(Service):
         following = schedule.next_tick(at.now)
         next_at = following.timestamp() if following else None
         look_at = at.now + 0.25 if is_behind else next_at
-        look = None if role == _NO_ROLE else look_at
-        session.call(functions.rest_schedule(key, next_at, namespace=self._namespace, role=role, look=look))
+        self._rest(session, key, role, next=next_at, look=None if role == _NO_ROLE else look_at)
         return look_at - at.now if look_at else GRACE
+
+    def _rest(self, session: Session, key: str, role: int, **until: Any) -> None:
+        session.call(functions.rest_schedule(key, namespace=self._namespace, role=role, **until))

@@ -12,7 +12,7 @@ import psycopg
 from pgdurable_celery.errors import DurableError, SchemaError
 from pgdurable_celery.store import functions, migrations
 from pgdurable_celery.worker import messages
-from pgdurable_celery.worker.runtime import Runtime
+from pgdurable_celery.worker.runtime import RETRY_WAIT, Runtime
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Service(abc.ABC):
                 logger.error("The pgdurable %s is waiting: %s", self.name, error, exc_info=not is_expected)
             self._complaint = str(error)
             self.reset()
-            return 1
+            return RETRY_WAIT
         if self._complaint:
             logger.warning("The pgdurable %s is working again", self.name)
         self._complaint = None

@@ -36,10 +36,8 @@ class _EngineTask(celery.Task):  # type: ignore[type-arg]
     @classmethod
     def annotate(cls) -> None:
         """An annotation for every task is meant for the app's own. One that names this task holds."""
-        kept = {
-            name: getattr(cls, name)
-            for name in (*_FIXED, "time_limit", "soft_time_limit", "expires", "max_retries")
-        }
+        ours = (*_FIXED, "time_limit", "soft_time_limit", "expires", "max_retries")
+        kept = {name: getattr(cls, name) for name in ours}
         super().annotate()
         app: Any = cls.app
         by_name = (getattr(each, "annotate", lambda _: None)(cls) for each in app.annotations)
@@ -86,28 +84,25 @@ def register(runtime: Runtime, *, lazy: bool = True) -> None:
     # A report is the only copy of its outcome, so it waits out an outage of the database.
     patient = {"autoretry_for": TRANSIENT, "max_retries": None, "default_retry_delay": 2}
 
-    @engine_task(names.REPORT, **patient)
     def report(result: object, *, run: str, work: str, attempt: int, **marks: object) -> None:
         reports.record(runtime, UUID(work), attempt, result, is_followed=True, **marks)
         coordinator(run=run)
+
+    engine_task(names.REPORT, **patient)(report)
 
     @engine_task(names.REPORT_FAILURE, **patient)
     def report_failure(
         failed: Any, error: Any = None, _: Any = None, *, run: str, work: str, attempt: int
     ) -> None:
         """A worker that knows this task calls it in place, with the error. Any other sends the failed task's id."""
+        which: dict[str, Any] = {"run": run, "work": work, "attempt": attempt}
         if isinstance(failed, str):
-            reports.record(
-                runtime, UUID(work), attempt, reports.failure_of(runtime, failed), is_followed=True
-            )
-            coordinator(run=run)
+            report(reports.failure_of(runtime, failed), **which)
             return
         try:
             reports.record(runtime, UUID(work), attempt, error)
         except TRANSIENT:
-            report_failure.apply_async(
-                [failed.id], {"run": run, "work": work, "attempt": attempt}, queue=runtime.queue
-            )
+            report_failure.apply_async([failed.id], which, queue=runtime.queue)
 
     @engine_task(context.START)
     def start() -> None:
@@ -117,9 +112,8 @@ def register(runtime: Runtime, *, lazy: bool = True) -> None:
     def marker(*, queue: str, sent_at: float, priority: int = 0) -> None:
         """The main process calls this as the message arrives, so it needs no slot."""
         namespace = runtime.settings.namespace
-        runtime.database.call(
-            functions.marker_arrived(queue, sent_at, namespace=namespace, priority=priority)
-        )
+        arrived = functions.marker_arrived(queue, sent_at, namespace=namespace, priority=priority)
+        runtime.database.call(arrived)
 
 
 def _attempt(task: Any, run: str, node: str) -> Attempt:

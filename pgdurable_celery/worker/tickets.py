@@ -45,9 +45,8 @@ class Ticket(Struct, frozen=True):
 
     @classmethod
     def queue_of(cls, request: Any) -> str | None:
-        return (
-            ticket.queue if (ticket := cls.of(request)) else (request.delivery_info or {}).get("routing_key")
-        )
+        ticket = cls.of(request)
+        return ticket.queue if ticket else (request.delivery_info or {}).get("routing_key")
 
     def to_header(self) -> dict[str, Any]:
         header: dict[str, Any] = msgspec.to_builtins(self) | {"item": list(self.item)}

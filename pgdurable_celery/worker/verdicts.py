@@ -30,14 +30,17 @@ class Final(Exception):
         self.error = NodeError(kind, storable_text(message))
 
 
+class AtomicError(Final):
+    def __init__(self, message: str) -> None:
+        super().__init__("AtomicError", message)
+
+
 def value_of(work: Work, result: object, settings: Settings, *, exact: bool = False) -> Value:
     """Raises `BadValue` if a result cannot be stored."""
     if isinstance(result, AsyncResult | GroupResult):  # Store it as a result backend does.
         result = result.as_tuple()
-    members = (
-        result.values() if isinstance(result, dict) else result if isinstance(result, list | tuple) else ()
-    )
-    if any(isinstance(each, Node) for each in members):
+    members = list(result.values()) if isinstance(result, dict) else result
+    if isinstance(members, list | tuple) and any(isinstance(each, Node) for each in members):
         raise BadValue("a graph must be the task's whole result; to run several, return join(*graphs)")
     if isinstance(result, Node):
         value = _graph(result)
@@ -69,37 +72,21 @@ def judge(
     """`chance` is from 0 to 1, for the jitter of a backoff."""
     if isinstance(ended, Value):
         is_turned_away = isinstance(work.call, HttpCall) and ended.data["status"] >= 400
-        return Verdict(
-            "succeed", ended, holds_back=(is_turned_away and retry_after(ended.data["headers"])) or None
-        )
+        holds_back = (is_turned_away and retry_after(ended.data["headers"])) or None
+        return Verdict("succeed", ended, holds_back=holds_back)
     if isinstance(ended, Retry) and isinstance(work.call, TaskCall):
         return _own_retry(work, work.call, ended)
     if isinstance(ended, GivenBack) or (isinstance(ended, Reject) and getattr(ended, "requeue", False)):
         # An attempt that may have had an effect is listed. A statement's has been rolled back, so it is not.
-        has_effect = has_begun and not (
-            isinstance(work.call, SqlCall) or getattr(work.call, "is_atomic", False)
-        )
-        cause = NodeError("GivenBack", ascii_text(str(ended))) if has_effect else None
+        is_rolled_back = isinstance(work.call, SqlCall) or getattr(work.call, "is_atomic", False)
+        cause = NodeError("GivenBack", ascii_text(str(ended))) if has_begun and not is_rolled_back else None
         max_deaths = settings.max_deaths if isinstance(ended, GivenBack) and ended.died else None
         return Verdict("release", error=cause, delay=0.1, max_deaths=max_deaths)
     if isinstance(ended, Ignore | Reject):
         name = type(ended).__name__
         ended = Final(name, f"the task raised {name}, so it has no result: {ended}")
-    error = (
-        ended
-        if isinstance(ended, NodeError)
-        else ended.error
-        if isinstance(ended, Final)
-        else describe(ended, work.call)
-    )
-    if (
-        isinstance(work.call, TaskCall)
-        and work.call.canvas
-        and isinstance(ended, Exception)
-        and not isinstance(ended, Final)
-    ):
-        error = replace(error, exception=errbacks.preserve(ended))
-    error, policy = replace(error, attempts=work.attempt, task_id=str(work.task_id)), work.call.retry
+    error = replace(_error_of(work, ended), attempts=work.attempt, task_id=str(work.task_id))
+    policy = work.call.retry
     has_own_retries |= isinstance(work.call, TaskCall) and work.call.retries_itself
     may_retry = not isinstance(ended, BadValue | Final) and (policy.is_explicit or not has_own_retries)
     at_least = 0 if isinstance(work.call, TaskCall) else getattr(ended, "retry_after", 0)
@@ -107,9 +94,16 @@ def judge(
         return Verdict("fail", error=error, holds_back=at_least or None)
     # A task with retries of its own gets them afresh.
     counts = {"attempt": work.attempt + 1, "retries": 0 if has_own_retries else work.retries + 1}
-    return Verdict(
-        "retry", error=error, delay=max(wait, at_least), holds_back=at_least or None, changes=counts
-    )
+    delay = max(wait, at_least)
+    return Verdict("retry", error=error, delay=delay, holds_back=at_least or None, changes=counts)
+
+
+def _error_of(work: Work, ended: BaseException | NodeError) -> NodeError:
+    if isinstance(ended, NodeError | Final):
+        return ended.error if isinstance(ended, Final) else ended
+    is_for_errbacks = isinstance(work.call, TaskCall) and work.call.canvas and isinstance(ended, Exception)
+    exception = errbacks.preserve(ended) if is_for_errbacks else None
+    return replace(describe(ended, work.call), exception=exception)
 
 
 def _own_retry(work: Work, call: TaskCall, retry: Any) -> Verdict:
@@ -119,11 +113,8 @@ def _own_retry(work: Work, call: TaskCall, retry: Any) -> Verdict:
     changes: dict[str, Any] = {"attempt": work.attempt, "retries": work.retries + 1}
     if again is not None and not call.failure:
         with contextlib.suppress(BadValue):
-            call = replace(
-                call,
-                arguments=Value.from_python([list(again.args), again.kwargs], exact=True),
-                is_abridged=False,
-            )
+            arguments = Value.from_python([list(again.args), again.kwargs], exact=True)
+            call = replace(call, arguments=arguments, is_abridged=False)
     return Verdict(
         "retry",
         error=replace(describe(retry.exc or retry, call), attempts=work.attempt),

@@ -129,13 +129,8 @@ class Watchdog:
 
     def _do_chores(self) -> None:
         self._database.close(only_idle_guests=True)
-        for chore in (
-            self._interrupt_unwanted,
-            self._offer,
-            self._give_back,
-            self._write_progress,
-            *self._callbacks,
-        ):
+        own = (self._interrupt_unwanted, self._offer, self._give_back, self._write_progress)
+        for chore in (*own, *self._callbacks):
             try:
                 chore()
             except (DurableError, psycopg.Error) as error:
@@ -144,14 +139,10 @@ class Watchdog:
     def _write_progress(self) -> None:
         with self._lock:
             latest, self._progress = self._progress, {}
-        rows = [
-            {
-                "id": work,
-                "token": token,
-                "progress": replace(said, note=said.note and storable_text(said.note[:_MAX_NOTE])),
-            }
-            for token, (work, said) in latest.items()
-        ]
+        rows = []
+        for token, (work, said) in latest.items():
+            note = said.note and storable_text(said.note[:_MAX_NOTE])
+            rows.append({"id": work, "token": token, "progress": replace(said, note=note)})
         if rows:
             self._database.call(functions.report_progress(rows))
 
@@ -174,11 +165,8 @@ class Watchdog:
                     del self._disowned[token]
 
     def _interrupt_unwanted(self) -> None:
-        slow = {
-            str(each.work): token
-            for token, each in list(self._statements.items())
-            if each.began < time.monotonic() - INTERVAL
-        }
+        running, before = list(self._statements.items()), time.monotonic() - INTERVAL
+        slow = {str(each.work): token for token, each in running if each.began < before}
         for token in self._database.call(functions.unwanted(slow)) if slow else ():
             with self._lock:
                 if statement := self._statements.get(token):

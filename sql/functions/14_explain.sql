@@ -19,7 +19,7 @@ BEGIN
     RETURN p_plain;
 END $$;
 
-CREATE OR REPLACE FUNCTION df._marker(p_status text) RETURNS text LANGUAGE sql IMMUTABLE
+CREATE OR REPLACE FUNCTION df._symbol(p_status text) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN CASE
     WHEN p_status = 'completed' THEN df._symbols('\2713', '+')
     WHEN p_status = 'failed' THEN df._symbols('\2717', 'x')
@@ -104,7 +104,7 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     lines AS (
         SELECT place, heading, concat(
             indent, connector, df._one_line(text),
-            CASE WHEN node_type <> 'RACE' THEN ' |=> ''' || result_name || '''' END, ' ' || df._marker(status)
+            CASE WHEN node_type <> 'RACE' THEN ' |=> ''' || result_name || '''' END, ' ' || df._symbol(status)
         ) AS line
         FROM described WHERE place IS NOT NULL AND node_type IS NOT NULL
     )
@@ -114,7 +114,7 @@ $$;
 
 CREATE OR REPLACE FUNCTION df._explain_run(p_id text) RETURNS text LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT format(E'Instance: %s%s\nStatus:   %s %s\n%s\n%s',
-        r.id, ' (' || df._one_line(r.label) || ')', df._marker(r.status), initcap(r.status),
+        r.id, ' (' || df._one_line(r.label) || ')', df._symbol(r.status), initcap(r.status),
         'Output:   ' || df._shorten(df._one_line(r.output), 60) || E'\n',
         df._draw(ARRAY(
             SELECT ROW(n.id, p_id, n.node_type, n.query, n.result_name, n.left_node, n.right_node, n.inferred_status,

@@ -56,6 +56,7 @@ DROP FUNCTION
     df._is_wanted, df._pin_run, df._claim, df._seize, df._log_attempt, df._refuse_outcome, df._fail_work, df._lost_at,
     df._record_and_save, df._take_pooled, df._record_and_take, df._leave_to_relay, df._relay, df._take_markers,
     df._marker_arrived, df._fleet_slots, df._is_served, df._lock_schedule, df._pass_tick, df._purge, df._health;
+ALTER FUNCTION df._marker RENAME TO _symbol;
 
 CREATE TEMP TABLE old_due ON COMMIT DROP AS SELECT * FROM df._due;
 DROP TABLE df._due;
