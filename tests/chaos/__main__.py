@@ -47,9 +47,8 @@ def main(seed, until, tally, lease, gap, **how):
     def counted():
         return sum(each["runs"] for each in read(tally))
 
-    sys.setswitchinterval(
-        0.0005
-    )  # The threads that carry the fleet's packets share this process with the client.
+    # The threads that carry the fleet's packets share this process with the client.
+    sys.setswitchinterval(0.0005)
     commit = subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], text=True).strip()
     until = until or counted() + 1000
     while (left := until - counted()) > 0:

@@ -10,6 +10,7 @@ import sqlalchemy
 from sqlalchemy.orm import scoped_session, sessionmaker
 
 from pgdurable_celery import Durable
+from tests.support import hearing  # noqa: F401
 from tests.support.engines import engine_for
 from tests.support.site import Site
 from tests.support.tasks import app, wait_at, write_mark

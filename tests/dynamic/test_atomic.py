@@ -75,7 +75,7 @@ def test_it_waits_while_the_server_is_read_only(own_postgres, own_fleet, tag):
         admin.execute("ALTER SYSTEM SET default_transaction_read_only = on")
         admin.execute("SELECT pg_reload_conf()")
         fleet.worker(app=APP, setup="psycopg", concurrency=2)
-        until(lambda: fleet.log().count("atomic task is read-only") > 2)
+        until(lambda: len(fleet.heard("ended", run=run.id, state="IGNORED")) > 2)
         admin.execute("ALTER SYSTEM RESET default_transaction_read_only")
         admin.execute("SELECT pg_reload_conf()")
 

@@ -54,9 +54,20 @@ def test_a_start_by_name_has_the_workflows_settings(fleet):
 
     assert again == first.id
     assert first.result(PATIENCE) == {"tenant": 7, "full": False}
-    assert fleet.rows("SELECT workflow, priority FROM df._runs") == [("sync all", 3)]
+    assert [run.info.workflow for run in fleet.durable.list()] == ["sync all"]
     with pytest.raises(BadValue, match="tenant: Field required"):
         fleet.durable.start_workflow("sync all", {})
+
+
+def test_a_start_by_name_has_the_workflows_priority(own_fleet):
+    fleet = own_fleet()
+    defined = "from pgdurable_celery import task\n"
+    defined += "for n in (0, 3): durable.workflow(f'at {n}', task('mark', 'order', str(n)), priority=n)"
+    fleet.worker(setup=defined, concurrency=1)
+    until(lambda: fleet.rows("SELECT name FROM df.workflows()"))
+    fleet.rows("SELECT df.start_workflow('at 3'), df.start_workflow('at 0')")
+    until(lambda: fleet.count("completed") == 2)
+    assert fleet.marks("order") == ["0", "3"]
 
 
 def test_a_workflow_calls_itself_and_a_cancel_reaches_every_descendant(fleet):

@@ -27,7 +27,7 @@ def test_no_step_polls_a_backend_or_leaves_a_row_in_it(own_fleet, run_ahead, bac
         seq(task("mark", "watched"), task("flaky", "retried", 1), "SELECT 1", task("echo", 5))
     )
     assert run.result(PATIENCE) == 5
-    assert "chord_unlock[" not in fleet.log()
+    assert fleet.heard("received", task="celery.chord_unlock") == []
     with sqlite3.connect(fleet.folder / "results") as results:
         assert results.execute(f"SELECT task_id, status FROM {tables[0]}").fetchall() == [
             (str(run.attempts()[0].task_id), "SUCCESS")

@@ -12,8 +12,6 @@ from tests.support import tasks
 from tests.support.site import error_of
 from tests.support.waiting import PATIENCE, until
 
-RECOVERIES = "SELECT pg_sequence_last_value('df._lost_claims')"
-
 
 def test_a_task_that_retries_itself_is_not_retried_on_top(fleet, tag):
     assert fleet.result(task(tasks.self_retrying, tag, 2)) == 2
@@ -41,17 +39,16 @@ def test_a_task_can_replace_itself(fleet):
     [(tasks.soft_limited, "SoftTimeLimitExceeded"), (tasks.hard_limited, "TimeLimitExceeded")],
 )
 def test_time_limits_fail_the_attempt(fleet, limited, kind):
-    recoveries = fleet.value(RECOVERIES)
+    recoveries = fleet.health().lost_claims
     _, error = fleet.failure(task(limited), attempts=1)
-    assert (error.type, error.attempts, fleet.value(RECOVERIES)) == (kind, 1, recoveries)
+    assert (error.type, error.attempts, fleet.health().lost_claims) == (kind, 1, recoveries)
 
 
 def test_a_task_that_is_terminated_by_a_revoke_is_not_recovered(fleet, tag):
-    recoveries, run = fleet.value(RECOVERIES), fleet.durable.start(task(tasks.gated, tag).set(expires=600))
+    recoveries, run = fleet.health().lost_claims, fleet.durable.start(task(tasks.gated, tag).set(expires=600))
     until(lambda: fleet.marks(tag))
-    work = fleet.value("SELECT id::text FROM df._due WHERE instance_id = %s", run.id)
-    fleet.app.control.revoke(work, terminate=True)
-    assert (error_of(run).type, fleet.value(RECOVERIES)) == ("TaskRevokedError", recoveries)
+    fleet.app.control.revoke(str(run.waits()[0].task_id), terminate=True)
+    assert (error_of(run).type, fleet.health().lost_claims) == ("TaskRevokedError", recoveries)
 
 
 def test_a_task_that_calls_exit_counts_as_a_death(own_fleet, tag):
@@ -139,7 +136,7 @@ def test_a_revoked_task_fails_its_node(own_fleet, tag):
     fleet = own_fleet(run_ahead=0)
     fleet.worker("--queues=celery,other", concurrency=1)
     run = fleet.durable.start(task(tasks.mark, tag).set(queue="other", countdown=3600))
-    ((work,),) = until(lambda: fleet.rows("SELECT id::text FROM df._due WHERE kind = 'work'"))
+    (work,) = until(lambda: [str(wait.task_id) for wait in run.waits() if wait.task_id])
     assert fleet.app.control.revoke(work, reply=True, limit=1, timeout=PATIENCE)
     fleet.hurry()
     assert (error_of(run).type, fleet.marks(tag)) == ("TaskRevokedError", [])

@@ -132,7 +132,7 @@ def test_a_task_abandoned_by_a_timeout_finishes_and_changes_nothing(fleet, tag):
     run = fleet.durable.start(task(gated, tag).timeout(1) >> insert(tag, "after"))
     assert error_of(run).type == "Timeout"
     fleet.open_gate(tag)
-    until(lambda: f"Run {run.id} node 00000003: the outcome was dropped" in fleet.log())
+    until(lambda: fleet.heard("ended", run=run.id, task="gated"))
     assert "after" not in fleet.marks(tag)
 
 

@@ -1,7 +1,5 @@
 """Slots take the branches of a join or a map from the database, with no message for each."""
 
-import re
-
 import pytest
 
 from pgdurable_celery import join, map_, race, ref, seq, sleep, task
@@ -14,10 +12,9 @@ from tests.support.waiting import PATIENCE, until
 def test_a_join_wider_than_the_fleet_uses_every_slot_and_few_messages(fleet, tag):
     run = fleet.durable.start(join(*[task(gated, tag, number) for number in range(40)]))
     until(lambda: len(set(fleet.marks(tag))) == 4)  # Each marks its process's id.
-    seen = len(fleet.log())
     fleet.open_gate(tag)
     assert (run.result(PATIENCE), len(fleet.marks(tag))) == (list(range(40)), 40)
-    assert fleet.log()[seen:].count("Task gated[") == 40  # Each ended, and none was received.
+    assert (len(fleet.heard("began", run=run.id)), fleet.heard("received", run=run.id)) == (40, [])
 
 
 @pytest.mark.parametrize("run_ahead", [0.25])
@@ -28,7 +25,7 @@ def test_an_item_that_fails_is_retried_and_a_cancel_stops_those_that_wait(fleet,
     until(lambda: len(fleet.marks(f"gate {tag}")) == 4)
     run.cancel()
     fleet.open_gate(f"gate {tag}")
-    until(lambda: not fleet.rows("SELECT FROM df._due WHERE instance_id = %s", run.id))
+    until(fleet.is_idle)
     assert len(fleet.marks(f"gate {tag}")) == 4
 
 
@@ -37,7 +34,7 @@ def test_a_slot_whose_statement_cancels_the_run_takes_no_further_node(own_fleet,
     fleet.worker(concurrency=1)
     run = fleet.durable.start(join("SELECT df.cancel('{sys_instance_id}')", *[task(flaky, tag, 0)] * 4))
     assert run.wait(PATIENCE) == "cancelled"
-    until(lambda: not fleet.rows("SELECT FROM df._due"))
+    until(fleet.is_idle)
     assert fleet.marks(tag) == []
 
 
@@ -72,7 +69,7 @@ def test_a_slot_passes_over_the_losers_of_races(own_fleet, tag):
         range(10)
     )
     assert fleet.marks(tag) == []
-    assert not re.search(r"Task echo\[.*received", fleet.log())
+    assert fleet.heard("received", task="echo") == []
 
 
 def test_a_slow_node_does_not_hold_up_the_branch_before_it(own_fleet, tag):

@@ -130,7 +130,7 @@ def test_a_request_for_a_task_that_the_pool_was_not_given(probed):
         3,
     )
     probed.main("internals.known_requests()['late'].on_timeout(False, 3)")
-    assert "Hard time limit (3s) exceeded for add[late]" in probed.log()
+    assert probed.heard("failed", id="late", error="TimeLimitExceeded")
 
 
 def test_another_current_app_and_a_watched_backend():

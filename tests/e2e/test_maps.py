@@ -59,7 +59,7 @@ def test_a_long_map_puts_only_its_window_in_flight(fleet, tag):
         >> map_(ref("all"), task(gated, tag).set(queue="other"), concurrency=2)
     )
     until(lambda: len(fleet.marks(tag)) == 2)
-    assert fleet.value("SELECT count(*) FROM df._due WHERE instance_id = %s", run.id) == 2
+    assert sorted(wait.item for wait in run.waits()) == [(0,), (1,)]
     assert run.map_progress()[0].total == 50_000
     run.cancel()
     fleet.open_gate(tag)

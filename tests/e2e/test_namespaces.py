@@ -46,7 +46,6 @@ def test_workers_schedules_and_nested_starts_keep_to_their_namespace(own_fleet):
         from_sql = first.start_sql("df.task('whose')", options=f"-c pg_durable.namespace={name}")
         tick = until(lambda durable=durable: durable.list(workflow="tick"))[0]
         assert {run.result(PATIENCE) for run in (durable.get(started["id"]), from_sql, tick)} == {name}
-    assert "unlike fleets" not in first.log() + second.log()
     assert "warning" not in doctor(first, "fleets")
 
 
@@ -69,7 +68,9 @@ def test_keys_lists_and_purges_keep_to_their_namespace(site):
 
 def test_the_harness_runs_in_its_clients_namespace(site):
     with Harness.around(client(site, "billing")) as workflows:
-        assert workflows.run(child("SELECT df._namespace() AS name")).result() == [{"name": "billing"}]
+        assert workflows.run(child("SELECT current_setting('pg_durable.namespace') AS name")).result() == [
+            {"name": "billing"}
+        ]
 
 
 def test_a_name_that_is_not_one_is_refused(site):

@@ -179,12 +179,7 @@ def test_a_cancel_interrupts_the_statement_and_starts_nothing_more(fleet, tag):
     assert run.cancel("changed my mind")
     assert (run.status(), error_of(run).message) == ("cancelled", "changed my mind")
     assert statuses(run) == {"slow": "skipped", "next": "skipped"}
-    until(
-        lambda: (
-            not fleet.is_executing(tag)
-            and not fleet.value("SELECT count(*) FROM df._due WHERE instance_id = %s", run.id)
-        )
-    )
+    until(lambda: fleet.heard("ended", run=run.id) and not fleet.is_executing(tag))
     assert fleet.marks(tag) == []
 
 

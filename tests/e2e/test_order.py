@@ -13,7 +13,6 @@ from tests.support.waiting import PATIENCE, until
 IS_RABBITMQ = os.environ.get("TEST_BROKER") in {"rabbitmq", "quorum"}
 URGENT, IDLE = (9, 1) if IS_RABBITMQ else (0, 9)
 PRIORITIES = {"task_queue_max_priority": 10, "worker_prefetch_multiplier": 1}
-LOST = "SELECT coalesce(pg_sequence_last_value('df._lost_messages'), 0)"
 NAPPING = """
 import time
 from tests.support.tasks import write_mark
@@ -114,7 +113,7 @@ def test_messages_that_only_wait_are_not_counted_as_lost(own_fleet):
     slow = join(task(mark, "quick"), "SELECT pg_sleep(6)")
     limited = join(*(task(mark, "limited").set(priority=priority) for priority in range(10)))
     assert {fleet.durable.start(graph).wait(PATIENCE) for graph in [slow & limited]} == {"completed"}
-    assert (fleet.value(LOST), len(fleet.marks("limited"))) == (0, 10)
+    assert (fleet.health().lost_messages, len(fleet.marks("limited"))) == (0, 10)
 
 
 @pytest.mark.parametrize("priority", [None, 7])
@@ -127,7 +126,7 @@ app.tasks["mark"].apply_async = lambda *args, **options: write_mark("sent") > 1 
     fleet = own_fleet(run_ahead=0)
     fleet.worker(setup=losing, concurrency=1)
     fleet.result(task(mark, "ran").set(priority=priority))
-    assert (fleet.value(LOST), len(fleet.marks("sent")), len(fleet.marks("ran"))) == (1, 2, 1)
+    assert (fleet.health().lost_messages, len(fleet.marks("sent")), len(fleet.marks("ran"))) == (1, 2, 1)
 
 
 def test_a_start_follows_its_task_to_a_new_queue(own_fleet, tag):

@@ -79,7 +79,7 @@ def test_a_task_that_returns_in_a_later_iteration_changes_nothing(fleet, tag):
     wait_until_running(run, "other")
     before = run.nodes()
     fleet.open_gate(tag)
-    until(lambda: f"Run {run.id} node {by_name(run)['slow'].node_id}: the outcome was dropped" in fleet.log())
+    until(lambda: fleet.heard("ended", run=run.id, task="gated"))
     assert run.nodes() == before
 
 
@@ -93,7 +93,7 @@ def test_a_frozen_worker_that_lost_its_lease_is_fenced(own_fleet, tag):
     fleet.worker(concurrency=1)
     run.result(PATIENCE)
     frozen.send(signal.SIGCONT)
-    until(lambda: "the outcome was dropped" in frozen.output())
+    until(lambda: fleet.heard("ended", task="gated", worker="w0@test"))
     assert [each.worker for each in run.attempts() if not each.error] == ["w1@test", "w1@test"]
     assert len(fleet.marks(f"after {tag}")) == 1
 

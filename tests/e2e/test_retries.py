@@ -7,7 +7,7 @@ import pytest
 
 from pgdurable_celery import ConfigurationError, http, join, race, sql, task, wait_for_signal
 from tests.support.site import error_of
-from tests.support.tasks import boom, flaky, gated, give_up
+from tests.support.tasks import boom, flaky, give_up
 from tests.support.waiting import PATIENCE, until
 
 BAD = "SELECT 1 / 0"
@@ -132,8 +132,16 @@ def test_a_long_backoff_is_a_row_and_not_a_message(fleet, tag):
     assert run.result(PATIENCE) == 2
 
 
-@pytest.mark.parametrize("refusals", [3, 5])
-def test_a_status_write_is_tried_three_times_a_second_apart_and_then_kept(own_fleet, tag, refusals):
+MARK_THE_END = """
+from celery import signals
+from tests.support.tasks import write_mark
+
+signals.task_postrun.connect(lambda task, **_: task.name == "mark" and write_mark("slot is free"), weak=False)
+"""
+
+
+@pytest.mark.parametrize(("refusals", "is_kept"), [(3, False), (5, True)])
+def test_a_status_write_is_tried_three_times_a_second_apart_and_then_kept(own_fleet, tag, refusals, is_kept):
     fleet = own_fleet()
     fleet.rows(f"""
         CREATE SEQUENCE tries;
@@ -143,10 +151,11 @@ def test_a_status_write_is_tried_three_times_a_second_apart_and_then_kept(own_fl
         END $$;
         CREATE TRIGGER refuse BEFORE INSERT ON df._attempts FOR EACH ROW EXECUTE FUNCTION refuse();
     """)
-    fleet.open_gate(tag)
-    fleet.worker(concurrency=1)
-    run = fleet.durable.start(task(gated, tag, "done"))
-    assert run.result(PATIENCE) == "done"
-    assert (len(fleet.marks(tag)), [each.attempt for each in run.attempts()]) == (1, [1])
-    assert ("is kept until it can" in fleet.log()) == (refusals > 3)
-    assert "try 2 of 3" in fleet.log()
+    fleet.worker(setup=MARK_THE_END, concurrency=1)
+    run = fleet.durable.start(task("mark", tag, "done"))
+    assert (run.result(PATIENCE), fleet.marks(tag)) == ("done", ["done"])
+    until(lambda: fleet.marks("slot is free"))
+    (returned_at,), (freed_at,) = fleet.rows("SELECT at FROM marks ORDER BY id")
+    (attempt,) = run.attempts()
+    assert (freed_at - returned_at).total_seconds() >= 2
+    assert (attempt.ended_at > freed_at) == is_kept

@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+from billiard.pool import EX_RECYCLE
 
 from pgdurable_celery import join, seq, task
 from tests.support.site import error_of, statuses
@@ -44,7 +45,7 @@ def test_a_child_runs_no_more_tasks_than_its_limit(own_fleet, most):
     run.result(PATIENCE)
     until(lambda: len(fleet.marks("pid")) == 30)
     assert most // 2 <= max(Counter(fleet.marks("pid")).values()) <= most
-    assert "exited with" not in fleet.log()
+    assert {each["code"] for each in until(lambda: fleet.heard("exiting"))} == {EX_RECYCLE}
 
 
 def test_a_child_that_is_over_its_memory_takes_no_further_node(own_fleet):

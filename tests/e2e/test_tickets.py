@@ -48,5 +48,5 @@ def test_a_late_copy_without_its_header_does_not_run(fleet, tag):
     run.result(PATIENCE)
     task_id = str(run.attempts()[0].task_id)
     fleet.app.send_task("mark", [tag], task_id=task_id)
-    until(lambda: f"Task mark[{task_id}] ignored" in fleet.log())
+    until(lambda: fleet.heard("ended", id=task_id, state="IGNORED"))
     assert len(fleet.marks(tag)) == 1

@@ -69,12 +69,15 @@ def test_a_statement_is_not_blamed_for_the_data_of_the_node_after_it(fleet, web,
     assert fleet.marks(tag) == ["done", "undone"]
 
 
-@pytest.mark.parametrize(("depth", "status"), [(800, "completed"), (801, "failed"), (3000, "failed")])
-def test_json_from_sql_may_nest_to_the_limit(fleet, depth, status):
+def nested(depth):
     deep = sql(f"SELECT (repeat('[', {depth}) || repeat(']', {depth}))::json AS j").named("deep")
-    run = fleet.durable.start((deep & "SELECT 1") >> sql("SELECT $deep.j"), attempts=1)
-    assert run.wait(PATIENCE) == status
-    assert status == "completed" or "nested over 800" in error_of(run).message
+    return (deep & "SELECT 1") >> sql("SELECT $deep.j")
+
+
+def test_json_from_sql_may_nest_to_the_limit(fleet):
+    assert fleet.durable.start(nested(800)).wait(PATIENCE) == "completed"
+    for depth in (801, 3000):
+        assert "nested over 800" in fleet.failure(nested(depth), attempts=1)[1].message
 
 
 def test_arguments_too_deep_for_a_pool_fail_their_node_and_not_the_worker(fleet):

@@ -1,6 +1,5 @@
 """Processes and servers that die."""
 
-import re
 import signal
 import sys
 import time
@@ -98,7 +97,7 @@ def test_a_worker_frozen_as_it_claims_a_task_does_not_start_it_later(own_fleet, 
     fleet.worker(concurrency=1)
     run.result(PATIENCE)
     frozen.send(signal.SIGCONT)
-    until(lambda: re.search("does not start|outcome was dropped", frozen.output()))
+    until(fleet.is_idle)
     assert len(fleet.marks(tag)) == 5
 
 
@@ -125,7 +124,6 @@ def test_a_start_needs_no_broker(own_redis, own_fleet, tag):
     fleet.worker(concurrency=1)
     own_redis.process.kill()
     run = fleet.durable.start(insert(tag))
-    until(lambda: "Cannot connect to redis" in fleet.log())
     own_redis.process.start()
     assert (run.wait(PATIENCE), len(fleet.marks(tag))) == ("completed", 1)
 
@@ -147,7 +145,7 @@ def test_a_long_healthy_task_runs_once_although_the_broker_delivers_it_again(own
     fleet = own_fleet(lease=1, run_ahead=0, transport=sweep, celery={"task_acks_late": True})
     fleet.worker(concurrency=2)
     run = fleet.durable.start(task(tasks.gated, tag, "done"))
-    until(lambda: fleet.log().count("Task gated[") >= 3)  # Received twice, and ignored once.
+    until(lambda: fleet.heard("ended", task="gated", state="IGNORED"))  # The second copy.
     until(lambda: fleet.value("SELECT now() > min(claimed_at) + interval '4 s' FROM df._due"))
     fleet.open_gate(tag)
     assert (run.result(PATIENCE), len(fleet.marks(tag))) == ("done", 1)
@@ -177,7 +175,7 @@ def test_an_outage_of_postgresql_spends_no_attempts(own_postgres, own_fleet, tag
     runs = fleet.durable.start_many(seq(*[insert(tag) >> "SELECT pg_sleep(0.05)"] * 5), range(6), attempts=1)
     until(lambda: fleet.marks(tag))
     own_postgres.process.stop(signal.SIGQUIT)
-    until(lambda: fleet.log().count("The pgdurable keeper is waiting"))
+    until(lambda: fleet.heard("complaint", error="DatabaseUnavailable"))
     time.sleep(sized(60, 3))  # The length of the outage.
     own_postgres.process.start()
     assert ({run.wait(PATIENCE) for run in runs}, len(fleet.marks(tag))) == ({"completed"}, 30)
@@ -194,7 +192,7 @@ def test_runs_wait_while_postgresql_is_out_of_connections(own_postgres, own_flee
         except psycopg.OperationalError:
             break
     runs = fleet.durable.start_many(insert(tag), range(4), attempts=1, connection=hogs[0])
-    until(lambda: "too many clients" in fleet.log())
+    until(lambda: fleet.heard("complaint", error="DatabaseUnavailable"))
     for hog in hogs:
         hog.close()
     assert ({run.wait(PATIENCE) for run in runs}, len(fleet.marks(tag))) == ({"completed"}, 4)

@@ -37,7 +37,7 @@ def test_an_address_that_leads_to_a_standby(own_postgres, own_fleet, tag, then):
         runs = start_load(Site(own_postgres.url), tag)
         proxy.server = standby
         proxy.hang_up()
-        until(lambda: "leads to a standby" in fleet.log())
+        until(lambda: fleet.heard("complaint", error="DatabaseUnavailable"))
         assert "read-only or a standby" in cli(proxy.url, "doctor").output
         if then == "it is promoted":
             own_postgres.process.stop()
@@ -63,7 +63,7 @@ def test_connections_whose_packets_are_dropped_are_given_up(own_postgres, own_fl
         runs = start_load(site, tag)
         proxy.drop_packets()
         began = time.monotonic()
-        until(lambda: "lost the connection to PostgreSQL" in fleet.log())
+        until(lambda: fleet.heard("complaint", error="DatabaseUnavailable"))
         assert_whole(site, runs, tag, "the loss was noticed")
         sys.stderr.write(f"All was done {time.monotonic() - began:.1f} s after the loss\n")
 
@@ -82,7 +82,7 @@ def test_read_only_spends_no_attempts(own_postgres, own_fleet, run_ahead, tag, s
         admin.execute(f"ALTER {scope} SET default_transaction_read_only = on")
         admin.execute("SELECT pg_reload_conf()")
         fleet.worker(concurrency=4)
-        until(lambda: fleet.log().count("PostgreSQL is read-only, or a standby") >= 8)
+        until(lambda: len(fleet.heard("ended", task="pgdurable.sql", state="IGNORED")) >= 8)
         admin.execute(f"ALTER {scope} RESET default_transaction_read_only")
         admin.execute("SELECT pg_reload_conf()")
     assert [(run.wait(PATIENCE), len(run.attempts())) for run in runs] == [("completed", 1)] * 4

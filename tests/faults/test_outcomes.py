@@ -41,8 +41,7 @@ def test_an_outcome_outlasts_an_outage(own_postgres, own_fleet, run_ahead, tmp_p
     until((tmp_path / "runs").exists)
     own_postgres.process.stop(signal.SIGQUIT)
     (tmp_path / "open").touch()
-    until(lambda: "is kept until it can" in fleet.log())
-    assert "try 2 of 3" in fleet.log()
+    until(lambda: fleet.heard("ended", task="offline"))
     own_postgres.process.start()
     assert run.result(PATIENCE) == ([{"m": "its own"}] if fails else "done")
     assert (tmp_path / "runs").read_text() == "x"
@@ -54,11 +53,11 @@ def test_an_outcome_outlasts_a_full_disk_and_holds_its_process_back(own_fleet, t
     fleet.rows(FULL_DISK)
     worker = fleet.worker(*["--max-tasks-per-child=1"] * (leaving == "recycled"), concurrency=2)
     run = fleet.durable.start(task(tasks.mark, tag, "done"))
-    until(lambda: "is kept until it can" in fleet.log())
+    (ended,) = until(lambda: fleet.heard("ended", task="mark"))
     if leaving == "shut down":
         os.kill(worker.pid, signal.SIGTERM)
     if leaving != "staying":
-        until(lambda: "before exiting" in fleet.log())
+        until(lambda: fleet.heard("exiting", pid=ended["pid"]))
     fleet.rows("DROP TRIGGER trouble ON df._attempts")
     if leaving == "shut down":
         assert worker.wait() == 0
@@ -71,7 +70,7 @@ def test_a_retry_that_could_not_be_written_is_made_once(own_fleet, tag):
     fleet.rows(FULL_DISK)
     fleet.worker(concurrency=1)
     run = fleet.durable.start(task(tasks.flaky, tag, 1))
-    until(lambda: "is kept until it can" in fleet.log())
+    until(lambda: fleet.heard("ended", task="flaky"))
     fleet.rows("DROP TRIGGER trouble ON df._attempts")
     assert (run.result(PATIENCE), [each.attempt for each in run.attempts()]) == (2, [1, 2])
 

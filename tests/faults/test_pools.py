@@ -20,9 +20,9 @@ def test_nothing_is_lost(own_fleet, tag, option):
     )
     runs = fleet.durable.start_many(graph, range(8), attempts=1)
     assert ([run.result(PATIENCE) for run in runs], len(fleet.marks(tag))) == ([4] * 8, 24)
-    # A connection shared across a fork would be broken, and these are what a broken one causes.
-    assert "lost the connection" not in fleet.log()
-    assert "is waiting" not in fleet.log()
+    assert (
+        fleet.heard("complaint", error="DatabaseUnavailable") == []
+    )  # As if a fork had shared a connection.
 
 
 def test_a_warm_shutdown_finishes_its_step_and_leaves_the_rest(own_fleet, tag):
@@ -31,7 +31,7 @@ def test_a_warm_shutdown_finishes_its_step_and_leaves_the_rest(own_fleet, tag):
     run = fleet.durable.start(task(tasks.gated, tag) >> insert(tag, "next"))
     until(lambda: fleet.marks(tag))
     worker._child.terminate()
-    until(lambda: "Warm shutdown" in fleet.log())
+    until(lambda: fleet.heard("shutting down"))
     fleet.worker(concurrency=1)
     began = fleet.value("SELECT now()")
     until(lambda: fleet.value("SELECT min(expires_at) > %s + interval '3 s' FROM df._workers", began))

@@ -21,6 +21,8 @@ from tests.support import tasks
 from tests.support.site import error_of, insert, sized, statuses, wait_until_running
 from tests.support.waiting import PATIENCE, until
 
+AT_A_GATE = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'"
+
 
 def test_a_cancel_stops_a_step_whose_message_is_on_its_way_and_one_whose_workers_are_down(own_fleet, tag):
     held_up = """
@@ -39,7 +41,7 @@ def hold(task, **_):
     until(lambda: fleet.marks("arrival"))
     sent.cancel()
     fleet.open_gate("arrival")
-    until(lambda: "] ignored" in fleet.log())
+    until(lambda: fleet.heard("ended", task="mark"))
     assert ([run.wait(PATIENCE) for run in (early, sent)], fleet.marks(tag)) == (["cancelled"] * 2, [])
 
 
@@ -122,14 +124,16 @@ def test_an_app_can_cancel_a_run_and_update_the_rows_that_its_statement_holds(ow
     fleet = own_fleet()
     fleet.worker(concurrency=1)
     fleet.rows("INSERT INTO marks (tag, note) VALUES (%s, 'new')", tag)
-    update = f"UPDATE marks SET note = 'node' WHERE tag = '{tag}' RETURNING pg_sleep(0.5)"
-    run = fleet.durable.start(update)
-    until(lambda: fleet.is_executing(update))
-    with fleet.connect() as app:
-        had_not_ended = run.cancel(connection=app)
+    update = f"UPDATE marks SET note = 'node' WHERE tag = '{tag}' RETURNING pg_advisory_xact_lock(6)"
+    with fleet.connect() as gate, fleet.connect() as app:
+        gate.execute("SELECT pg_advisory_xact_lock(6)")
+        run = fleet.durable.start(update)
+        until(lambda: fleet.rows(AT_A_GATE))
+        assert run.cancel(connection=app)
+        gate.commit()
         app.execute("UPDATE marks SET note = note || ', app'")
         assert fleet.result("SELECT 1 AS free") == [{"free": 1}]
-    assert fleet.marks(tag) == ["new, app" if had_not_ended and not run.attempts() else "node, app"]
+    assert (run.status(), fleet.marks(tag)) == ("cancelled", ["new, app"])
 
 
 def test_an_uncommitted_signal_holds_up_nothing(own_fleet):
@@ -154,7 +158,7 @@ def test_a_cancel_between_a_claim_and_its_start_stops_the_node(own_fleet, tag):
     until(lambda: fleet.value("SELECT max(claimed_at) < now() - interval '0.1 s' FROM df._due"))
     run.cancel()
     fleet.open_gate("broker")
-    until(lambda: "does not start" in fleet.log())
+    until(lambda: fleet.heard("ended", task="mark"))
     assert fleet.marks(tag) == []
 
 
@@ -182,11 +186,10 @@ def test_a_loser_does_not_start_whatever_its_rival_ends_in(own_fleet, run_ahead)
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_loser_does_not_commit_whatever_its_rival_ends_in(fleet, tag, ending):
     step = sql(f"INSERT INTO marks (tag) SELECT '{tag}' FROM pg_advisory_xact_lock_shared(8)")
-    waiting = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'"
     with fleet.connect() as gate:
         gate.execute("SELECT pg_advisory_xact_lock(8)")
         run = fleet.durable.start(race(ENDINGS[ending](step), ENDINGS[ending](step)))
-        until(lambda: len(fleet.rows(waiting)) == 2)
+        until(lambda: len(fleet.rows(AT_A_GATE)) == 2)
     run.wait(PATIENCE)
     until(lambda: not fleet.is_executing(tag))
     assert len(fleet.marks(tag)) == 1

@@ -45,7 +45,7 @@ def test_a_run_backs_off_and_then_fails_with_the_cause(own_fleet, tag, refused, 
     fleet.worker(concurrency=1)
     run = fleet.durable.start(doomed(tag))
     run.signal("go")
-    until(lambda: "backs off" in fleet.log())
+    until(lambda: not progress(fleet)["ok"], every=0.2)
     assert fleet.result("SELECT 1 AS n") == [{"n": 1}]
     assert progress(fleet) == {
         "ok": False,
@@ -66,7 +66,7 @@ def test_a_run_goes_on_when_its_trouble_passes(own_fleet, tag):
     fleet.worker(concurrency=1)
     run = fleet.durable.start(doomed(tag))
     run.signal("go")
-    until(lambda: "backs off" in fleet.log())
+    until(lambda: not progress(fleet)["ok"], every=0.2)
     fleet.rows("DROP TRIGGER trouble ON df._due")
     assert (run.wait(PATIENCE), fleet.marks(tag)) == ("completed", ["charge", "next"])
 

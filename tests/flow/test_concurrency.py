@@ -151,9 +151,8 @@ def test_a_backlog_on_two_limits_does_not_go_back_and_forth_between_them(fleet, 
     rate = Limit(f"{tag} rate", rate=(1, 0.1))
     runs = fleet.durable.start_many(task("timed", tag, ref("input")).limit(one, rate), [0.01, 0.15] * 150)
     xmins = "SELECT ARRAY(SELECT xmin::text FROM df._due WHERE blocked_on IS NOT NULL)"
-    until(
-        lambda: len(fleet.marks(tag)) + len(fleet.value(xmins)) >= len(runs) - 1
-    )  # All have reached the gate.
+    # All have reached the gate.
+    until(lambda: len(fleet.marks(tag)) + len(fleet.value(xmins)) >= len(runs) - 1)
     before, seen = fleet.value(xmins), len(fleet.marks(tag))
     until(lambda: len(fleet.marks(tag)) >= seen + 6)
     untouched = set(fleet.value(xmins))

@@ -48,9 +48,8 @@ class Maker:
         return self.side(task, name, *[7] * self.rng.randint(0, 1), immutable=immutable)
 
     def dressed(self, made, depth):
-        if (
-            made.task == "swap"
-        ):  # Its errbacks get what the replacement's tasks raise, and none of those fails.
+        # Its errbacks get what the replacement's tasks raise, and none of those fails.
+        if made.task == "swap":
             return made
         if self.chance(0.12) and (made.subtask_type != "group" or made.tasks):
             made.link(self.canvas(min(depth, 1) * self.chance(0.3)))

@@ -2,7 +2,6 @@
 
 import inspect
 import secrets
-import uuid
 
 import psycopg
 import pytest
@@ -49,9 +48,7 @@ class Stepper(Harness):
         return run
 
     def work_of(self, run):
-        return uuid.UUID(
-            self.values("SELECT id::text FROM df._due WHERE instance_id = %s AND kind = 'work'", run.id)[0]
-        )
+        return next(wait.task_id for wait in run.waits() if wait.task_id)
 
     def values(self, *query):
         return [value for (value,) in self._transaction.fetch(*query)]
@@ -158,7 +155,10 @@ def test_a_signal_that_is_not_to_be_kept_does_not_outlast_a_failure(steps):
     assert run.signal("go", keep=False)
     steps.drain()
 
-    assert (run.status(), steps.values("SELECT name FROM df._signals")) == ("failed", [])
+    assert run.status() == "failed"
+    run.resume(result=1)
+    steps.drain()
+    assert [wait.waits_for for wait in run.waits()] == ["signal"]
 
 
 def test_a_resume_refuses_a_filter_that_comes_to_nothing(site):

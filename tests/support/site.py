@@ -4,8 +4,10 @@ import contextlib
 import json
 import os
 import secrets
+from collections import Counter
 from pathlib import Path
 
+import psutil
 import psycopg
 import pytest
 from celery import Celery
@@ -14,6 +16,7 @@ from click.testing import CliRunner
 from pgdurable_celery import Durable, RunFailed, sql
 from pgdurable_celery.cli import main
 from pgdurable_celery.local import processes, servers
+from pgdurable_celery.store import operations
 from tests.support.alternatives import DIRECT
 from tests.support.waiting import PATIENCE, until
 
@@ -69,6 +72,10 @@ class Site:
                 WHERE id IN (SELECT id FROM df._due WHERE due_at > now() AND {where} FOR UPDATE SKIP LOCKED)""",
             *params,
         )
+
+    def health(self):
+        """The figures behind the metrics."""
+        return self.durable._gateway.ask(operations.health())
 
     def is_executing(self, text):
         active = """SELECT count(*) FROM pg_stat_activity
@@ -141,6 +148,7 @@ class Fleet(Site):
         if self.celery["result_backend"] == "django-db":  # Only the workers set Django up.
             self.app.conf.result_backend = None
         self.workers = []
+        (self.folder / "heard").touch()
         held.callback(self.flush_broker)
 
     def environment(self, setup="", root=ROOT, **settings):
@@ -178,6 +186,17 @@ class Fleet(Site):
     def restart(self, worker):
         worker.kill()
         worker.start()
+
+    def heard(self, event, **facts):
+        """What the workers have written down with these facts. See `hearing`."""
+        *lines, _ = (self.folder / "heard").read_text().split("\n")  # The last may be half written.
+        notes = (json.loads(line) for line in lines if line.startswith(f'{{"event": "{event}"'))
+        return [each for each in notes if facts.items() <= each.items()]
+
+    def is_idle(self):
+        """Whether every task that a live process has begun has ended, the slots' loops among them."""
+        begun, ended = (Counter(each["pid"] for each in self.heard(event)) for event in ("began", "ended"))
+        return not any(psutil.pid_exists(pid) for pid in begun - ended)
 
     def log(self):
         return "".join(worker.log.read_text(errors="replace") for worker in self.workers)

@@ -4,6 +4,7 @@ import json
 import os
 
 from pgdurable_celery import Durable
+from tests.support import hearing  # noqa: F401
 from tests.support.tasks import app
 
 app.conf.update(json.loads(os.environ["TEST_CELERY"]))

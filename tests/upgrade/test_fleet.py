@@ -135,8 +135,7 @@ def test_runs_of_every_kind_go_on_through_an_upgrade(release, empty_site, own_fl
     assert {name: fleet.marks(name) for name in EXPECTED} == EXPECTED
     assert {len(fleet.marks(f"load {number}")) for number in range(len(load))} == {6}
     assert (runs["claimed"].attempts()[0].worker, len(fleet.marks("gate"))) == ("w0@test", 1)
-    assert not fleet.rows(
-        "SELECT FROM df._attempts WHERE worker = 'w0@test' AND started_at > %s", migrated_at
-    )
+    attempts = "SELECT max(started_at) FROM df.instances i, df.node_attempts(i.id) WHERE worker = 'w0@test'"
+    assert fleet.value(attempts) <= migrated_at
     ((ticks, distinct),) = fleet.rows(TICKS)
     assert ticks == distinct > 6
