@@ -46,9 +46,8 @@ def label(run: str, node: str) -> None:
 def _open_telemetry() -> Any:
     trace = sys.modules.get("opentelemetry.trace")
     # Other libraries import the API, and a span that goes nowhere still costs a tenth of a step.
-    return (
-        None if trace is None or isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider) else trace
-    )
+    is_set_up = trace and not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+    return trace if is_set_up else None
 
 
 def _sentry() -> Any:

@@ -29,11 +29,8 @@ def run() -> bool:
     """Returns whether every count came out right."""
     click.echo("Starting PostgreSQL, Redis and a Celery worker ...")
     with contextlib.ExitStack() as held:
-        local, api, prefix = (
-            held.enter_context(stack()),
-            held.enter_context(payments()),
-            f"pgdurable-demo-{secrets.token_hex(4)}:",
-        )
+        local, api = held.enter_context(stack()), held.enter_context(payments())
+        prefix = f"pgdurable-demo-{secrets.token_hex(4)}:"
         url = held.enter_context(servers.scratch_database(local.postgres.url))
         held.callback(servers.flush_redis, local.redis.url, prefix)
         durable = Durable(database_url=url)

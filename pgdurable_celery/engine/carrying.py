@@ -198,9 +198,8 @@ class Layout:
         last = first
         while last.kind in {"THEN", *WRAPPERS}:
             last = last.children[last.kind == "THEN"]
-        if (last.number, laid.item) not in self.sources and (
-            old := self.sources.get((right.number, laid.item))
-        ):
+        old = self.sources.get((right.number, laid.item))
+        if old and (last.number, laid.item) not in self.sources:
             befores = (
                 up.parent
                 for up, _ in self.position.line(self.past.plan[old.node], old.item)
@@ -210,11 +209,9 @@ class Layout:
             given = before and self.position.stored[before.number].get(old.item[: before.maps])
             left = replace(left, value=given.value) if isinstance(given, Execution) and given.value else left
         self.executions[left.key] = left
-        return (
-            laid
-            if left.status == "completed"
-            else replace(laid, progress=replace(laid.progress, skipped=(first.number,)))
-        )
+        if left.status == "completed":
+            return laid
+        return replace(laid, progress=replace(laid.progress, skipped=(first.number,)))
 
     def _go_on(self, place: Place, laid: Execution, old: Execution | None) -> Execution:
         was = self.past.plan[old.node] if old else None

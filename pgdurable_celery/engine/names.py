@@ -104,11 +104,8 @@ class Names:
     def lookup(self, name: str) -> Value | None:
         step = self.place.undo_of
         # Another step may have bound the name since.
-        if (
-            step
-            and name in {step.name, step.children[0].name}
-            and (own := self._ended(step.children[0]).value)
-        ):
+        is_its_own = step and name in {step.name, step.children[0].name}
+        if step and is_its_own and (own := self._ended(step.children[0]).value):
             return own
         return self._bound(name) or self._provided(name)
 
@@ -122,11 +119,8 @@ class Names:
                 return self.lookup(above.config.item_name)
             if below.slot == "right" and above.kind in {"THEN", "CATCH", "COMPENSATE"}:
                 before = self._ended(above.children[0])
-                return (
-                    error_value(before.error)
-                    if above.kind == "CATCH" and before.error
-                    else before.value or NULL
-                )
+                caught = before.error if above.kind == "CATCH" else None
+                return error_value(caught) if caught else before.value or NULL
             below = above
         return None
 

@@ -86,20 +86,15 @@ class Position:
             progress = replace(found.progress, broke=False, arm=None if is_undecided else found.progress.arm)
             found = replace(found, status="pending", value=None, progress=progress)
         self.begun[found.key] = found
-        if (
-            is_open := is_open
-            and found.status != "completed"
-            and (self.past.reopens or found.status != "failed")
-        ):
+        is_open = is_open and found.status != "completed" and (self.past.reopens or found.status != "failed")
+        if is_open:
             self.open.add(found.key)
         for child, child_item in self.children(place, found):
             is_handled = place.kind == "CATCH" and child.slot == "left" and found.progress.arm == 1
             is_handled = is_handled and not (self.past.reopens and place.settings(configs.Catch).reraise)
             was_passed_over = child.number in found.progress.skipped and not child.children
-            if not (
-                was_passed_over
-                and getattr(self.stored[child.number].get(item), "status", "pending") == "pending"
-            ):
+            stored = self.stored[child.number].get(item) if was_passed_over else None
+            if not was_passed_over or (stored and stored.status != "pending"):
                 self._survey(child, child_item, found.generation, is_open=is_open and not is_handled)
 
     def _cut(self, name: str) -> list[Place]:

@@ -361,12 +361,9 @@ class Catch(Behaviour):
 
     def child_ended(self, child: Execution) -> None:
         config, (body, handler) = self.place.settings(configs.Catch), self.place.children
-        if (
-            child.node == body.number
-            and child.error
-            and (not config.on or retry.matches(child.error, config.on))
-            and not (config.chord and child.error.is_spent)
-        ):
+        error = child.error if child.node == body.number else None
+        is_named = error and (not config.on or retry.matches(error, config.on))
+        if error and is_named and not (config.chord and error.is_spent):
             self.remember(arm=1)
             self.enter_child(handler)
         elif child.node == handler.number and config.reraise:

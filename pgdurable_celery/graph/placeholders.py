@@ -56,11 +56,9 @@ def read(match: re.Match[str], scope: Scope) -> Placeholder | None:
     """The placeholder that begins at a match of `PLACEHOLDER`, or None if its name is unknown."""
     if match["variable"]:
         variable = scope.variable(match["variable"])
-        return (
-            None
-            if variable is None
-            else Placeholder(match[0], Value(variable), match.start(), is_variable=True)
-        )
+        if variable is None:
+            return None
+        return Placeholder(match[0], Value(variable), match.start(), is_variable=True)
     value = scope.lookup(match["name"])
     if value is None:
         optional = _OPTIONAL.match(match.string, match.start())

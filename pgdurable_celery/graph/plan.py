@@ -135,11 +135,8 @@ class Place:
     @property
     def limits_run(self) -> bool:
         """It is a LIMIT that is held until its run ends, undo steps included."""
-        return (
-            self.kind == "LIMIT"
-            and not self.limited_work
-            and all(up.kind == "TIMEOUT" for up in self.ancestors())
-        )
+        is_on_structure = self.kind == "LIMIT" and not self.limited_work
+        return is_on_structure and all(up.kind == "TIMEOUT" for up in self.ancestors())
 
     def settings(self, kind: type[C]) -> C:
         assert isinstance(self.config, kind)

@@ -179,11 +179,10 @@ class _Backend(internals.WatchedBackend):
 
 
 def _tree(result: Any) -> Tree:
-    return (
-        [_tree(each) for each in result.results or ()]
-        if isinstance(result, GroupResult)
-        else result and result.id
-    )
+    if isinstance(result, GroupResult):
+        return [_tree(each) for each in result.results or ()]
+    task_id: str | None = result and result.id
+    return task_id
 
 
 def _plain(signature: Any, drops: frozenset[str]) -> Any:

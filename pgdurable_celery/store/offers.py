@@ -29,12 +29,12 @@ def settle(
     try:
         if verdict.is_atomic and work.call.role:  # This is that role's connection.
             outcome, queue = {"value": verdict.value}, "" if verdict.is_followed else None
-            record = functions.record(work.id, token, outcome, None, atomic=True, queue=queue, show=False)
-            caller.call(record, **how)
+            call = functions.record(work.id, token, outcome, error=None, atomic=True, queue=queue, show=False)
+            caller.call(call, **how)
             return Taken()
         bare = replace(verdict, value=None, changes=None, is_racing=work.call.is_racing)
-        call = functions.settle(work.id, token, bare, verdict.value, verdict.changes, slot)
-        return caller.call(call, **how)
+        ending = functions.settle(work.id, token, bare, verdict.value, verdict.changes, slot)
+        return caller.call(ending, **how)
     except psycopg.Error as error:
         if error.sqlstate != REFUSED:
             raise

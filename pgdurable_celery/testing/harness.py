@@ -179,9 +179,9 @@ class Harness:
     def _publish(self) -> None:
         """As a worker that has just started does."""
         if (declared := self._durable._declared).count != self._published:
-            self._published, namespace = declared.count, self._durable.settings.namespace
+            self._published, ours = declared.count, self._durable.settings.namespace
             worker, call = _Runtime.worker_id, self._transaction.call
-            call(functions.beat(worker, "harness", [], Profile(), lease=3600, namespace=namespace))
+            call(functions.beat(worker, "harness", tasks=[], profile=Profile(), lease=3600, namespace=ours))
             call(functions.publish(worker, declared.workflows, declared.hooks))
 
     def _pass(self, seconds: float) -> None:

@@ -36,9 +36,8 @@ def packed(call: TaskCall, given: Any) -> Any:
     """The arguments as they are sent to a worker with this package."""
 
     def pack(each: Any) -> Any:
-        return (
-            {_INTERVAL: [each.days, each.seconds, each.microseconds]} if isinstance(each, timedelta) else each
-        )
+        is_interval = isinstance(each, timedelta)
+        return {_INTERVAL: [each.days, each.seconds, each.microseconds]} if is_interval else each
 
     return _mapped(given, pack) if call.has_intervals else given
 

@@ -42,7 +42,7 @@ class Keeper(Service):
         self.reports: deque[Callable[[], object]] = deque()
 
     def step(self) -> float:
-        runtime, settings = self.runtime, self.runtime.settings
+        runtime, settings, worker = self.runtime, self.runtime.settings, self.runtime.worker_id
         beat = self._beat(None) or self._beat(list(runtime.app.tasks))
         assert beat
         runtime.database.schema.version = beat.version
@@ -61,7 +61,9 @@ class Keeper(Service):
         self._last_beat = now
         # After an outage every lease has run out. The others get a whole one to come back in.
         trusts_leases = now - self._connected_since >= settings.lease
-        reap = functions.reap(runtime.worker_id, dead, trusts_leases, settings.lease, settings.max_deaths)
+        reap = functions.reap(
+            worker, dead, expired=trusts_leases, lease=settings.lease, max_deaths=settings.max_deaths
+        )
         if (dead or trusts_leases) and (count := runtime.database.call(reap)):
             runtime.database.notify()
             logger.warning("Recovered %d node(s) whose worker or process was lost", count)

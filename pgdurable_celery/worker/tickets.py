@@ -106,9 +106,8 @@ def new_work_id(call: AnyCall) -> UUID:
 
 
 def is_work_id(task_id: object, task: str) -> bool:
-    return (
-        isinstance(task_id, str) and task_id[14:15] == "8" and task_id[-8:] == _checksum(task_id[:-8], task)
-    )
+    text = task_id if isinstance(task_id, str) else ""
+    return text[14:15] == "8" and text[-8:] == _checksum(text[:-8], task)
 
 
 def _checksum(random: str, task: str) -> str:
