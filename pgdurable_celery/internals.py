@@ -111,12 +111,12 @@ def open_chord(app: Any, body: Any) -> dict[str, Any]:
     return {"chord": body, "group_id": group_id, "group_index": 0}
 
 
-def broadcast(app: Any, command: str, names: list[str] | None, timeout: float) -> Any:
+def broadcast(app: Any, command: str, names: list[str] | None, timeout: float, **arguments: Any) -> Any:
     """Every reply within the timeout, also from two workers of one name."""
     with app.connection_for_write() as connection:
         mailbox = type(app.control)(app).mailbox(connection.ensure_connection(max_retries=0))
         mailbox.producer_pool = None  # Its lock could be held at the moment a child is forked.
-        return mailbox._broadcast(command, None, names, True, timeout, limit=100_000)
+        return mailbox._broadcast(command, arguments, names, True, timeout, limit=100_000)
 
 
 # A worker's main process. These copy what they read, since the consumer's thread changes it.

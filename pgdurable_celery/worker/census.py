@@ -53,6 +53,18 @@ def roll_call(app: Any, names: list[str] | None = None) -> list[Answer]:
     ]
 
 
+def _running(app: Any, names: list[str]) -> dict[str, list[str]]:
+    """The tasks that each of these workers is running, if it answers, in the form that `df._renew_released` takes."""
+    running: dict[str, list[str]] = {}
+    may_ask = names and has_remote_control(app)
+    for reply in internals.broadcast(app, "active", names, _PATIENCE, safe=True) if may_ask else ():
+        for name, tasks in reply.items():
+            if isinstance(tasks, list):
+                ids = ("engine" if each["name"].startswith("pgdurable.") else each["id"] for each in tasks)
+                running.setdefault(name, []).extend(ids)
+    return running
+
+
 def clashes(workers: Sequence[Worker], answers: Sequence[Answer], broker: str) -> list[str]:
     """What is wrong with how the live workers of one namespace share their database and their broker."""
     found, heard = [], {name for name, _ in answers}
@@ -86,7 +98,7 @@ class Census(Service):
         self._gateway = Gateway(lambda: runtime.database, namespace=runtime.settings.namespace)
         self._has_looked_around = False
         self._quiet_until = 0.0
-        #: Workers of the first release whose leases are running out, or None once there are no such workers.
+        #: Workers of the first release that hold claims or whose leases are running out, or None once there are no such workers.
         self._released: list[str] | None = []
 
     def step(self) -> float:
@@ -98,7 +110,7 @@ class Census(Service):
         elif not self._has_looked_around:
             self._look_around(profile.broker)
         if self._released is not None:
-            heard = [name for name, _ in roll_call(runtime.app, self._released)] if self._released else []
+            heard = _running(runtime.app, self._released)
             self._released = runtime.database.call(functions.renew_released(heard, runtime.settings.lease))
         return POLL
 

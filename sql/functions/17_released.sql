@@ -51,14 +51,21 @@ LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 -- Such a worker stops its heartbeats after one has failed, although its tasks go on running. So today's workers
--- call it on the broker. This renews the leases of those that answered, and returns the names to call next, or NULL
--- once there are no such workers.
+-- call it on the broker. p_answered has, by the name of each worker that answered, the ids of the tasks that it is running.
+-- This renews their leases, and returns the names to call next, or NULL once there are no such workers.
+--
+-- It also frees the claims that none of those tasks can hold. The engine's own tasks are listed as "engine", and may hold any.
+-- A call of df._release that begins just as the migration commits fails in the old function, and such a worker does not repeat it.
 CREATE OR REPLACE FUNCTION df._renew_released(p_answered jsonb, p_lease double precision) RETURNS json
 LANGUAGE sql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
     UPDATE df._workers w SET expires_at = clock_timestamp() + make_interval(secs => p_lease)
     WHERE level = 0 AND p_answered ? name AND NOT EXISTS (SELECT FROM df._workers WHERE name = w.name AND expires_at > w.expires_at);
-    SELECT coalesce(json_agg(name) FILTER (WHERE expires_at < now() + make_interval(secs => p_lease / 2)), '[]') FROM df._workers w
-    WHERE level = 0 AND (expires_at > now() OR EXISTS (SELECT FROM df._due WHERE worker = w.id)) HAVING count(*) > 0;
+    SELECT df._release(d.token, NULL) FROM df._workers w JOIN df._due d ON d.worker = w.id
+    WHERE w.level = 0 AND NOT p_answered -> w.name ?| ARRAY[d.id::text, 'engine']
+      AND d.claimed_at < now() - make_interval(secs => p_lease);
+    SELECT coalesce(json_agg(name) FILTER (WHERE has_claims OR expires_at < now() + make_interval(secs => p_lease / 2)), '[]')
+    FROM df._workers w, LATERAL (SELECT EXISTS (SELECT FROM df._due WHERE worker = w.id)) c(has_claims)
+    WHERE level = 0 AND (expires_at > now() OR has_claims) HAVING count(*) > 0;
 $$;
 
 REVOKE EXECUTE ON FUNCTION df._renew_released, df._heartbeat, df._record_retry, df._hand_over FROM PUBLIC;

@@ -139,3 +139,41 @@ def test_runs_of_every_kind_go_on_through_an_upgrade(release, empty_site, own_fl
     assert fleet.value(attempts) <= migrated_at
     ((ticks, distinct),) = fleet.rows(TICKS)
     assert ticks == distinct > 6
+
+
+def test_a_claim_that_the_release_gives_back_as_the_migration_commits_is_not_lost(
+    release, empty_site, own_fleet
+):
+    release.python(empty_site.url, "durable.migrate()")
+    fleet = own_fleet(empty_site.url, lease=3)
+    fleet.rows(MARKS)
+    fleet.worker(root=release.root, concurrency=1)
+    waiting = """SELECT FROM pg_stat_activity
+        WHERE datname = current_database() AND wait_event = %s AND strpos(query, %s) > 0"""
+    with fleet.connect() as gate, fleet.connect() as migrating:
+        gate.execute("SELECT pg_advisory_xact_lock(7)")
+        run = fleet.durable.start(
+            "INSERT INTO marks (tag) SELECT 'once' FROM pg_advisory_xact_lock(7)", attempts=1
+        )
+        until(lambda: fleet.rows(waiting, "advisory", "marks"))
+        migrations.apply(functools.partial(migrations.first_value, migrating))
+        gate.commit()  # The outcome cannot be recorded, so the worker gives the claim back.
+        until(lambda: fleet.rows(waiting, "relation", "df._release("))
+    fleet.worker(concurrency=1)
+    assert (run.wait(PATIENCE), len(fleet.marks("once"))) == ("completed", 1)
+
+
+@pytest.mark.parametrize(("pool", "run_ahead"), [("prefork", 0), ("gevent", 0.25)])
+def test_a_task_that_the_release_is_running_keeps_its_claim(release, empty_site, own_fleet, pool, run_ahead):
+    release.python(empty_site.url, "durable.migrate()")
+    fleet = own_fleet(empty_site.url, lease=5, run_ahead=run_ahead)
+    fleet.rows(MARKS)
+    fleet.worker(f"--pool={pool}", root=release.root, concurrency=2)
+    run = fleet.durable.start(task(tasks.gated, "gate"))
+    until(lambda: fleet.marks("gate"))
+    fleet.worker(concurrency=1)
+    fleet.durable.migrate()
+    migrated_at = fleet.value("SELECT now()")
+    until(lambda: fleet.value("SELECT now() > %s + interval '10 s'", migrated_at))  # Two leases.
+    fleet.open_gate("gate")
+    assert (run.wait(PATIENCE), len(fleet.marks("gate"))) == ("completed", 1)
