@@ -98,12 +98,9 @@ class DueRow(Struct, omit_defaults=True):
     @classmethod
     def of(cls, command: Command, row_id: UUID, ready_at: float) -> DueRow:
         at = command.execution
-        kinds: dict[Any, object] = {"work": command.call, "child": command.child, "entry": command.is_put_off}
-        kinds |= {"limit": command.limits, "signal": command.due_at is None, "timer": True}
-        kind = next(kind for kind, is_so in kinds.items() if is_so)
         entry = {"is_resumed": at.progress.is_resumed} if command.is_put_off else None
         return cls(
-            *(row_id, kind, *at.key, at.generation, at.stamp),
+            *(row_id, _kind_of(command), *at.key, at.generation, at.stamp),
             ready_at=command.due_at or ready_at,
             due_at=command.due_at,
             payload=entry or command.call or command.child,
@@ -113,6 +110,18 @@ class DueRow(Struct, omit_defaults=True):
             limits=command.limits,
             race=(command.race[0], *command.race[1]) if command.race else None,
         )
+
+
+def _kind_of(command: Command) -> Any:
+    if command.call:
+        return "work"
+    if command.child:
+        return "child"
+    if command.is_put_off:
+        return "entry"
+    if command.limits:
+        return "limit"
+    return "signal" if command.due_at is None else "timer"
 
 
 class _StoredFacts(Struct):

@@ -64,8 +64,10 @@ class Whole(Struct):
         def returned(node: int) -> Plan | None:
             return places[node].plan
 
-        state, busy = (self.executions, self.bindings, self.resumes), set(self.busy)
-        past = Past(plan, *state, reopens, busy, returned, cut, self.is_undone)
+        busy = set(self.busy)
+        past = Past(
+            plan, self.executions, self.bindings, self.resumes, reopens, busy, returned, cut, self.is_undone
+        )
         Move(past, plan_of(envelope), self.id, self.resumes)
 
 

@@ -6,7 +6,6 @@ import functools
 import time
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any
 
 from pgdurable_celery.graph.flow import Flow
 from pgdurable_celery.graph.schedule import GRACE, MAX_TICKS, Schedule
@@ -78,7 +77,12 @@ class Scheduler(Service):
                     self._pass_ticks(session, at.key, at.role, at.schedule, at, start)
                 except (_NotStarted, ValueError) as problem:
                     # The tick is kept, since a deploy may cure this.
-                    self._rest(session, at.key, at.role, look=at.now + GRACE / 2, problem=str(problem))
+                    look, why = at.now + GRACE / 2, str(problem)
+                    session.call(
+                        functions.rest_schedule(
+                            at.key, namespace=self._namespace, role=at.role, look=look, problem=why
+                        )
+                    )
             session.execute(*COMMIT, *[NOTIFY] * bool(due))
         return 0 if len(due) == _BATCH else 1 - time.time() % 1 + 0.01  # Ticks are on whole seconds.
 
@@ -113,8 +117,6 @@ class Scheduler(Service):
         following = schedule.next_tick(at.now)
         next_at = following.timestamp() if following else None
         look_at = at.now + 0.25 if is_behind else next_at
-        self._rest(session, key, role, next=next_at, look=None if role == _NO_ROLE else look_at)
+        look = None if role == _NO_ROLE else look_at
+        session.call(functions.rest_schedule(key, next_at, namespace=self._namespace, role=role, look=look))
         return look_at - at.now if look_at else GRACE
-
-    def _rest(self, session: Session, key: str, role: int, **until: Any) -> None:
-        session.call(functions.rest_schedule(key, namespace=self._namespace, role=role, **until))

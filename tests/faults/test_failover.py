@@ -37,7 +37,7 @@ def test_an_address_that_leads_to_a_standby(own_postgres, own_fleet, tag, then):
         runs = start_load(Site(own_postgres.url), tag)
         proxy.server = standby
         proxy.hang_up()
-        until(lambda: fleet.heard("complaint", error="DatabaseUnavailable"))
+        until(lambda: "leads to a standby" in fleet.log())  # The message is what tells an operator the cure.
         assert "read-only or a standby" in cli(proxy.url, "doctor").output
         if then == "it is promoted":
             own_postgres.process.stop()

@@ -20,9 +20,8 @@ def test_nothing_is_lost(own_fleet, tag, option):
     )
     runs = fleet.durable.start_many(graph, range(8), attempts=1)
     assert ([run.result(PATIENCE) for run in runs], len(fleet.marks(tag))) == ([4] * 8, 24)
-    assert (
-        fleet.heard("complaint", error="DatabaseUnavailable") == []
-    )  # As if a fork had shared a connection.
+    # A connection that was shared across a fork would break.
+    assert fleet.heard("complaint", error="DatabaseUnavailable") == []
 
 
 def test_a_warm_shutdown_finishes_its_step_and_leaves_the_rest(own_fleet, tag):
