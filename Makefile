@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/.ready
 
-.PHONY: demo dev test slow browser pooler proof chaos bench growth fleet soak compat installs check format lock
+.PHONY: demo dev test slow browser pooler proof chaos bench growth fleet soak oldest compat installs check format lock
 
 demo: $(READY)  ## Run the demo on private servers
 	$(BIN)/pgdurable demo
@@ -14,6 +14,8 @@ dev: $(READY)  ## Keep private servers and a worker running
 # The tests mostly wait on other processes, so more of them than cores run at once. They start many
 # workers, each of which would compile the package where Python is told not to keep bytecode.
 PYTEST = $(BIN)/python -m compileall -q pgdurable_celery tests/support && $(BIN)/pytest -n 3 --dist loadscope
+PYTEST_THERE = bin/python -m pytest -n 3 --dist loadscope
+PYTEST_HERE = $(VENV)/$(PYTEST_THERE)
 # These need no worker, or share a few. Most of the others start workers of their own, which takes seconds each time.
 QUICK = tests/unit tests/database tests/proof tests/repair \
 	$(patsubst %,tests/e2e/test_%.py,nodes loops maps retries failure_handling canvas reporting cli one_ending sql_interface)
@@ -49,11 +51,21 @@ fleet: $(READY)  ## 16 workers beside one (needs pgbouncer on the PATH, and 10 G
 soak: $(READY)  ## The fault tests and the random canvases at full size
 	TEST_SIZE=full $(BIN)/pytest --timeout=1800 -rP --show-capture=stderr tests/faults tests/parity $(ARGS)
 
+OLDEST = tests/unit tests/database/test_typed_values.py tests/adoption/test_calls.py tests/adoption/test_canvases.py \
+	$(patsubst %,tests/e2e/test_%.py,internals nodes retries existing_tasks http cli)
+ON_SQS = tests/adoption $(patsubst %,tests/e2e/test_%.py,nodes loops maps retries failure_handling canvas one_ending)
+
+oldest: $(VENV)/with-floors/.ready  ## Some tests with the oldest dependencies allowed, and some on SQS
+	$(VENV)/with-floors/$(PYTEST_THERE) $(OLDEST) $(ARGS)
+	TEST_BROKER=sqs $(PYTEST_HERE) tests/e2e/test_retries.py tests/adoption/test_calls.py -m "not needs_control" $(ARGS)
+
 # Two tests wait for server connections to close, which a pooler keeps open.
-compat: $(READY)  ## Other servers (needs what `browser` and `pooler` do)
+compat: $(foreach each,floors celery-5.4 celery-5.5 celery-5.6,$(VENV)/with-$(each)/.ready)  ## Other versions and servers (needs what `browser` and `pooler` do)
+	for each in $(^D); do $$each/$(PYTEST_THERE) tests/e2e tests/adoption tests/parity/test_adoption.py || exit; done
 	TEST_POSTGRES_VERSION=15 $(MAKE) test slow
 	TEST_POSTGRES_VERSION=18 $(MAKE) test slow
 	for broker in rabbitmq quorum sentinel; do TEST_BROKER=$$broker $(BIN)/pytest -n 2 --dist loadscope tests/e2e || exit; done
+	TEST_BROKER=sqs $(PYTEST_HERE) $(ON_SQS) -m "not needs_control"
 	TEST_BROKER=rabbitmq $(MAKE) browser
 	for backend in db django-db none; do TEST_BACKEND=$$backend $(BIN)/pytest -n 2 --dist loadscope tests/e2e -m "not redis_backend" || exit; done
 	TEST_POOLER=pgbouncer $(BIN)/pytest -n 2 --dist loadscope tests/e2e -k "not few_connections and not be_dropped"
@@ -64,6 +76,7 @@ installs: $(READY)  ## Install outside the checkout, from a wheel and from git, 
 check: $(READY)  ## Lint, and check types and the direction of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	! grep -rnE '^.{131,}' sql --include='*.sql' --exclude-dir='000[123]_*'  # Python's line length. Released SQL is frozen.
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
@@ -79,4 +92,14 @@ $(READY): pyproject.toml requirements.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check --require-hashes -r requirements.txt
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --editable .
+	touch $@
+
+FLOORS = $(shell sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\([^,"]*\).*/"\1==\2"/p' pyproject.toml)
+
+# An environment with other versions of some packages. It finds the rest in the pinned one.
+$(VENV)/with-%/.ready: $(READY)
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable . \
+		$(if $(filter floors,$*),$(FLOORS),"celery[redis]==$(*:celery-%=%).*")
+	$(BIN)/python -c "import site; print(*site.getsitepackages())" > $$(echo $(@D)/lib/*/site-packages)/pinned.pth
 	touch $@

@@ -15,6 +15,7 @@ WORK = {
     "one run, idle fleet": ("sequence", 1, 15),
     "join of 1,000": ("wide", 1, 1),
     "300 x (1, 5, 1)": ("fan", 300, 1),
+    "2,000 single calls": ("single", 2000, 1),
 }
 
 
@@ -65,6 +66,41 @@ def writes(site, name):
     return [f"{rows / (steps * (runs + 20)):.1f}", f"{wal / (1000 * steps * runs):.2f}"]
 
 
+def slow_steps(site, name):
+    """What a step of 0.3 s costs the database, with the run's share and all that the workers ask meanwhile."""
+    site.environment["BENCH_STEP_SECONDS"] = "0.3"
+    runs, position = (
+        12,
+        "SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint, pg_current_wal_insert_lsn() - '0/0'",
+    )
+    steps = runs * len(step.SHAPES["sequence"])
+    with CONTENDERS[name](site) as submit:
+        measure(site, submit, "sequence", step.SLOTS, 1)
+        before = site.database.execute(position).fetchone()
+        with cpu.spent() as by_part:
+            seconds = measure(site, submit, "sequence", runs, 1)
+            time.sleep(0.2)
+        commits, wal = (
+            b - a for a, b in zip(before, site.database.execute(position).fetchone(), strict=True)
+        )
+    own = 0 if name.startswith("sql") else 1  # A task's insert is a commit of its own.
+    costs = (commits / steps - own, wal / steps / 1000, 1000 * by_part["PostgreSQL"] / steps)
+    return [f"{steps / seconds:.1f}", *(f"{each:.2f}" for each in costs)]
+
+
+def kept_bytes(site):
+    """What the run of an adopted call takes in tables and indexes, once vacuum has made its dead rows' room free."""
+    size = "SELECT sum(pg_total_relation_size(oid)) FROM pg_class WHERE relnamespace = 'df'::regnamespace AND relkind = 'r'"
+    with CONTENDERS["adopted"](site) as submit:
+        sizes = []
+        for _ in range(2):
+            measure(site, submit, "single", 2000, 1)
+            time.sleep(0.5)
+            site.database.execute("VACUUM")
+            sizes.append(site.value(size))
+    return (sizes[1] - sizes[0]) / 2000
+
+
 @click.command()
 @click.option("--rounds", default=3)
 @click.option("--only", multiple=True, type=click.Choice(list(CONTENDERS)), help="Beside canvas.")
@@ -85,10 +121,15 @@ def main(rounds, only):
                         with cpu.spent() as by_part:
                             seconds[name, work].append(measure(site, submit, *how))
                         spent[name, work].append(by_part)
-        written = {}
+        written, slow = {}, {}
         for name in names:
             with new_site() as site:
                 written[name] = writes(site, name)
+            with new_site() as site:
+                slow[name] = slow_steps(site, name)
+        if "adopted" in names:
+            with new_site() as site:
+                print(f"A kept run of an adopted call takes {kept_bytes(site):,.0f} bytes.")
     print(
         f"{os.cpu_count()} cores, PostgreSQL {version}. Medians of {rounds} rounds: speed against canvas (time)."
     )
@@ -108,6 +149,8 @@ def main(rounds, only):
             for name in names
         },
     )
+    print("\nSteps of 0.3 s, in 12 runs of ten.")
+    print_table(["Steps a second", "Commits that write", "kB of WAL", "PostgreSQL, ms"], slow)
 
 
 main()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import multiprocessing
 import os
 import secrets
@@ -46,19 +47,38 @@ def in_app(variable, contender):
     return start
 
 
-def node_of(kind):
-    node = sql("INSERT INTO steps VALUES ($input)") if kind == "sql" else task("insert", ref("input"))
+def node_of(kind, seconds=None):
+    statement = (
+        f"INSERT INTO steps SELECT $input FROM pg_sleep({seconds})"
+        if seconds
+        else "INSERT INTO steps VALUES ($input)"
+    )
+    node = sql(statement) if kind == "sql" else task("insert", ref("input"))
     return node.limit(Limit("roomy", concurrency=100)) if kind == "limited" else node
 
 
 @contextlib.contextmanager
 def ours(site, kind, *arguments, **settings):
-    durable, node = Durable(database_url=site.url), node_of(kind)
+    durable, node = Durable(database_url=site.url), node_of(kind, site.environment.get("BENCH_STEP_SECONDS"))
     durable.migrate()
     for name, widths in step.SHAPES.items():
         durable.workflow(name, seq(*(node if width == 1 else join(*[node] * width) for width in widths)))
     with fleet(site, *arguments, database_url=site.url, **settings):
         yield lambda shape, run: durable.workflows[shape].start(run)
+
+
+@contextlib.contextmanager
+def own_graphs(site):
+    """Each run's arguments are in its graph, as they are in a canvas that `from_canvas` has converted."""
+    durable, numbers = Durable(database_url=site.url), itertools.count()
+    durable.migrate()
+
+    def submit(shape, _):
+        node = task("insert", next(numbers))
+        durable.start(seq(*(node if width == 1 else join(*[node] * width) for width in step.SHAPES[shape])))
+
+    with fleet(site, database_url=site.url):
+        yield submit
 
 
 @contextlib.contextmanager
@@ -74,8 +94,23 @@ def plain_celery(site, send):
         app.backend.result_consumer.subscribed_to.clear()
 
 
+@contextlib.contextmanager
+def adopted(site):
+    with (
+        Celery(broker=site.redis_url, backend=site.redis_url, set_as_current=False) as app,
+        contextlib.ExitStack() as held,
+    ):
+        Durable(app, database_url=site.url, adopt=["insert"]).migrate()
+        held.enter_context(fleet(site, database_url=site.url, adopt="*"))
+        yield functools.partial(as_canvas, app)
+        app.backend.result_consumer.subscribed_to.clear()
+
+
 def as_canvas(app, shape, run):
     one = app.signature("insert", [run], immutable=True)
+    if shape == "single":
+        one.delay()
+        return
     stages = (
         one.clone() if width == 1 else group(one.clone() for _ in range(width))
         for width in step.SHAPES[shape]
@@ -128,8 +163,7 @@ def _insert_many(run, count):
 @contextlib.contextmanager
 def no_engine(site):
     """Four processes that insert, with no order kept between a wide run's steps."""
-    os.environ.update(site.environment)
-    with multiprocessing.get_context("fork").Pool(step.SLOTS) as pool:
+    with multiprocessing.get_context("fork").Pool(step.SLOTS, os.environ.update, [site.environment]) as pool:
 
         def submit(shape, run):
             steps = sum(step.SHAPES[shape])
@@ -141,8 +175,10 @@ def no_engine(site):
 
 CONTENDERS = {
     "canvas": functools.partial(plain_celery, send=as_canvas),
+    "adopted": adopted,
     "sql": functools.partial(ours, kind="sql"),
     "tasks": functools.partial(ours, kind="task"),
+    "tasks, a graph for each run": own_graphs,
     "tasks, each with a limit": functools.partial(ours, kind="limited"),
     "sql, run_ahead=0": functools.partial(ours, kind="sql", run_ahead=0),
     "tasks, run_ahead=0": functools.partial(ours, kind="task", run_ahead=0),

@@ -9,7 +9,7 @@ import psutil
 import psycopg
 from celery import Celery
 
-from bench import finding
+from bench import finding, guest
 from bench import flow as flow_control
 from bench.contenders import celery_worker, node_of
 from bench.site import sites
@@ -177,6 +177,7 @@ def main():
         history(new_site)
         flow_control.main(new_site)
         finding.main(new_site)
+        guest.main(new_site)
 
 
 if __name__ == "__main__":

@@ -2,13 +2,14 @@
 
 import functools
 import os
+import time
 
 import psycopg
 
 SCHEMA = "CREATE TABLE steps (run int, at timestamptz NOT NULL DEFAULT clock_timestamp())"
 SLOTS = 4
 #: How many steps run in parallel at each stage of a run.
-SHAPES = {"sequence": [1] * 10, "wide": [1000, 1], "fan": [1, 5, 1]}
+SHAPES = {"single": [1], "sequence": [1] * 10, "wide": [1000, 1], "fan": [1, 5, 1]}
 
 
 @functools.cache
@@ -17,4 +18,6 @@ def _connection(_pid, _thread):
 
 
 def insert(run, thread=None):
+    if seconds := float(os.environ.get("BENCH_STEP_SECONDS", "0")):
+        time.sleep(seconds)
     _connection(os.getpid(), thread).execute("INSERT INTO steps VALUES (%s)", [run])

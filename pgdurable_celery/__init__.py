@@ -1,7 +1,9 @@
 """Durable workflows on the Celery workers and the PostgreSQL that you already run."""
 
-from pgdurable_celery.client.durable import Durable
-from pgdurable_celery.client.runs import Run
+from pgdurable_celery import steps
+from pgdurable_celery.client.durable import AsyncDurable, Durable
+from pgdurable_celery.client.functions import Function
+from pgdurable_celery.client.runs import AsyncRun, Run
 from pgdurable_celery.client.starts import Workflow
 from pgdurable_celery.engine.loop_metrics import LoopMetrics
 from pgdurable_celery.errors import (
@@ -33,6 +35,7 @@ from pgdurable_celery.graph.builders import (
     sleep,
     sql,
     task,
+    value,
     wait_for_schedule,
     wait_for_signal,
 )
@@ -42,18 +45,25 @@ from pgdurable_celery.graph.flow import Debounce, Limit
 from pgdurable_celery.graph.nodes import Node
 from pgdurable_celery.graph.refs import Ref, ref
 from pgdurable_celery.graph.schedule import Schedule
-from pgdurable_celery.worker.attempts import current_step
+from pgdurable_celery.reporting.reports import AttemptReport, LoopReport, MapReport
+from pgdurable_celery.worker.slot.attempts import current_step
 
 __all__ = [
+    "AsyncDurable",
+    "AsyncRun",
+    "AttemptReport",
     "BadValue",
     "ConfigurationError",
     "DatabaseUnavailable",
     "Debounce",
     "Durable",
     "DurableError",
+    "Function",
     "GraphError",
     "Limit",
     "LoopMetrics",
+    "LoopReport",
+    "MapReport",
     "Node",
     "NodeError",
     "NonRetryable",
@@ -83,7 +93,9 @@ __all__ = [
     "seq",
     "sleep",
     "sql",
+    "steps",
     "task",
+    "value",
     "wait_for_schedule",
     "wait_for_signal",
 ]

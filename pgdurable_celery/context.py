@@ -1,7 +1,8 @@
 """The starter's context: the headers that the app would put on a task that was sent from here and now.
 
 Tenants, request ids and traces all travel that way. A run's tasks are sent later and elsewhere, so its start
-sends one message to nowhere, and keeps what was added to that.
+holds back one message, and keeps what was added to that. A handler may have recorded that message as a task that is
+on its way, so a worker then sends it.
 """
 
 from __future__ import annotations
@@ -9,12 +10,13 @@ from __future__ import annotations
 import contextlib
 import logging
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
-import celery
 from celery import signals
 from celery.app.routes import Router
+from kombu.utils import json as kombu_json
 
+from pgdurable_celery import internals
 from pgdurable_celery.errors import BadValue
 from pgdurable_celery.graph.values import Value
 
@@ -25,7 +27,6 @@ START = "pgdurable.start"
 #: Where tracing agents put their headers a second time.
 NESTED = "headers"
 
-_SEND_TASK = celery.Celery.send_task
 #: Celery's own, and what is true of one message only.
 _NOT_CONTEXT = frozenset(
     {"lang", "task", "id", "shadow", "eta", "expires", "group", "group_index", "retries", "timelimit", "argsrepr",
@@ -45,15 +46,19 @@ class _Nowhere:
         self.headers = headers if self.headers is None else self.headers
 
 
-def capture(app: Any) -> Value | None:
+class Captured(NamedTuple):
+    headers: Value | None = None
+    #: The id and the headers of the message, if handlers have seen it.
+    announced: dict[str, str] | None = None
+
+
+def capture(app: Any) -> Captured:
+    is_heard = bool(signals.before_task_publish.receivers)
     # A library may wrap the method, as Sentry does, or override it.
-    is_wrapped = getattr(app.send_task, "__func__", None) is not _SEND_TASK or hasattr(
-        _SEND_TASK, "__wrapped__"
-    )
-    if not (signals.before_task_publish.receivers or is_wrapped) or app.conf.task_always_eager:
-        return None
+    if not (is_heard or internals.is_customised(app.send_task)) or app.conf.task_always_eager:
+        return Captured()
     producer = _Nowhere()
-    app.send_task(
+    sent = app.send_task(
         START,
         producer=producer,
         router=Router((), app.amqp.queues, app=app),
@@ -68,7 +73,9 @@ def capture(app: Any) -> Value | None:
             kept[name] = Value.from_python(header, f"the header {name}")
         except BadValue as error:
             logger.warning("The run's tasks will lack a header: %s", error)
-    return Value.from_dict(kept) if kept else None
+    headers = Value.from_dict(kept)
+    announced = {"id": sent.id, "headers": kombu_json.dumps(headers.to_python())} if is_heard else None
+    return Captured(headers if kept else None, announced)
 
 
 def only_context(headers: dict[str, Any]) -> dict[str, Any]:

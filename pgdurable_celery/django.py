@@ -1,4 +1,4 @@
-"""The schema as a Django migration: `operations = [MigrateDurable(to=3)]`."""
+"""The schema as a Django migration: `operations = [MigrateDurable(to=4)]`."""
 
 from __future__ import annotations
 

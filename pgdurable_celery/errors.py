@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -31,9 +33,39 @@ class NodeError(msgspec.Struct, frozen=True, omit_defaults=True):
     exception: dict[str, Any] | None = None
     #: In a canvas, Celery would not give it to the errbacks of any further chord.
     is_spent: bool = False
+    #: A run that it fails ends as cancelled.
+    is_cancel: bool = False
+    #: Its class and that one's bases, as `classes_of` names them. The engine's own errors have none.
+    classes: tuple[str, ...] = ()
+    #: In a workflow that is a function, the line that failed.
+    line: str | None = None
+
+    @classmethod
+    def of_classes(cls, classes: tuple[str, ...], message: str) -> NodeError:
+        kind, *bases = (re.split("[:.]", each)[-1] for each in classes)
+        return cls(kind, message or kind, bases=tuple(bases), classes=classes)
+
+    @property
+    def all_classes(self) -> tuple[str, ...]:
+        return self.classes or tuple(f":{name}" for name in (self.type, *self.bases))
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"
+
+
+def classes_of(kind: type) -> tuple[str, ...]:
+    """An exception class and its bases below `Exception`, as `module:name`.
+
+    A script's module is left out, since a worker has another name for it.
+    """
+    own = [kind, *(each for each in kind.__mro__[1:] if each not in {Exception, BaseException, object})]
+    return tuple(f"{each.__module__.removeprefix('__main__')}:{each.__qualname__}" for each in own)
+
+
+def is_instance(classes: Iterable[str], wanted: Iterable[str]) -> bool:
+    """Whether an error of some classes is of a wanted one. A name with no module stands for that name in any."""
+    own = {each for name in classes for each in (name, f"*{name[name.find(':') :]}")}
+    return any(name in own or name[name.find(":") :] in own or f"*{name}" in own for name in wanted)
 
 
 class DurableError(Exception):
@@ -55,6 +87,12 @@ class ConfigurationError(DurableError):
 class SchemaError(DurableError):
     """The database's schema is missing, or is not one that this release can use."""
 
+    @classmethod
+    def unmigrated(cls) -> SchemaError:
+        return cls(
+            "this database has too old a version or no pgdurable schema: run `pgdurable migrate`, or call Durable.migrate()"
+        )
+
 
 class DatabaseUnavailable(DurableError):
     """PostgreSQL could not be reached, or went away."""
@@ -69,7 +107,7 @@ class WaitTimeout(DurableError, TimeoutError):
 
 
 class Refused(DurableError):
-    """A run cannot be upgraded or forked as asked. It has been left as it was."""
+    """A run cannot be upgraded or forked as asked, or a Celery call cannot be adopted. Nothing has been changed."""
 
 
 class NonRetryable(DurableError):
@@ -89,4 +127,5 @@ class RunFailed(DurableError):
         if self.status == "cancelled":
             return f"run {self.run_id} was cancelled: {self.error.message}"
         where = f" at node {self.error.node}" if self.error.node else ""
+        where = f" at `{self.error.line}`" if self.error.line else where
         return f"run {self.run_id} failed{where}: {self.error}"

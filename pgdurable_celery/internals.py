@@ -1,31 +1,104 @@
 """All that this package uses of Celery and billiard beyond their documented interfaces.
 
-tests/e2e/test_internals.py has a test for each, which shows what a new version of them has changed.
+The differences between the supported versions are all here too. A worker calls `check` as it starts, and
+tests/e2e/test_internals.py has a test for each use, which shows what a new version has changed.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
+import operator
+import os
+import re
 import types
 import uuid
 from collections.abc import Callable, Iterable, Iterator
+from importlib.metadata import version
 from typing import Any
 
-import billiard
+import billiard.pool
+import celery
 from billiard import common, compat
 from billiard.einfo import ExceptionInfo as ExceptionInfo  # noqa: PLC0414
-from celery import _state, current_app
+from celery import _state, current_app, states
 from celery.app import trace
 from celery.backends.base import Backend
+from celery.exceptions import Ignore, WorkerLostError
+from celery.local import Proxy
+from celery.utils import functional
 from celery.utils.functional import noop
-from celery.worker import state
+from celery.utils.imports import symbol_by_name
+from celery.worker import control, state
 from celery.worker.request import Request as Request  # noqa: PLC0414
+
+from pgdurable_celery.errors import ConfigurationError
+
+_NEEDED = """
+    billiard.common._should_have_exited billiard.compat.mem_rss celery._state._tls celery.Task.__trace__
+    celery.Task._get_exec_options celery.app.trace.build_tracer celery.app.trace.task_has_custom celery.app.trace.trace_task
+    celery.backends.base.Backend._call_task_errbacks celery.backends.base.Backend.set_chord_size celery.chord._get_app
+    celery.utils.functional._regen celery.worker.control.Panel.data celery.worker.request.Request._announce_revoked
+    celery.worker.state.requests celery.worker.state.reserved_requests
+""".split()  # noqa: SIM905
+
+
+def check() -> None:
+    """Raise `ConfigurationError` if a private name that is used below is missing."""
+    for name in _NEEDED:
+        try:
+            operator.attrgetter(name)(types.SimpleNamespace(billiard=billiard, celery=celery))
+        except AttributeError:
+            raise ConfigurationError(
+                f"pgdurable supports Celery 5.4 to 5.7, and needs {name}, which is missing from Celery {version('celery')} "
+                f"with billiard {version('billiard')}: install a supported version, or upgrade pgdurable-celery"
+            ) from None
+
+
+def check_child_limits() -> None:
+    """Raise unless billiard still compares a child's count in the way that `ChildLimits` relies on."""
+    if not re.search(
+        r"completed < maxtasks.*completed == maxtasks",
+        inspect.getsource(billiard.pool.Worker.workloop),
+        re.DOTALL,
+    ):
+        raise ConfigurationError(
+            f"pgdurable cannot count its nodes towards --max-tasks-per-child with billiard {version('billiard')}: "
+            "use --max-memory-per-child, install billiard 4.2 or 4.3, or upgrade pgdurable-celery"
+        )
+
+
+def wrap_method(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Have calls of a class's method go to `around`, with the method and then its arguments."""
+    method = getattr(owner, name)
+    wrapped = functools.wraps(method)(lambda *args, **kwargs: around(method, *args, **kwargs))
+    _OURS.add(wrapped)
+    setattr(owner, name, wrapped)
+
+
+_OURS: set[object] = set()
+
+
+def is_customised(method: Any) -> bool:
+    """Whether anyone but us has wrapped or overridden a bound method of Celery's."""
+    function: Any = getattr(method, "__func__", None)
+    while function in _OURS:
+        function = function.__wrapped__
+    return hasattr(function, "__wrapped__") or not getattr(function, "__module__", "").startswith("celery.")
+
 
 # Tasks
 
 
 def has_custom_call(task: Any) -> bool:
     return bool(trace.task_has_custom(task, "__call__"))
+
+
+def has_success_hooks(task: Any) -> bool:
+    return any(
+        getattr(type(task), name) is not getattr(celery.Task, name) for name in ("on_success", "after_return")
+    )
 
 
 def retries_by_itself(task: Any) -> bool:
@@ -54,9 +127,15 @@ def signature_of(task: Any) -> Any:
     return getattr(task, "__header__", noop)
 
 
+def takes_models(task: Any) -> bool:
+    """Whether it has `pydantic=True`, which came with Celery 5.5."""
+    code = getattr(getattr(task, "__wrapped__", None), "__code__", None)
+    return code is not None and code.co_qualname.startswith("pydantic_wrapper.")
+
+
 def dump_models(task: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """What `apply_async` does to the arguments of a task with `pydantic=True`."""
-    dump = task._dump_pydantic_arguments
+    """What `apply_async` does to the arguments of a task with `pydantic=True`, from Celery 5.7 on."""
+    dump = getattr(task, "_dump_pydantic_arguments", None)
     return dump(args, kwargs) if dump else (args, kwargs)
 
 
@@ -65,13 +144,46 @@ def run_traced(task: Any, request: dict[str, Any]) -> Any:
     return trace.trace_task(task, request["id"], request["args"], request["kwargs"], request, app=task.app)
 
 
-def rebuild_tracers(app: Any, hostname: str) -> None:
+def run_with_new_tracer(task: Any, request: dict[str, Any]) -> Any:
+    """The same outside a worker, where the task's function may have been replaced."""
+    tracer = trace.build_tracer(task.name, task, app=task.app)
+    return tracer(request["id"], request["args"], request["kwargs"], request)
+
+
+def ignored() -> Any:
+    """What a tracer returns for a task that has raised `Ignore`."""
+    try:
+        raise Ignore
+    except Ignore as error:
+        return trace.trace_ok_t(
+            ExceptionInfo(internal=True), trace.TraceInfo(states.IGNORED, error), 0.0, None
+        )
+
+
+def wrap_tracer(task: Any, around: Callable[..., Any]) -> None:
+    """Have a worker's calls of a task's tracer go to `around`, with the task, the tracer and then its arguments."""
+
+    def wrapped(self: Any) -> Any:
+        tracer = vars(self).get("__trace__")
+        return tracer and functools.partial(around, self, tracer)
+
+    # A property, since Celery builds the tracer anew in each child and at each reconnect.
+    type(task).__trace__ = property(wrapped, lambda self, tracer: vars(self).update(__trace__=tracer))
+
+
+def rebuild_tracers(app: Any, hostname: str | None) -> None:
+    """Before Celery 5.7, `worker_process_init` does not give the hostname. Each request has it too."""
     for name, task in app.tasks.items():
         task.__trace__ = trace.build_tracer(name, task, app.loader, hostname, app=app)
 
 
 def the_current_app() -> Any:
-    return current_app._get_current_object()  # type: ignore[attr-defined]
+    return itself(current_app)
+
+
+def itself(given: Any) -> Any:
+    """What a proxy, such as `current_app`, stands for."""
+    return given._get_current_object() if isinstance(given, Proxy) else given
 
 
 @contextlib.contextmanager
@@ -99,6 +211,15 @@ class WatchedBackend(_Backend):  # type: ignore[misc]
 
     def _call_task_errbacks(self, request: Any, error: Exception, _: object) -> None:
         self.errbacks_called(request, error)
+
+
+def app_of_chord(chord: Any, body: Any) -> Any:
+    return chord._get_app(body)
+
+
+def is_lazy(members: object) -> bool:
+    """Whether a group was given a generator."""
+    return isinstance(members, vars(functional)["_regen"])
 
 
 def open_chord(app: Any, body: Any) -> dict[str, Any]:
@@ -141,27 +262,101 @@ def held_requests(consumer: Any) -> Iterable[Any]:
     """The reserved requests, and also those that wait for their time or for a rate limit."""
     buckets = list(getattr(consumer, "task_buckets", {}).values())
     limited = [request for bucket in buckets if bucket for request, _ in list(bucket.contents)]
-    return [*list(state.requests.values()), *limited]
+    # Before Celery 5.7, a request that waits for its time is only in the timer.
+    timed = (
+        [waiting.entry.args[0] for waiting in consumer.timer.schedule.queue if waiting.entry.args]
+        if consumer
+        else []
+    )
+    return {*list(state.requests.values()), *limited, *(each for each in timed if isinstance(each, Request))}
+
+
+def on_reserved(consumer: Any, heard: Callable[[], None]) -> None:
+    """Tell of each request that is about to wait for a slot. This must come before the consumer starts."""
+    hand_to_pool = consumer.on_task_request
+
+    def reserved(request: Any) -> Any:
+        heard()
+        return hand_to_pool(request)
+
+    consumer.on_task_request = reserved
+
+
+def reserved_count() -> int:
+    return len(state.reserved_requests)
+
+
+def forks_children(worker: Any) -> bool:
+    """Celery 5.7 can be told to spawn them."""
+    return getattr(worker, "pool_start_method", "fork") == "fork" and billiard.get_start_method() == "fork"
+
+
+def on_hard_limit(heard: Callable[[Any, float], None]) -> None:
+    """Tell of each request that the pool kills at its time limit. Before Celery 5.7, no signal does."""
+
+    def timed_out(on_timeout: Any, request: Any, soft: bool, timeout: float) -> Any:
+        if not soft:
+            heard(request, timeout)
+        return on_timeout(request, soft, timeout)
+
+    wrap_method(Request, "on_timeout", timed_out)
+
+
+def ignore_lost_children(applies_to: Callable[[Any], bool]) -> None:
+    """Have the main process drop some requests in silence when their pool child dies."""
+
+    def failed(on_failure: Any, request: Any, info: Any, *args: Any, **options: Any) -> Any:
+        is_lost = isinstance(getattr(info.exception, "exc", info.exception), WorkerLostError)
+        return on_failure(
+            request, ignored()[0] if is_lost and applies_to(request) else info, *args, **options
+        )
+
+    wrap_method(Request, "on_failure", failed)
+
+
+def on_revoke(heard: Callable[[Any], None]) -> None:
+    """Tell of the ids in each revoke that reaches the worker. Celery's signal is only for the requests that it holds."""
+
+    def revoking(command: Any) -> Any:
+        def revoke(state: Any, *args: Any, **options: Any) -> Any:
+            heard(options.get("task_id"))
+            return command(state, *args, **options)
+
+        return revoke
+
+    commands: Any = control.Panel.data
+    commands.update({name: revoking(commands[name]) for name in ("revoke", "terminate")})
 
 
 def pool_pids(pool: Any) -> list[int]:
     return [child.pid for child in list(getattr(getattr(pool, "_pool", None), "_pool", ())) if child.pid]
 
 
-def request_of(consumer: Any, task: dict[str, Any], pid: int, started_at: float) -> Any:
-    """What the main process would hold for a running task, if it had handed that to the pool itself."""
-    request: Any = Request(
-        _message(),
+def request_of(app: Any, task: dict[str, Any], hostname: str, eventer: Any) -> Any:
+    """What the main process would hold for a task, if that had come in a message. `task` is what a tracer is given."""
+    known = app.tasks.get(task["task"])
+    kind: Any = symbol_by_name(known.Request) if known else Request
+    message = _message()
+    message.delivery_info, message.properties = task["delivery_info"], task.get("properties", {})
+    body: Any = (task["args"], task["kwargs"], {})
+    request = kind(
+        message,
         headers=task,
-        body=(task["args"], task["kwargs"], {}),
+        body=body,
         decoded=True,
-        app=consumer.app,
-        hostname=consumer.hostname,
-        eventer=consumer.event_dispatcher,
+        app=app,
+        task=known or app.Task(),
+        hostname=hostname,
+        eventer=eventer,
     )
     request.delivery_info.update(task["delivery_info"])
-    request.worker_pid, request.time_start, request.acknowledged = pid, started_at, True
+    request.acknowledged = True
     return request
+
+
+def announce_revoked(request: Any, *, is_expired: bool = False) -> None:
+    """What a worker does as it drops a task: the event, the state in the backend, the chord's count and the signal."""
+    request._announce_revoked("expired" if is_expired else "revoked", False, None, is_expired)
 
 
 def known_requests() -> dict[str, Any]:
@@ -173,8 +368,12 @@ def known_requests() -> dict[str, Any]:
 # A pool child
 
 
+def was_spawned() -> bool:
+    return bool(os.environ.get("FORKED_BY_MULTIPROCESSING"))
+
+
 def is_being_terminated() -> bool:
-    return bool(common.terminate_handler_fired())  # type: ignore[attr-defined]
+    return bool(vars(common)["_should_have_exited"][0])
 
 
 def child_index() -> int | None:

@@ -6,11 +6,12 @@ import difflib
 import logging
 import os
 import re
+from collections.abc import Collection
 from datetime import timedelta
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, StringConstraints, ValidationError, field_validator
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from pgdurable_celery.errors import ConfigurationError
 
@@ -25,6 +26,20 @@ Seconds = Annotated[
     Field(ge=0, allow_inf_nan=False),
 ]
 Namespace = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[A-Za-z0-9_.-]{1,63}$")]
+
+
+def _words(given: object) -> object:
+    words = given.replace(",", " ").split() if isinstance(given, str) else given
+    if not (isinstance(words, Collection) and all(isinstance(each, str) for each in words)):
+        raise ValueError('give a list of names or patterns, such as "*"')
+    return words
+
+
+#: A list, or one text with commas. Without `str` in the type, pydantic would want a variable to hold JSON.
+Words = Annotated[
+    tuple[str, ...] | str,
+    BeforeValidator(_words),
+]
 DEFAULT_NAMESPACE = "default"
 MIB = 1024 * 1024
 
@@ -38,6 +53,7 @@ class Settings(BaseSettings):
     broker_url: str | None = Field(None, repr=False)
     result_backend: str | None = Field(None, repr=False)
     queue: str | None = None
+    adopt: Words = ()
     namespace: Namespace = DEFAULT_NAMESPACE
     run_ahead: Seconds = 0.25
     lease: Annotated[Seconds, Field(ge=1)] = 15
@@ -45,7 +61,7 @@ class Settings(BaseSettings):
     opaque_deadline: Annotated[Seconds, Field(gt=0)] = 3600
     unknown_task_timeout: Seconds = 60
     retention: Seconds = 30 * 86_400
-    http_allow: Annotated[tuple[str, ...], NoDecode] = ()
+    http_allow: Words = ()
     http_proxy: str | None = Field(None, repr=False)
     max_result_bytes: int = Field(16 * MIB, ge=1024, le=128 * MIB)
 
@@ -56,11 +72,6 @@ class Settings(BaseSettings):
         if url and "+asyncpg:" in url:
             url = re.sub(r"([?&])ssl=", r"\1sslmode=", url)
         return url and re.sub(r"^(postgres(?:ql)?)\+\w+://", r"\1://", url.strip())
-
-    @field_validator("http_allow", mode="before")
-    @classmethod
-    def _split(cls, given: object) -> object:
-        return given.replace(",", " ").split() if isinstance(given, str) else given
 
 
 def load_settings(**given: Any) -> Settings:

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
+
+#: Its span's id is a run's, twice over.
+_MADE_UP = re.compile(r"00-([0-9a-f]{32})-(.{8})\2-01")
 
 
 @contextlib.contextmanager
@@ -17,7 +21,7 @@ def span(name: str, parent: str | None = None, **attributes: str | int) -> Itera
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator  # noqa: PLC0415
 
     propagator = TraceContextTextMapPropagator()
-    context = propagator.extract({"traceparent": parent}) if parent else None
+    context = propagator.extract({"traceparent": _as_sampled(trace, parent)}) if parent else None
     named = {f"pgdurable.{key}": attribute for key, attribute in attributes.items()}
     with trace.get_tracer("pgdurable").start_as_current_span(name, context, attributes=named):
         carrier: dict[str, str] = {}
@@ -27,10 +31,23 @@ def span(name: str, parent: str | None = None, **attributes: str | int) -> Itera
 
 def headers(parent: str | None) -> dict[str, Any]:
     """What puts a task in its run's trace, when the starter's context has nothing for an agent that runs here."""
-    found: dict[str, Any] = {"traceparent": parent} if parent and _open_telemetry() else {}
+    found: dict[str, Any] = {}
+    if parent and (trace := _open_telemetry()):
+        found["traceparent"] = _as_sampled(trace, parent)
     if parent and _sentry():
         found |= {"sentry-trace": parent[3:-3], "baggage": "", "headers": {}}
     return found
+
+
+def _as_sampled(trace: Any, parent: str) -> str:
+    """A run that no span started has a made-up parent. The sampler decides on that as it would on a root."""
+    sampler = getattr(trace.get_tracer_provider(), "sampler", None)
+    if not (sampler and (made_up := _MADE_UP.fullmatch(parent))):
+        return parent
+    from opentelemetry.context import Context  # noqa: PLC0415
+
+    decision = sampler.should_sample(Context(), int(made_up[1], 16), "pgdurable.run").decision
+    return parent[:-2] + ("01" if decision.is_sampled() else "00")
 
 
 def label(run: str, node: str) -> None:

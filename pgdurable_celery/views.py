@@ -14,8 +14,8 @@ from pgdurable_celery.graph.refs import Expression
 from pgdurable_celery.reporting import explain
 from pgdurable_celery.reporting.inference import NodeReport, children, config_of, infer
 from pgdurable_celery.reporting.reports import LoopReport, MapReport
-from pgdurable_celery.store import filters, operations, queries
-from pgdurable_celery.store.operations import Overview, Wait
+from pgdurable_celery.store.clients import filters, operations, queries
+from pgdurable_celery.store.clients.operations import Overview, Wait
 
 _MAX_ROWS = 2000
 
@@ -76,7 +76,12 @@ class RunView(Struct):
             f"It moves to a new graph {when}.": self.info.is_upgrading,
             f"Its last upgrade was refused: {self.info.upgrade_refusal}": self.info.upgrade_refusal,
         }
-        return [text for text, holds in notices.items() if holds]
+        locks = [
+            f"It is waiting for a lock: {each.detail or 'it has just been released'}."
+            for each in self.waits
+            if each.waits_for == "lock"
+        ]
+        return [text for text, holds in notices.items() if holds] + locks
 
     def walk(self) -> Iterator[StepView]:
         return walk(self.steps)
@@ -118,17 +123,20 @@ class _Tree:
         self.maps = {each.node_id: each for each in maps}
         self.waits: dict[str, list[Wait]] = defaultdict(list)
         for wait in waits:
-            self.waits[wait.node_id].append(wait)
+            if wait.waits_for != "lock":  # That is the whole run's.
+                self.waits[wait.node_id].append(wait)
 
     def steps(self, node_id: str) -> list[StepView]:
         steps, pending = [], [node_id]
         while pending:
             node = self.nodes[pending.pop()]
             slots = list(children(node))
-            if node.node_type == "THEN" or explain.is_flat(node):
+            if config_of(node).get("source") == "":
+                continue
+            if node.node_type in explain.UNDRAWN or explain.is_flat(node):
                 pending += [child for _, child in reversed(slots)]
                 slots = []
-            if node.node_type != "THEN":
+            if node.node_type not in explain.UNDRAWN:
                 steps.append(self._step(node, slots[::-1] if node.node_type == "LOOP" else slots))
         return steps
 
@@ -137,17 +145,21 @@ class _Tree:
             node.node_id,
             node.node_type,
             explain.text_of(node),
-            node.result_name,
+            explain.name_of(node),
             node.inferred_status,
             "; ".join(filter(None, (_condition_of(node), self._note(node)))),
             self._decider_of(node),
             config_of(node).get("signal_name"),
             self.maps.get(node.node_id) if node.inferred_status != "pending" else None,
-            [Branch(explain.heading(node.node_type, slot)[2:-1], self.steps(child)) for slot, child in slots],
+            [
+                Branch(explain.heading(node.node_type, slot)[2:-1], steps)
+                for slot, child in slots
+                if (steps := self.steps(child))
+            ],
             _is_stopped(node),
         )
         failed = step.progress and step.progress.failed
-        if failed and (last := step.branches[0].steps[-1]).status == "completed":
+        if failed and step.branches and (last := step.branches[0].steps[-1]).status == "completed":
             last.has_failures, last.note = True, f"this is the last item; {failed:,} failed"
         return step
 
@@ -159,7 +171,11 @@ class _Tree:
                 return f"skipped: {why}"
             return "; ".join(filter(None, (f"ran, and was stopped: {why}", self._how_far(node))))
         if status == "pending":
-            return _waiting(node, waits[0]) if waits and waits[0].waits_for in {"debounce", "resume"} else ""
+            return (
+                _waiting(node, waits[0])
+                if waits and waits[0].waits_for in {"debounce", "resume", "child"}
+                else ""
+            )
         notes = [self._how_far(node)]
         if status == "failed" and not node.left_node:
             notes.append(str(node.result).partition("\n")[0][:300])
@@ -188,20 +204,24 @@ class _Tree:
 
     def _drawn(self, node: NodeReport) -> NodeReport:
         """A sequence is not drawn, so the step that ended it stands for it."""
-        while node.node_type == "THEN":
-            left, right = (self.nodes[child] for _, child in children(node))
-            node = right if right.inferred_status in {"completed", "failed", "running"} else left
+        while node.node_type in explain.UNDRAWN:
+            left, *rest = (self.nodes[child] for _, child in children(node))
+            node = next(
+                (each for each in rest if each.inferred_status in {"completed", "failed", "running"}), left
+            )
         return node
 
     def _why_skipped(self, decider: NodeReport | None) -> str:
         if decider is None:
             return "the run ended"
         is_listed, step = (decider.status_details or {}).get("skipped"), self._drawn(decider)
-        name = repr(step.result_name) if step.result_name else explain.text_of(step)
+        name = repr(step.result_name) if explain.name_of(step) else explain.text_of(step)
         name += f" #{int(step.node_id, 16)}" * bool(step.left_node and not step.result_name)
         if decider.node_type == "THEN" and decider.status != "failed" and is_listed:
             return "the run was past this point when it was upgraded"
-        if decider.node_type == "THEN":
+        if config_of(step).get("source") == "":
+            return "the function went another way"
+        if decider.node_type in explain.UNDRAWN:
             return f"{name} {'failed' if decider.status == 'failed' else 'ended the sequence'}"
         if decider.node_type == "JOIN" and is_listed:
             return "a branch that it comes after did not complete"
@@ -217,7 +237,7 @@ def _is_stopped(node: NodeReport) -> bool:
 def _condition_of(node: NodeReport) -> str:
     config = config_of(node) if node.node_type in {"IF", "LOOP"} else {}
     word = "if" if node.node_type == "IF" else "while"
-    if "condition" in config:
+    if "condition" in config and "source" not in config:
         return f"{word} {Expression.model_validate(config['condition'])}"
     return f"if {config['result_name']} has rows" if "condition_type" in config else ""
 

@@ -63,6 +63,15 @@ GRANT SELECT ON df._tags TO PUBLIC;
 GRANT INSERT (tags) ON df._runs TO PUBLIC;
 GRANT SELECT, INSERT, UPDATE, DELETE ON df._schedules TO PUBLIC;
 
+ALTER TABLE df._shared_steps ENABLE ROW LEVEL SECURITY;
+GRANT INSERT (tenant, search_path) ON df._runs TO PUBLIC;
+
+ALTER TABLE df._tasks ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._revoked ENABLE ROW LEVEL SECURITY;
+CREATE POLICY own ON df._tasks FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
+GRANT SELECT ON df._tasks TO PUBLIC;
+GRANT INSERT (keep_for) ON df._runs TO PUBLIC;
+
 REVOKE EXECUTE ON FUNCTION
     df.http, df.http_multipart, df.task, df.metrics, df.grant_usage, df.grant_tasks, df.revoke_usage
 FROM PUBLIC;

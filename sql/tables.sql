@@ -1,8 +1,8 @@
 -- The tables. df.instances, df.nodes and df.vars have pg_durable's shape and are public; those
 -- with a leading underscore belong to the engine.
 --
--- Lock order, everywhere: df.instances (a parent before its children), df._runs, df._due,
--- df._executions, df.nodes. No engine row is locked while a node runs.
+-- Lock order, everywhere: an advance's advisory lock on its run, df.instances (a parent before its children),
+-- df._runs, df._due, df._executions, df.nodes. No engine row is locked while a node runs.
 --
 -- Every table has a primary key, without which a publication of it would refuse each DELETE.
 
@@ -23,7 +23,7 @@ INSERT INTO df.settings DEFAULT VALUES;
 CREATE TABLE df.vars (
     name text NOT NULL,
     value text,
-    owner regrole NOT NULL DEFAULT quote_ident(current_user)::regrole,
+    owner regrole NOT NULL,  -- By default it is df._current_role().
     PRIMARY KEY (owner, name)
 );
 
@@ -92,7 +92,8 @@ CREATE TABLE df._graphs (
     -- by waiting for a limit, which a slot of any queue can deal with.
     queue text,
     graph jsonb NOT NULL,
-    nodes jsonb NOT NULL  -- as df._flatten gives them
+    nodes jsonb NOT NULL,  -- as df._flatten gives them
+    task_ids text[]  -- those that its tasks' signatures have
 );
 CREATE INDEX graphs_by_digest ON df._graphs (digest);
 
@@ -133,7 +134,7 @@ CREATE TABLE df._runs (
     is_paused boolean NOT NULL DEFAULT false,
     forked_from text,
     -- The least engine level that can run it. A worker of a lower level leaves it alone.
-    level smallint NOT NULL DEFAULT 1,
+    level smallint NOT NULL DEFAULT 2,
     priority integer NOT NULL DEFAULT 0,
     turn bigint NOT NULL DEFAULT 0,  -- a hash of its fairness key, or 0
     not_before timestamptz,  -- if it is debounced
@@ -143,17 +144,27 @@ CREATE TABLE df._runs (
     upgrade_refusal text,
     -- Where its parent started it.
     parent_node integer,
-    parent_item integer[]
+    parent_item integer[],
+    -- Whose key it has: see df._caller. It is '' for no tenant. A run from before schema version 4 has NULL, and holds its key
+    -- for all.
+    tenant text,
+    search_path text,  -- of its SQL nodes, unless that is their login's own
+    is_detached boolean NOT NULL DEFAULT false,  -- A task of its parent started it, and no node waits for it.
+    is_spared boolean NOT NULL DEFAULT false,  -- It is past the retention, and df._purge keeps it for its family's sake.
+    -- For how long it is kept if it completes, in place of the retention, and then until when.
+    keep_for interval,
+    kept_until timestamptz
 ) WITH (fillfactor = 70);
 CREATE INDEX runs_by_workflow ON df._runs (workflow, created_at DESC, id) WHERE workflow IS NOT NULL;
 CREATE INDEX runs_by_failed_undo ON df._runs (created_at DESC, id) WHERE undo_failed;
-CREATE UNIQUE INDEX runs_by_key ON df._runs (key, submitted_by, namespace) WHERE key IS NOT NULL;
+CREATE UNIQUE INDEX runs_by_key ON df._runs (key, submitted_by, namespace, coalesce(tenant, '')) WHERE key IS NOT NULL;
 CREATE INDEX runs_by_parent ON df._runs (parent_id) WHERE parent_id IS NOT NULL;
 CREATE INDEX runs_by_graph ON df._runs (graph_id) WHERE graph_id IS NOT NULL;
 CREATE INDEX runs_by_pause ON df._runs (created_at DESC, id) WHERE is_paused;
 CREATE INDEX runs_by_original ON df._runs (forked_from) WHERE forked_from IS NOT NULL;
 CREATE INDEX runs_by_error ON df._runs ((error ->> 'type'), created_at DESC, id) WHERE error IS NOT NULL;
-CREATE INDEX runs_by_end ON df._runs (namespace, ended_at) WHERE ended_at IS NOT NULL;
+CREATE INDEX runs_by_end ON df._runs (namespace, is_spared, ended_at) WHERE ended_at IS NOT NULL;
+CREATE INDEX runs_by_expiry ON df._runs (namespace, is_spared, kept_until) WHERE kept_until IS NOT NULL;
 
 -- In the tables below, node is the number of a node in the order it was written (its id, in hex),
 -- so a subtree is a range. item holds one index for each enclosing map, and generation one count
@@ -224,26 +235,41 @@ CREATE TABLE df._signals (
     data json NOT NULL,
     wake uuid NOT NULL DEFAULT gen_random_uuid(),  -- the due row that announces it
     sent_by xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    is_fleeting boolean NOT NULL DEFAULT false,  -- It is only for a node that is waiting now.
     PRIMARY KEY (instance_id, name, id)
 );
+CREATE UNIQUE INDEX signals_fleeting ON df._signals (instance_id, name) WHERE is_fleeting;
 
 -- The first part of the order in which slots take rows. See df._first_in_order.
 CREATE TYPE df._line AS ENUM ('advance', 'undo', 'under way', 'unsorted', 'new');
 
--- Whatever must happen next, written in the transaction that made it necessary. A slot runs a row of
--- the kind 'work', and takes a 'limit' to the gate. For an event it advances the run.
--- docs/architecture.md draws the states.
+-- Whatever must happen next, written in the transaction that made it necessary. Its kind says what:
+--
+--   work     a SQL, HTTP or task node, which a slot claims and runs
+--   limit    a structure that needs permits, which a slot takes to the gate
+--   signal, child   a node that waits for one
+--   errand   a small job of the engine's own: see functions/engine/errands.sql
+--
+-- The other kinds are events, for which a slot advances the run:
+--
+--   wake     a start, a signal or a cancel          outcome  the end of some work, or of a child
+--   passed   steps that are not folded in yet       timer    a node's time, or its permits, have come
+--   entry    a node that a pause has put off        stall    the run could not be advanced
+--   resume, upgrade   those requests
+--
+-- sql/states.toml says what each state means, and lists the transitions.
 CREATE TABLE df._due (
     id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
-    instance_id text NOT NULL,
+    instance_id text,  -- NULL for an errand, and for what has been abandoned
     namespace text NOT NULL,  -- This and the level are copied from its run.
     level smallint NOT NULL DEFAULT 1,
-    kind text NOT NULL,  -- work, outcome, passed, wake, resume, timer, stall, signal, child, limit, errand, entry or upgrade
+    kind text NOT NULL,
     state text NOT NULL,
     ready_at timestamptz NOT NULL DEFAULT clock_timestamp(),  -- from when it could be acted on
-    due_at timestamptz,  -- when a relay makes a waiting or sent row ready
+    due_at timestamptz,  -- when a relay makes it ready
     waiting_since timestamptz,  -- for a row that was made to wait for its time
-    written_by xid8 NOT NULL DEFAULT pg_current_xact_id(),  -- the transaction that wrote it, so that an idle relay can see that nothing is new
+    -- The transaction that wrote it, so that an idle relay can see that nothing is new.
+    written_by xid8 NOT NULL DEFAULT pg_current_xact_id(),
 
     queue text NOT NULL DEFAULT '',  -- The slots that serve this queue may take it. If it is '', any slot may.
     line df._line NOT NULL DEFAULT 'advance',
@@ -251,8 +277,8 @@ CREATE TABLE df._due (
     priority smallint NOT NULL DEFAULT 0,  -- Celery's, negated for a broker that puts higher ones first
     turn bigint NOT NULL DEFAULT 0,
 
-    -- The node that the row was made for. When a claim is passed on, `node` changes and this does not. So no indexed column changes,
-    -- and PostgreSQL can update the row without touching an index.
+    -- The node that the row was made for. When a claim is passed on, `node` changes and this does not. So no indexed column
+    -- changes, and PostgreSQL can update the row without touching an index.
     anchor integer,
     item integer[],
     race integer[],  -- the node and item of the outermost race that it is in
@@ -269,11 +295,11 @@ CREATE TABLE df._due (
     retries integer NOT NULL DEFAULT 0,  -- Celery's count, which a task's own retries raise
     deaths integer NOT NULL DEFAULT 0,
 
-    -- Its limits: see sql/functions/06_limits.sql. It is {} for work that only runs inside a limited structure.
+    -- Its limits: see sql/functions/engine/limits.sql. It is {} for work that only runs inside a limited structure.
     limits json,
-    holds bigint[],  -- the buckets in which it has a place
+    holds bigint[],  -- the buckets in which it has a permit
     blocked_on bigint,  -- the bucket that it waits for
-    limited_at timestamptz,  -- when it got its places, or else was last woken
+    limited_at timestamptz,  -- when it got its permits, or else was last woken
 
     worker uuid,
     pid integer,
@@ -292,10 +318,29 @@ CREATE TABLE df._due (
     stamp text,
     payload json,
 
-    -- A sent row can have a token: the sender of an opaque message keeps its claim until the broker has taken the message.
+    was_turned_away boolean NOT NULL DEFAULT false,  -- One of its buckets has called it while another was full.
+
+    abandoned_by text,  -- the run that no longer waits for it: see functions/engine/abandoned.sql
+
     CONSTRAINT due_state_chk CHECK (CASE state
-        WHEN 'claimed' THEN token IS NOT NULL WHEN 'sent' THEN true
-        WHEN 'ready' THEN token IS NULL WHEN 'waiting' THEN token IS NULL ELSE false END)
+        WHEN 'ready' THEN due_at IS NULL AND kind NOT IN ('signal', 'child')
+        WHEN 'scheduled' THEN due_at IS NOT NULL
+        WHEN 'dispatched' THEN due_at IS NOT NULL AND kind NOT IN ('work', 'limit', 'errand')
+        WHEN 'parked' THEN due_at IS NULL
+        WHEN 'blocked' THEN due_at IS NULL AND kind IN ('work', 'limit') AND blocked_on IS NOT NULL AND holds IS NULL
+        WHEN 'holding' THEN due_at IS NULL AND kind = 'limit' AND holds IS NOT NULL
+        WHEN 'awaiting signal' THEN due_at IS NULL AND kind = 'signal'
+        WHEN 'awaiting child' THEN due_at IS NULL AND kind = 'child'
+        WHEN 'claimed' THEN due_at IS NULL AND kind = 'work'
+        WHEN 'sent' THEN kind = 'work' AND NOT is_opaque
+        WHEN 'sending' THEN kind = 'work' AND is_opaque
+        WHEN 'handed over' THEN due_at IS NOT NULL AND kind = 'work' AND is_opaque
+        ELSE false END),
+    CONSTRAINT due_kind_chk CHECK (kind IN (
+        'work', 'limit', 'signal', 'child', 'errand', 'wake', 'outcome', 'passed', 'resume', 'timer', 'entry',
+        'upgrade', 'stall')),
+    CONSTRAINT due_token_chk CHECK ((token IS NOT NULL) = (state IN ('claimed', 'sending'))),
+    CONSTRAINT due_owner_chk CHECK (num_nonnulls(instance_id, abandoned_by) = 1 OR instance_id IS NULL AND kind = 'errand')
 ) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000);
 CREATE INDEX due_in_order ON df._due (namespace, queue, line, rank, priority, turn DESC, ready_at) WHERE state = 'ready';
 CREATE INDEX due_by_bucket ON df._due (blocked_on, state, is_undo DESC, rank, priority, turn DESC, line, ready_at)
@@ -309,6 +354,7 @@ CREATE INDEX due_events ON df._due (instance_id, ready_at) WHERE kind NOT IN ('w
 CREATE INDEX due_by_node ON df._due (instance_id, anchor, item);
 CREATE INDEX due_undecided ON df._due (instance_id, race) WHERE kind = 'outcome' AND race IS NOT NULL;
 CREATE INDEX due_by_signal ON df._due (instance_id, signal, ready_at) WHERE signal IS NOT NULL;
+CREATE INDEX due_abandoned ON df._due (abandoned_by, anchor, item) WHERE abandoned_by IS NOT NULL;
 CREATE INDEX due_by_child ON df._due (child_id) WHERE child_id IS NOT NULL;
 
 -- Who asks for work. Like the next type, it travels as JSON, so a new field changes no signature.
@@ -318,9 +364,10 @@ CREATE TYPE df._slot AS (
     pid integer,
     namespace text,
     level integer,
-    queues text[],
+    queues text[],  -- in the order in which it is to serve them now
     favours_new boolean,  -- It is the turn of runs that have not begun.
-    turns jsonb  -- for each line, the turn of the last row that its process took there
+    turns jsonb,  -- for each line and queue, the turn of the last row that its process took there
+    is_in_test boolean  -- It is the test harness, which takes only the rows that its own transaction has written.
 );
 
 -- How a claim ends. See df._settle.
@@ -333,7 +380,8 @@ CREATE TYPE df._verdict AS (
     is_racing boolean,
     is_followed boolean,  -- The caller will do what comes next: advance the run, or send the retry's message.
     holds_back double precision,  -- for how long a server wants no more requests
-    passed_at double precision  -- The claim is to pass to the next node, entered at this time.
+    passed_at double precision,  -- The claim is to pass to the next node, entered at this time.
+    sent json  -- what an adopted task has sent: see df._record_sent
 );
 
 -- One limit, for one role, namespace and key. Its id is a hash of those, and the advisory lock that guards it.
@@ -357,9 +405,14 @@ CREATE TABLE df._buckets (
     has_waiters boolean NOT NULL DEFAULT false,
     last_turn bigint,
     passed_over text[],  -- the needs of waiters that another of their buckets has just turned away
-    look_at double precision  -- when an errand is due to call its waiters
+    look_at double precision,  -- when an errand is due to call its waiters
+    -- A due row for which a permit is kept while it waits for another bucket: see df._admit.
+    reserved_for uuid,
+    reserved_until double precision,
+    check_at timestamptz DEFAULT now()  -- when to see whether it can be forgotten
 ) WITH (fillfactor = 50);
 CREATE INDEX buckets_by_name ON df._buckets (submitted_by, namespace, name);
+CREATE INDEX buckets_to_check ON df._buckets (namespace, check_at) WHERE key IS NOT NULL AND check_at IS NOT NULL;
 
 -- The numbers given to df.set_limit. The key is '' for all of a limit's keys, and otherwise one key with '=' in front.
 CREATE TABLE df._limit_settings (
@@ -426,9 +479,13 @@ CREATE TABLE df._schedules (
     next_tick timestamptz,
     look_at timestamptz,  -- NULL for a schedule in code, since only the workers that have that code look at it
     problem text,
+    -- As in df._runs. A tenant's key has the tenant in front: see df._schedule_key.
+    tenant text,
+    search_path text,
     PRIMARY KEY (namespace, submitted_by, key),
     -- Roles write these rows, and one that a worker could not read would hold up the others.
-    CONSTRAINT schedules_readable_chk CHECK ((submitted_by = 0 OR cron IS NOT NULL) AND last_tick BETWEEN '2000-01-01 UTC' AND '9000-01-01 UTC')
+    CONSTRAINT schedules_readable_chk
+        CHECK ((submitted_by = 0 OR cron IS NOT NULL) AND last_tick BETWEEN '2000-01-01 UTC' AND '9000-01-01 UTC')
 );
 
 -- The graphs that tasks have returned. Their nodes are numbered on from 10,001, each graph's in a range of its own.
@@ -450,8 +507,21 @@ CREATE INDEX returned_by_task ON df._returned (instance_id, task, item);
 CREATE TABLE df._signal_keys (
     instance_id text NOT NULL,
     digest bytea NOT NULL,
+    -- Keys from before schema version 4 lack these, and last as long as their run.
+    namespace text,
+    sent_at timestamptz,
     PRIMARY KEY (instance_id, digest)
 );
+CREATE INDEX signal_keys_by_age ON df._signal_keys (namespace, sent_at) WHERE sent_at IS NOT NULL;
+
+-- The finished steps that a live run has in common with its forks or its original, and that one of them may have to undo.
+CREATE TABLE df._shared_steps (
+    step text NOT NULL,
+    instance_id text NOT NULL,
+    is_final boolean NOT NULL DEFAULT false,  -- Another of those runs has completed with it.
+    PRIMARY KEY (step, instance_id)
+);
+CREATE INDEX shared_steps_by_run ON df._shared_steps (instance_id);
 
 -- Each definition of a workflow that some worker has. df._workers says which.
 CREATE TABLE df._workflows (
@@ -476,10 +546,37 @@ CREATE TABLE df._erasures (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     namespace text NOT NULL,
     instance_id text,
-    task_ids uuid[]
+    task_ids text[]
 );
 CREATE INDEX workers_with_hooks ON df._workers (namespace) WHERE hooks IS NOT NULL;
 CREATE INDEX schedules_by_time ON df._schedules (namespace, look_at) WHERE look_at IS NOT NULL;
+
+-- The Celery ids of a run's tasks, where its caller has chosen them, and the messages of adopted calls.
+CREATE TABLE df._tasks (
+    instance_id text NOT NULL,
+    key bigint NOT NULL,  -- A node finds its message by this. It is negative for an id with no message.
+    task_id text,  -- NULL for the engine's own steps
+    -- It is `owed` if its run has ended without it, and the result backend has yet to hear of that. One that is `announced`
+    -- has been shown to the publish handlers, and is to be sent: see pgdurable_celery/context.py.
+    state text NOT NULL CHECK (state IN ('expected', 'sent', 'ended', 'owed', 'announced')),
+    message text,  -- see pgdurable_celery/adoption/messages.py
+    chord bigint,  -- with the next, the key of the step that closes its chord, and what it has reported to that
+    parts text,
+    PRIMARY KEY (instance_id, key)
+) WITH (fillfactor = 90);
+CREATE INDEX tasks_by_id ON df._tasks (task_id) WHERE task_id IS NOT NULL;
+CREATE INDEX tasks_by_chord ON df._tasks (instance_id, chord) WHERE chord IS NOT NULL;
+CREATE INDEX tasks_owed ON df._tasks (instance_id) WHERE state IN ('owed', 'announced');
+
+-- The task ids that have been revoked. No id is unique here, so that a revoke never waits for another's transaction.
+CREATE TABLE df._revoked (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    task_id text NOT NULL,
+    namespace text NOT NULL,
+    submitted_by regrole NOT NULL,
+    revoked_at timestamptz NOT NULL DEFAULT now()
+);
+CREATE INDEX revoked_by_id ON df._revoked (task_id);
 
 -- Counters for the metrics. Sequences, because rows would be locked until each commit.
 CREATE SEQUENCE df._retries;

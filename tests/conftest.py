@@ -9,7 +9,7 @@ import pytest
 from pytest_celery import CeleryTestBackend, CeleryTestBroker, CeleryTestWorker
 
 from pgdurable_celery.local import servers
-from tests.support import alternatives
+from tests.support import alternatives, states
 from tests.support import web as web_server
 from tests.support.containers import LocalContainer
 from tests.support.site import MARKS, Fleet, Site
@@ -18,6 +18,7 @@ from tests.support.site import MARKS, Fleet, Site
 GIVEN = {
     name: os.environ.pop(name) for name in list(os.environ) if name.startswith(("PGDURABLE_", "CELERY_"))
 }
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # boto must look for nothing beyond moto.
 VERSION = int(os.environ.get("TEST_POSTGRES_VERSION", "0"))
 
 
@@ -41,7 +42,7 @@ def new_database(postgres):
     with servers.scratch_database(postgres.url) as url:
         template = Site(url)
         template.durable.migrate()
-        template.rows(MARKS)
+        template.rows(MARKS + states.TRIGGER)
         name = psycopg.conninfo.conninfo_to_dict(url)["dbname"]
         yield lambda: servers.scratch_database(postgres.url, template=name)
 
@@ -70,6 +71,7 @@ def route(postgres, redis):
             is_quorum=broker == "quorum",
             sentinel=broker == "sentinel" and held.enter_context(alternatives.sentinel(redis.url)),
             backend=os.environ.get("TEST_BACKEND"),
+            sqs_port=broker == "sqs" and held.enter_context(alternatives.sqs()),
         )
 
 

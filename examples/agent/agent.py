@@ -2,7 +2,7 @@
 
 from celery import Celery
 
-from pgdurable_celery import Durable, fail, if_, ref, task, wait_for_signal
+from pgdurable_celery import Durable, steps
 
 app = Celery("agent")
 durable = Durable(app)
@@ -13,7 +13,8 @@ SCRIPT = [
 ]
 
 
-def model(history):
+@app.task
+def think(history):
     """A stand-in for a language model."""
     return SCRIPT[len(history) - 1] if len(history) <= len(SCRIPT) else {"answer": "; ".join(history[1:])}
 
@@ -28,21 +29,15 @@ def refund(order):
     return f"order {order} is refunded"
 
 
-@app.task
-def remember(said, history):
-    return [*history, said]
-
-
-@app.task
-def think(history):
-    turn = model(history)
-    if "answer" in turn:
-        return turn["answer"]
-    use = task({"look_up": look_up, "refund": refund}[turn["tool"]], **turn["arguments"])
-    if turn["tool"] == "refund":
-        approval = wait_for_signal("approval", match=turn["arguments"]["order"]).named("approval")
-        use = approval >> if_(ref("approval.data.ok"), use, fail("the refund was not allowed"))
-    return use >> remember.s(history) >> think.s()
-
-
-agent = durable.workflow("agent", task(think, [ref("input.question")]))
+@durable.function
+def agent(question: str) -> str:
+    history = [question]
+    while "answer" not in (turn := think(history)):
+        order = turn["arguments"]["order"]
+        if turn["tool"] == "look_up":
+            history.append(look_up(order))
+        elif steps.wait_for_signal("approval", match=order).data["ok"]:
+            history.append(refund(order))
+        else:
+            raise PermissionError("the refund was not allowed")
+    return turn["answer"]

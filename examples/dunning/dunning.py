@@ -5,28 +5,26 @@ from datetime import timedelta
 
 from celery import Celery
 
-from pgdurable_celery import Durable, race, ref, seq, sleep, sql, wait_for_signal
+from pgdurable_celery import Durable, ref, steps
 
 app = Celery("dunning")
 durable = Durable(app)
 
 DAY = timedelta(seconds=float(os.environ.get("DUNNING_DAY", "86400")))
+SENDS_TEXT = os.environ.get("DUNNING_VERSION") == "2"
 
 
-def notice(kind):
-    return sql(f"INSERT INTO notices VALUES ($input.invoice, '{kind}')").named(kind)
+@steps.inline
+def chase(invoice: int) -> None:
+    steps.sql("INSERT INTO notices VALUES ($invoice, 'reminder')")
+    steps.sleep(7 * DAY)
+    if SENDS_TEXT:
+        steps.sql("INSERT INTO notices VALUES ($invoice, 'text')")
+    steps.sql("INSERT INTO notices VALUES ($invoice, 'warning')")
+    steps.sleep(21 * DAY)
+    steps.sql("INSERT INTO notices VALUES ($invoice, 'suspension')")
 
 
-text = [notice("text")] if os.environ.get("DUNNING_VERSION") == "2" else []
-chase = seq(
-    notice("reminder"),
-    sleep(7 * DAY).named("first_week"),
-    *text,
-    notice("warning"),
-    sleep(21 * DAY).named("grace"),
-    notice("suspension"),
-)
-
-dunning = durable.workflow(
-    "dunning", race(chase, wait_for_signal("paid")), tags={"invoice": ref("input.invoice")}
-)
+@durable.function(tags={"invoice": ref("input.invoice")})
+def dunning(invoice: int) -> None:
+    steps.race(chase(invoice), steps.wait_for_signal("paid"))

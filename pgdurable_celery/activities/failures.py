@@ -5,9 +5,9 @@ from __future__ import annotations
 import traceback
 
 from pgdurable_celery.engine.calls import AnyCall, SqlCall, TaskCall
-from pgdurable_celery.errors import NodeError, NonRetryable
+from pgdurable_celery.errors import NodeError, NonRetryable, classes_of
 from pgdurable_celery.graph.values import storable_text
-from pgdurable_celery.store.translation import diagnose
+from pgdurable_celery.store.database.translation import diagnose
 
 _MAX_MESSAGE = 4000
 _MAX_TRACEBACK = 16_000
@@ -24,6 +24,12 @@ class GivenBack(Exception):
         super().__init__(str(reason))
         #: Count it as a death. The node may be the cause, and must not be tried for ever.
         self.died = died
+
+
+def has_timed_out(error: BaseException) -> bool:
+    """Whether the server has ended a session for its transaction's length or idleness, which is no death."""
+    said = diagnose(error)
+    return bool(said and said.sqlstate in {"25P03", "25P04"})
 
 
 def describe(error: BaseException, call: AnyCall) -> NodeError:
@@ -44,6 +50,7 @@ def describe(error: BaseException, call: AnyCall) -> NodeError:
             for base in type(error).__mro__[1:]
             if base not in {Exception, BaseException, object}
         ),
+        classes=classes_of(type(error)),
         is_fatal=isinstance(error, NonRetryable),
     )
 

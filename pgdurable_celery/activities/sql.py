@@ -18,15 +18,15 @@ from typing import Protocol
 
 import psycopg
 
-from pgdurable_celery.activities import rows, statements
-from pgdurable_celery.activities.failures import GivenBack
+from pgdurable_celery.activities import rows, statements, tidying
+from pgdurable_celery.activities.failures import GivenBack, has_timed_out
 from pgdurable_celery.engine.calls import SqlCall
 from pgdurable_celery.errors import DatabaseUnavailable, DurableError, NonRetryable
 from pgdurable_celery.graph import sql_text
 from pgdurable_celery.graph.checks import TRANSACTION_CONTROL
 from pgdurable_celery.graph.values import Value
 from pgdurable_celery.settings import Settings
-from pgdurable_celery.store.connections import NOTIFY, OWN, Database, Login, Session, Statements
+from pgdurable_celery.store.database.connections import NOTIFY, OWN, Database, Login, Session, Statements
 
 logger = logging.getLogger(__name__)
 
@@ -47,16 +47,9 @@ _UNREPORTED = {
 # So that a dead worker's statement stops. A server on Windows cannot do this, and refuses the setting.
 _CHECK_CLIENT = "client_connection_check_interval = 1000"
 _can_check_client: weakref.WeakKeyDictionary[Session, bool] = weakref.WeakKeyDictionary()
-# Deferred triggers and held cursors are the user's code too, and must run before the engine's rows
-# are locked. Then whatever role or setting the statement left behind is undone.
-_HAND_BACK = (
-    "SET CONSTRAINTS ALL IMMEDIATE", "SHOW df.woke",
-    "CLOSE ALL", "SET SESSION AUTHORIZATION DEFAULT", "RESET ROLE", "RESET ALL",
-)  # fmt: skip
-# DISCARD ALL, less the cached plans of the engine's functions.
-_CLEAN = (
-    "UNLISTEN *", "DEALLOCATE ALL", "DISCARD TEMP", "DISCARD SEQUENCES", "SELECT pg_catalog.pg_advisory_unlock_all()",
-)  # fmt: skip
+_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
+# Deferred triggers and held cursors are the user's code too, and must run before the engine's rows are locked.
+_FINISH = ("SET CONSTRAINTS ALL IMMEDIATE", "SHOW df.woke", "CLOSE ALL")
 _NEEDS_NO_TRANSACTION = (psycopg.errors.ActiveSqlTransaction, psycopg.errors.InvalidTransactionTermination)
 _READ_ONLY = (b"default_transaction_read_only", b"in_hot_standby")
 _OUR_OUTAGE = re.compile("too many|connection slots|starting up|shutting down|recovery|not yet accepting")
@@ -84,18 +77,17 @@ def run(call: SqlCall, host: Host) -> Value:
         raise NonRetryable(TRANSACTION_CONTROL)
     with _logged_in(Login(call.role, call.database), host.database) as session:
         was_read_only = b"on" in map(session.pgconn.parameter_status, _READ_ONLY)
+        settings, tidy = _set(session, "LOCAL", call, host.settings), tidying.RESET
         try:
-            return _in_transaction(call, host, session)
+            if session.is_direct:
+                return _in_transaction(call, host, session, (_BEGIN, *settings), tidy)
+            tidy = tidying.begin_as_guest(session, _BEGIN, call.sql)
+            return _in_transaction(call, host, session, tuple(settings), tidy)
         except _NEEDS_NO_TRANSACTION:
-            session.is_reusable = False  # Its settings will outlive the statement.
-            session.execute("ROLLBACK")
-            session.execute(*_set(session, "SESSION", host.settings))
-            with host.watching(session):
-                fetched, _ = statements.fetch(session, call.sql, host.settings.max_result_bytes)
-            return rows.to_value(fetched, session.first_value)
+            return _by_itself(call, host, session, tidy)
         except psycopg.Error:
             if not session.connection.broken and session.is_reusable:
-                session.execute("ROLLBACK", *_CLEAN)
+                session.execute("ROLLBACK", *tidy.clean)
                 _wait_if_read_only(call, host.database, session, was_read_only=was_read_only)
             raise
         except BaseException:
@@ -103,18 +95,31 @@ def run(call: SqlCall, host: Host) -> Value:
             raise
 
 
-def _in_transaction(call: SqlCall, host: Host, session: Session) -> Value:
-    before = ("BEGIN ISOLATION LEVEL READ COMMITTED", *_set(session, "LOCAL", host.settings))
-    after = (*_HAND_BACK, *session.limits(2 * host.settings.lease))  # The session is first idle after these.
-    if session.pgconn.parameter_status(b"server_encoding") != b"UTF8":
-        after += ("SET client_encoding = 'UTF8'",)  # Behind a pooler, RESET ALL undoes the connection's own.
+def _by_itself(call: SqlCall, host: Host, session: Session, tidy: tidying.Tidying) -> Value:
+    """All in one round trip, since a pooler may give each to another of its connections."""
+    session.is_reusable = False
+    session.execute("ROLLBACK")
+    before = ("BEGIN", *_set(session, "SESSION", call, host.settings), "COMMIT")
+    after = ("BEGIN", "SET CONSTRAINTS ALL IMMEDIATE", *tidy.restore, "COMMIT", *tidy.clean)
+    with host.watching(session):
+        fetched, _ = statements.fetch(
+            session, call.sql, host.settings.max_result_bytes, before, after, always=after
+        )
+    return rows.to_value(fetched, session.first_value)
+
+
+def _in_transaction(
+    call: SqlCall, host: Host, session: Session, before: Statements, tidy: tidying.Tidying
+) -> Value:
+    # The session is first idle after these.
+    after = (*_FINISH, *tidy.restore, *session.limits(2 * host.settings.lease))
     with host.watching(session):
         fetched, handed_back = statements.fetch(
             session, call.sql, host.settings.max_result_bytes, before, after
         )
     woke = handed_back[1].get_value(0, 0)  # It started or signalled a run.
     value = rows.to_value(fetched, session.first_value)
-    cleanup = (*_CLEAN, NOTIFY) if woke == b"true" else _CLEAN
+    cleanup = (*tidy.clean, NOTIFY) if woke == b"true" else tidy.clean
     if call.database is None:
         host.commit(session, value, cleanup)
     else:
@@ -133,7 +138,7 @@ def _wait_if_read_only(call: SqlCall, database: Database, session: Session, *, w
         raise GivenBack("PostgreSQL is read-only")
 
 
-def _set(session: Session, scope: str, settings: Settings) -> list[str]:
+def _set(session: Session, scope: str, call: SqlCall, settings: Settings) -> list[str]:
     if session not in _can_check_client:
         try:
             _can_check_client[session] = bool(
@@ -144,8 +149,19 @@ def _set(session: Session, scope: str, settings: Settings) -> list[str]:
             _can_check_client[session] = False
     return [
         *_corrections(scope, *map(session.pgconn.parameter_status, map(str.encode, _REPORTED))),
+        *as_starter(call, is_local=scope == "LOCAL"),
         f"SET {scope} pg_durable.namespace = '{settings.namespace}'",
         *([f"SET {scope} {_CHECK_CLIENT}"] if _can_check_client[session] else []),
+    ]
+
+
+def as_starter(call: SqlCall, *, is_local: bool) -> list[str]:
+    """The statements that give a session the search path and the tenant of the run's starter."""
+    given = {"search_path": call.search_path, "pg_durable.tenant": call.tenant}
+    return [
+        f"SELECT pg_catalog.set_config('{name}', {sql_text.literal(Value(text))}, {is_local})"
+        for name, text in given.items()
+        if text
     ]
 
 
@@ -163,10 +179,12 @@ def _corrections(scope: str, *reported: bytes | None) -> list[str]:
 def _logged_in(login: Login, database: Database) -> Iterator[Session]:
     is_connected = False
     try:
-        with database.session(login) as session:
+        with database.session(login, is_for_engine=False) as session:
             is_connected = True
             yield session
     except DatabaseUnavailable as error:
+        if is_connected and error.__cause__ and has_timed_out(error.__cause__):
+            raise error.__cause__ from None
         was_refused = re.search("FATAL|password", str(error)) and not _OUR_OUTAGE.search(str(error))
         if is_connected or login == OWN or not was_refused:
             raise GivenBack(error, died=is_connected) from error

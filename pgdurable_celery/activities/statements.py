@@ -9,11 +9,16 @@ from psycopg.pq.abc import PGconn, PGresult
 
 from pgdurable_celery.activities.rows import Fetched
 from pgdurable_celery.errors import BadValue, NonRetryable
-from pgdurable_celery.store.connections import Session, Statements
+from pgdurable_celery.store.database.connections import Session, Statements
 
 
 def fetch(
-    session: Session, sql: str, max_bytes: int, before: Statements = (), after: Statements = ()
+    session: Session,
+    sql: str,
+    max_bytes: int,
+    before: Statements = (),
+    after: Statements = (),
+    always: Statements = (),
 ) -> tuple[Fetched, list[PGresult]]:
     """The statement's rows, and the results of `after`. An error of ours leaves the session unusable."""
     cells: list[list[bytes | None]] = []
@@ -37,7 +42,7 @@ def fetch(
             raise NonRetryable("COPY from STDIN or to STDOUT cannot be a node; use INSERT or SELECT")
         return [result, *(yield from generators.fetch_many(pgconn))] if result else []
 
-    own, *later = session.pipeline(before, sql, [], after, read)
+    own, *later = session.pipeline(before, sql, [], after, read, always)
     columns = [((own.fname(column) or b"").decode(), own.ftype(column)) for column in range(own.nfields)]
     affected = own.command_tuples if own.status == ExecStatus.COMMAND_OK else None
     return Fetched(columns, cells, affected), later

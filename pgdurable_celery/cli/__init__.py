@@ -10,6 +10,7 @@ import psycopg
 
 from pgdurable_celery.cli import actions, doctor, limits, runs, schedules, setup
 from pgdurable_celery.errors import DurableError, RunFailed, RunNotFound, WaitTimeout
+from pgdurable_celery.local.processes import NotStarted
 
 EXIT_CODES = {RunFailed: 3, RunNotFound: 4, WaitTimeout: 5}
 
@@ -20,7 +21,9 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except (DurableError, psycopg.Error) as error:
-            brief = click.ClickException(str(error).partition("\n")[0])
+            brief = click.ClickException(
+                str(error) if isinstance(error, NotStarted) else str(error).partition("\n")[0]
+            )
             brief.exit_code = EXIT_CODES.get(type(error), 1)  # type: ignore[misc]
             raise brief from None
 

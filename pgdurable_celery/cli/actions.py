@@ -18,8 +18,8 @@ from pgdurable_celery.client.durable import Durable
 from pgdurable_celery.client.runs import LIVE, NOT_GIVEN, Run
 from pgdurable_celery.client.upgrades import UpgradeReport
 from pgdurable_celery.errors import DurableError
-from pgdurable_celery.store import moves, operations
-from pgdurable_celery.worker.retention import BATCH
+from pgdurable_celery.store.clients import moves, operations
+from pgdurable_celery.worker.services.retention import BATCH
 
 _PASSED_OVER = {
     "signal": "each has ended, has had this key, or is not waiting",

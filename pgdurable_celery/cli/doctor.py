@@ -15,9 +15,10 @@ from pgdurable_celery.cli.context import json_option, load_durable, print_json
 from pgdurable_celery.cli.drawing import coloured, printable
 from pgdurable_celery.client.durable import Durable
 from pgdurable_celery.errors import DurableError
-from pgdurable_celery.store import advice, deploys, limits, migrations, operations, queries
-from pgdurable_celery.worker import census
+from pgdurable_celery.store import advice, migrations
+from pgdurable_celery.store.clients import deploys, limits, operations, queries
 from pgdurable_celery.worker.runtime import supports_chords
+from pgdurable_celery.worker.services import census
 
 #: Seconds by which a timer may be late before that is a problem.
 OVERDUE = 10
@@ -27,6 +28,10 @@ STUCK = 60
 
 class _Warning(Exception):
     """Something that may be intended, so it is reported and does not fail the check."""
+
+
+class _Blocked(DurableError):
+    """A failure that the remaining checks would wait for."""
 
 
 class _Checks:
@@ -42,13 +47,22 @@ class _Checks:
         return self.ask(operations.health())
 
     def database(self) -> str:
-        with self.durable._database.session() as session:
+        with self.durable._database.session(is_for_engine=False) as session:
             info = session.connection.info
             if self.durable._database.is_read_only():
                 raise DurableError(
                     f"{info.dbname} is read-only or a standby: name the primary, or allow writes"
                 )
             return f"{info.dbname} as {info.user}, PostgreSQL {info.server_version // 10_000}"
+
+    def locks(self) -> str:
+        holders = self.durable._gateway.ask_any_version(operations.lock_holders(None))
+        if not holders and (since := self.ask(operations.held_up_since())):
+            holders = self.ask(operations.lock_holders(since))
+        if holders:
+            kind = _Blocked if any(each.stops_reads for each in holders) else DurableError
+            raise kind(f"{'; '.join(each.description for each in holders)}: runs wait until that ends")
+        return "none is in a run's way"
 
     def schema(self) -> str:
         if (version := self.ask(queries.schema_version())) < migrations.LATEST:
@@ -82,7 +96,6 @@ class _Checks:
         problems = census.clashes(workers, answers, census.broker_of(self.app))
         unserved = self.ask(operations.unserved_namespaces())
         problems += [f"the namespace {other} has live runs and no worker" for other in unserved]
-        problems += [f"{each.name} runs an older release: upgrade it" for each in workers if not each.broker]
         if problems:
             raise _Warning("; ".join(problems))
         return f"no other is in the way of the namespace {self.durable.settings.namespace}"
@@ -176,7 +189,7 @@ class _Checks:
 
     def _advice(self, ask: Callable[[migrations.Execute], list[str]]) -> list[str]:
         self.ask(queries.schema_version())
-        with self.durable._database.session() as session:
+        with self.durable._database.session(is_for_engine=False) as session:
             return ask(functools.partial(migrations.first_value, session.connection))
 
 
@@ -194,6 +207,8 @@ def doctor(as_json: bool) -> None:
             findings[name] = {"ok": True, "warning": True, "detail": str(warning)}
         except Exception as error:  # noqa: BLE001 - each broker and backend fails in its own way
             findings[name] = {"ok": False, "detail": str(error).partition("\n")[0]}
+            if isinstance(error, _Blocked):
+                break
     if as_json:
         print_json(findings)
     for name, found in {} if as_json else findings.items():

@@ -9,7 +9,7 @@ import click
 
 from pgdurable_celery.graph.placeholders import as_text
 from pgdurable_celery.reporting.explain import SYMBOLS
-from pgdurable_celery.store.queries import RunState
+from pgdurable_celery.store.clients.queries import RunState
 from pgdurable_celery.views import RunView, StepView
 
 _NOT_TAKEN_UP = "No worker has taken it up yet. `pgdurable doctor` says whether one is running."

@@ -6,7 +6,7 @@ import click
 
 from pgdurable_celery.cli.context import json_option, load_durable, print_json
 from pgdurable_celery.cli.drawing import print_table
-from pgdurable_celery.store.limits import LimitReport
+from pgdurable_celery.store.clients.limits import LimitReport
 
 _key_option = click.option("--key", help="For this value of its `per` only.")
 

@@ -15,7 +15,7 @@ from pgdurable_celery.client.runs import Run
 from pgdurable_celery.client.starts import Workflow
 from pgdurable_celery.errors import GraphError, RunNotFound
 from pgdurable_celery.graph.envelope import is_name
-from pgdurable_celery.store import filters, operations
+from pgdurable_celery.store.clients import filters, operations
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _EXPRESSION = re.compile(r"""\s*(['(@{]|\$\w*\$|[eE]'|df\.)""")
@@ -23,7 +23,7 @@ _EXPRESSION = re.compile(r"""\s*(['(@{]|\$\w*\$|[eE]'|df\.)""")
 
 def age(text: str) -> timedelta:
     if not (found := re.fullmatch(r"\s*(\d{1,6}(?:\.\d+)?)\s*([smhdw])\s*", text.lower())):
-        raise ValueError(f"{text!r} is not an age such as 90s, 15m, 12h or 30d")
+        raise click.BadParameter(f"{text!r} is not an age such as 90s, 15m, 12h or 30d")
     return timedelta(**{_UNITS[found[2]]: float(found[1])})
 
 

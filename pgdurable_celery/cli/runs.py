@@ -14,7 +14,7 @@ from pgdurable_celery.cli.context import Json, json_option, load_durable, print_
 from pgdurable_celery.cli.options import filter_options, find, graph_of, tag_option
 from pgdurable_celery.client.runs import LIVE, Run
 from pgdurable_celery.errors import RunFailed, WaitTimeout
-from pgdurable_celery.store.queries import RunState
+from pgdurable_celery.store.clients.queries import RunState
 from pgdurable_celery.views import RunView, view
 
 

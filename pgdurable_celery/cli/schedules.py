@@ -12,7 +12,7 @@ from pgdurable_celery.cli.drawing import print_table
 from pgdurable_celery.cli.options import tag_option
 from pgdurable_celery.errors import DurableError
 from pgdurable_celery.graph.schedule import Schedule
-from pgdurable_celery.store.schedules import ScheduleReport
+from pgdurable_celery.store.clients.schedules import ScheduleReport
 
 
 @click.command()

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import os
 import shlex
 import sys
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import click
+from celery.app.utils import find_app
 
 from pgdurable_celery.cli.context import load_durable
 from pgdurable_celery.client.durable import Durable
 from pgdurable_celery.errors import DurableError
 from pgdurable_celery.local import processes
 from pgdurable_celery.local.stack import stack
+from pgdurable_celery.settings import PREFIX
 from pgdurable_celery.store import migrations
 
 _RESTART_WAIT = 3
@@ -107,8 +111,9 @@ def dev(app: str | None, concurrency: int) -> None:
             "PGDURABLE_DATABASE_URL": local.postgres.url,
             "PGDURABLE_BROKER_URL": local.redis.url,
             "CELERY_BROKER_URL": local.redis.url,
-            "CELERY_RESULT_BACKEND": local.redis.url,
         }
+        if not (app and _has_own_backend(app, urls)):
+            urls["CELERY_RESULT_BACKEND"] = local.redis.url
         environment = urls | {
             "PGDURABLE_HTTP_ALLOW": ",".join([*Durable().settings.http_allow, "127.0.0.0/8", "::1"])
         }
@@ -130,6 +135,19 @@ def dev(app: str | None, concurrency: int) -> None:
             click.echo(f"  export {name}={shlex.quote(url)}")
         click.echo("  psql \"$PGDURABLE_DATABASE_URL\" -c \"SELECT df.start('SELECT 1' ~> 'SELECT 2')\"\n")
         _follow(log, worker)
+
+
+def _has_own_backend(name: str, urls: dict[str, str]) -> bool:
+    """One on the server that is also the app's broker moves to the private Redis with that."""
+    os.environ.update(
+        {key: url for key, url in urls.items() if key.startswith(PREFIX)}
+    )  # The app may read them.
+    try:
+        conf = find_app(name).conf
+        backend, broker = (urlsplit(str(url or ""))[:2] for url in (conf.result_backend, conf.broker_url))
+    except Exception:  # noqa: BLE001 - the worker meets this too, and its log shows it
+        return False
+    return bool(conf.result_backend) and (backend != broker or not backend[0].startswith("redis"))
 
 
 def _follow(log: Path, worker: processes.Process) -> None:

@@ -10,17 +10,20 @@ from typing import Any
 
 from pgdurable_celery.client.calls import call
 from pgdurable_celery.client.many import ManyRuns, R
+from pgdurable_celery.client.origins import origin_of
 from pgdurable_celery.client.runs import as_key
 from pgdurable_celery.client.starts import Published, StartManyOptions, Workflow, start_query
 from pgdurable_celery.errors import RunNotFound
+from pgdurable_celery.graph.definitions import Definition
 from pgdurable_celery.graph.envelope import is_name
 from pgdurable_celery.graph.flow import Limit, RateLike, Tags, checked_tags
 from pgdurable_celery.graph.nodes import NodeLike
 from pgdurable_celery.graph.schedule import Schedule, ScheduleLike
-from pgdurable_celery.graph.values import Value
-from pgdurable_celery.store import filters, limits, migrations, queries, schedules
-from pgdurable_celery.store.limits import LimitReport
-from pgdurable_celery.store.schedules import ScheduleReport
+from pgdurable_celery.store import migrations
+from pgdurable_celery.store.clients import filters, limits, queries, schedules
+from pgdurable_celery.store.clients.limits import LimitReport
+from pgdurable_celery.store.clients.schedules import ScheduleReport
+from pgdurable_celery.store.workers import tasks
 
 
 class BaseDurable(ManyRuns[R]):
@@ -38,7 +41,7 @@ class BaseDurable(ManyRuns[R]):
                 f"a start has no option {name!r}; pass the input as one value, as in start({{{name!r}: ...}})"
             )
         graph = self._resolve(graph)
-        started = await self._ask(start_query(self._gateway.app, graph, inputs, **options), connection)
+        started = await self._ask(start_query(self._gateway, graph, inputs, **options), connection)
         model = graph.result_model if isinstance(graph, Workflow) else None
         return [self._run_class(self._gateway, id, created=is_new, model=model) for id, is_new in started]
 
@@ -63,16 +66,27 @@ class BaseDurable(ManyRuns[R]):
         return (await self._start(workflow, [input], keys=[key], **options))[0]
 
     @call
-    async def get(self, id: str | None = None, *, key: object = None, connection: object = None) -> R:
-        """The run with this id, or this role's run with this key. Raises `RunNotFound`."""
-        if (id is None) == (key is None):
-            raise TypeError("get() takes either an id or key=")
-        find = queries.find(id and id.strip().lower(), as_key(key, "the key"))
-        if found := await self._ask(find, connection):
-            known = await self._ask(filters.state(found), connection)
+    async def get(
+        self, id: str | None = None, *, key: object = None, task_id: object = None, connection: object = None
+    ) -> R:
+        """The run with this id, or this role's run with this key or with a task of this Celery id. Raises `RunNotFound`."""
+        if [id, key, task_id].count(None) != 2:
+            raise TypeError("get() takes either an id, key= or task_id=")
+        if task_id is not None and not (id := await self._ask(tasks.find(str(task_id).strip()), connection)):
+            raise RunNotFound(f"this role has no run with the task {task_id!r}; is that task adopted?")
+        text = as_key(key, "the key")
+        found = await self._ask(queries.find(id and id.strip().lower(), text), connection)
+        known = await self._ask(filters.state(found), connection) if found else None
+        if known and known.keeps_to_tenant and id is None:
+            found = await self._ask(queries.holder(text, origin_of(self._gateway)), connection)
+            if found and found != known.id:
+                known = await self._ask(filters.state(found), connection)
+        if found:
             return self._run_class(self._gateway, found, known=known)
         wanted = f"key {key!r}" if id is None else f"id {id!r}; to find one by its key, use get(key=...)"
-        raise RunNotFound(f"this role has no run with the {wanted}")
+        raise RunNotFound(
+            f"this role has no run with the {wanted}" + "; only another tenant has" * bool(known)
+        )
 
     @call
     async def set_limit(
@@ -116,12 +130,12 @@ class BaseDurable(ManyRuns[R]):
         """
         known = self.workflows.get(workflow) if isinstance(workflow, str) else workflow
         name, times = known.name if known else workflow, Schedule.of(when, self._gateway.app.conf.timezone)
-        if known and known.input_model and input is not None:
-            input = known.input_model.dump(input)
+        stored = None if input is None else (known or Definition(str(name), "")).for_later(input)
         fields = dataclasses.asdict(times) | {
             "workflow": name,
             "key": as_key(name if key is None else key, "the key"),
-            "input": None if input is None else Value.from_python(input, "input"),
+            "input": stored,
+            "caller": origin_of(self._gateway),
             "tags": checked_tags(tags) or None,
             "next_tick": times.next_tick(time.time()),
         }
@@ -130,21 +144,21 @@ class BaseDurable(ManyRuns[R]):
     @call
     async def unschedule(self, key: object, *, connection: object = None) -> bool:
         """Delete a schedule. Returns False if there is none with this key."""
-        return await self._ask(schedules.change(str(key), "delete"), connection)
+        return await self._ask(schedules.change(str(key), "delete", origin_of(self._gateway)), connection)
 
     @call
     async def pause_schedule(self, key: object, *, connection: object = None) -> bool:
-        return await self._ask(schedules.change(str(key), "pause"), connection)
+        return await self._ask(schedules.change(str(key), "pause", origin_of(self._gateway)), connection)
 
     @call
     async def resume_schedule(self, key: object, *, connection: object = None) -> bool:
         """End a schedule's pause. The ticks that came during the pause start nothing."""
-        return await self._ask(schedules.change(str(key), "resume"), connection)
+        return await self._ask(schedules.change(str(key), "resume", origin_of(self._gateway)), connection)
 
     @call
     async def run_schedule(self, key: object, *, connection: object = None) -> R:
         """Start a run now, as a tick would."""
-        started = await self._ask(schedules.run_now(str(key)), connection)
+        started = await self._ask(schedules.run_now(str(key), origin_of(self._gateway)), connection)
         return self._run_class(self._gateway, started, created=True)
 
     @call
@@ -158,4 +172,4 @@ class BaseDurable(ManyRuns[R]):
     ) -> builtins.list[ScheduleReport]:
         """Schedules, in the order of their keys. For the next page, pass this one's last key as `after`."""
         name = workflow.name if isinstance(workflow, Workflow) else workflow
-        return await self._ask(schedules.report(name, limit, after), connection)
+        return await self._ask(schedules.report(name, limit, after, origin_of(self._gateway)), connection)

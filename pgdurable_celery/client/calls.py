@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
-from pgdurable_celery.store.gateway import Gateway
-from pgdurable_celery.store.queries import Query
+from pgdurable_celery.store.clients.queries import Query
+from pgdurable_celery.store.database.gateway import Gateway
 
 P = ParamSpec("P")
 T = TypeVar("T")

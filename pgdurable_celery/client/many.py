@@ -13,9 +13,10 @@ from pgdurable_celery.client.upgrades import Target, UpgradeReport
 from pgdurable_celery.errors import BadValue, GraphError
 from pgdurable_celery.graph.envelope import Named
 from pgdurable_celery.graph.nodes import NodeLike
+from pgdurable_celery.graph.sizes import MAX_SIGNAL
 from pgdurable_celery.graph.values import Value
-from pgdurable_celery.store import filters
-from pgdurable_celery.store.filters import Filter
+from pgdurable_celery.store.clients import filters
+from pgdurable_celery.store.clients.filters import Filter
 
 R = TypeVar("R", bound=BaseRun[Any])
 
@@ -39,9 +40,8 @@ class _Job:
         self.action, self.seen = action, 0
         self.dry_run, self.progress = given.pop("dry_run", False), given.pop("progress", None)
         self.connection = given.pop("connection", None)
-        self.only, is_bare = filters.conditions(given), all(each is None for each in given.values())
-        # The first release resumed every failed run when it was given no filter.
-        if not self.only and not (action == "resume" and is_bare):
+        self.only = filters.conditions(given)
+        if not self.only:
             raise BadValue(
                 f"the filter is empty, so this would {action} every run; give at least one condition, such as workflow="
             )
@@ -85,7 +85,11 @@ class ManyRuns(Client, Generic[R]):
         keep: bool = True,
         **only: Unpack[Bulk],
     ) -> builtins.list[R]:
-        how = {"name": name, "value": Value.from_python(data, "the signal's data"), "match": as_match(match)}
+        how = {
+            "name": name,
+            "value": Value.from_python(data, "the signal's data", limit=MAX_SIGNAL),
+            "match": as_match(match),
+        }
         return await self._act(_Job("signal", only, _LIVE), **how, key=as_key(key, "the key"), keep=keep)
 
     @call
@@ -94,9 +98,8 @@ class ManyRuns(Client, Generic[R]):
 
     @call
     async def resume(self, **only: Unpack[Bulk]) -> builtins.list[R]:
-        """Resume the matching runs that are paused, or that have failed and can go on. With no filter, resume all failed runs."""
-        has_filter = any(only.get(name) is not None for name in Filter.__annotations__)
-        return await self._act(_Job("resume", only, [*_LIVE, "failed"] if has_filter else ["failed"]))
+        """Resume the matching runs that are paused, or that have failed and can go on."""
+        return await self._act(_Job("resume", only, [*_LIVE, "failed"]))
 
     @call
     async def cancel(

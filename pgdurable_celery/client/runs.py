@@ -7,6 +7,7 @@ import warnings
 from datetime import timedelta
 from typing import Any, Generic, Self
 
+from msgspec.structs import replace
 from typing_extensions import TypeVar
 
 from pgdurable_celery import context
@@ -17,23 +18,28 @@ from pgdurable_celery.errors import (
     BadValue,
     DurableError,
     NodeError,
+    NonRetryable,
     Refused,
     RunFailed,
     RunNotFound,
     WaitTimeout,
 )
+from pgdurable_celery.graph.definitions import Definition
 from pgdurable_celery.graph.envelope import Named
 from pgdurable_celery.graph.flow import text_of
 from pgdurable_celery.graph.nodes import NodeLike
 from pgdurable_celery.graph.schemas import Model
-from pgdurable_celery.graph.values import Input, Value
+from pgdurable_celery.graph.sizes import MAX_SIGNAL
+from pgdurable_celery.graph.values import NULL, Input, Value
 from pgdurable_celery.reporting import explain, inference
 from pgdurable_celery.reporting.inference import NodeReport
 from pgdurable_celery.reporting.reports import AttemptReport, LoopReport, MapReport
-from pgdurable_celery.store import filters, moves, queries
-from pgdurable_celery.store.gateway import Gateway
-from pgdurable_celery.store.operations import Wait
-from pgdurable_celery.store.queries import Query, RunEnd, Status
+from pgdurable_celery.store.clients import filters, moves, queries
+from pgdurable_celery.store.clients.operations import Wait
+from pgdurable_celery.store.clients.queries import Query, RunEnd, Status
+from pgdurable_celery.store.database.gateway import Gateway
+from pgdurable_celery.store.workers import tasks
+from pgdurable_celery.worker.slot.attempts import CURRENT_ATTEMPT
 
 LIVE = {"pending", "running"}
 NOT_GIVEN: Any = object()
@@ -96,8 +102,8 @@ class BaseRun(Client, Generic[Out]):
         end = await self._wait(timeout)
         if end.status != "completed":
             raise RunFailed(self.id, end.status, end.error or NodeError("Cancelled", end.cancel_reason or ""))
-        plain: Any = end.result and self._to_python(end.result)
-        result: Out = self._model.validate(plain) if self._model else plain
+        stored = end.result or NULL
+        result: Out = self._model.read(stored) if self._model else self._to_python(stored)
         return result
 
     @call
@@ -125,7 +131,7 @@ class BaseRun(Client, Generic[Out]):
 
         False if nothing was sent: the run has ended, the `key` has been used, or `keep` is false and no node waits.
         """
-        value = Value.from_python(data, "the signal's data")
+        value = Value.from_python(data, "the signal's data", limit=MAX_SIGNAL)
         signal = queries.signal(self.id, name, value, as_match(match), as_key(key, "the key"), keep)
         return await self._read(signal, connection)
 
@@ -179,12 +185,27 @@ class BaseRun(Client, Generic[Out]):
         Without `from_` it goes on from where this one stopped. Raises `Refused`.
         """
         envelope, name = (None, None) if graph is None else await upgrades.target_of(self, graph, connection)
-        self._found(await upgrades.at_rest(self, self.id, connection)).try_fork(envelope, from_)
-        given, key = None, as_key(key, "the key")
+        original = self._found(await upgrades.at_rest(self, self.id, connection))
+        original.try_fork(envelope, from_)
+        known = (
+            graph
+            if isinstance(graph, Definition)
+            else self._gateway.workflows.get(name or original.workflow or "")
+        )
+        given, key, settings = None, as_key(key, "the key"), known and known.settings
+        starters, announced = context.Captured() if input is NOT_GIVEN else context.capture(self._gateway.app)
         if input is not NOT_GIVEN:
-            given = Input.of(Value.from_python(input, "input"), context.capture(self._gateway.app))
-        fork = moves.fork(self.id, cut=from_, input=given, graph=envelope, name=name, key=key)
+            value = (known or Definition("", "")).accept(input)
+            given = replace(
+                Input.of(value, starters),
+                is_valid=bool(known and known.input_model),
+            )
+        fork = moves.fork(
+            self.id, cut=from_, input=given, graph=envelope, name=name, key=key, settings=settings
+        )
         run_id, created = await self._ask(fork, connection)
+        if announced:
+            await self._ask(tasks.announce(run_id, announced), connection)
         model = self._model if graph is None else None
         return type(self)(self._gateway, run_id, created=created, model=model)
 
@@ -259,7 +280,13 @@ class BaseRun(Client, Generic[Out]):
     async def _wait(self, timeout: Timeout) -> RunEnd:
         began = time.monotonic()
         while (end := await self._read(queries.end(self.id))).status in LIVE:
-            await self._sleep(self._interval(end, began, timeout))
+            interval = self._interval(end, began, timeout)
+            if CURRENT_ATTEMPT.get():
+                raise NonRetryable(
+                    f"a node cannot wait for the run {self.id}: it would keep its slot, and enough of those stop the fleet. "
+                    "Return child(workflow, input) from the task instead"
+                )
+            await self._sleep(interval)
         return end
 
     def _interval(self, end: RunEnd, began: float, timeout: Timeout) -> float:

@@ -6,20 +6,21 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypedDict, Unpack, overload
 
-from celery import Celery
 from typing_extensions import TypeVar
 
 from pgdurable_celery import context, tracing
+from pgdurable_celery.client.origins import origin_of, step_key
 from pgdurable_celery.client.runs import Out, Run, as_key
 from pgdurable_celery.errors import BadValue, GraphError
+from pgdurable_celery.graph.definitions import Definition
 from pgdurable_celery.graph.envelope import to_envelope
-from pgdurable_celery.graph.flow import Flow, Tags
+from pgdurable_celery.graph.flow import Tags
 from pgdurable_celery.graph.nodes import DurationLike, NodeLike, as_node
-from pgdurable_celery.graph.schedule import Schedule
 from pgdurable_celery.graph.schemas import Model
-from pgdurable_celery.graph.values import Input, Value
-from pgdurable_celery.store import queries
-from pgdurable_celery.store.queries import Query
+from pgdurable_celery.graph.values import Input
+from pgdurable_celery.store.clients import queries
+from pgdurable_celery.store.clients.queries import Query
+from pgdurable_celery.store.database.gateway import Gateway
 
 In = TypeVar("In", default=Any, contravariant=True)  # noqa: PLC0105 - users read this name
 NO_INPUT: Any = None
@@ -56,15 +57,10 @@ class _Starter(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Workflow(Generic[In, Out]):
+class Workflow(Definition, Generic[In, Out]):
     """A named graph, checked once and started many times."""
 
-    name: str
-    envelope: str = field(repr=False)
     durable: _Starter = field(repr=False)
-    schedule: Schedule | None = None
-    flow: Flow = field(default_factory=Flow, repr=False)
-    input_model: Model | None = field(default=None, repr=False)
     result_model: Model | None = field(default=None, repr=False)
 
     @overload
@@ -81,15 +77,6 @@ class Workflow(Generic[In, Out]):
         """Start one run for each input, in one round trip and one transaction."""
         return self.durable.start_many(self, inputs, **options)
 
-    def to_publish(self) -> dict[str, Any]:
-        """The workflow in the form that `df._publish` takes."""
-        return {
-            "graph": self.envelope,
-            "is_scheduled": bool(self.schedule),
-            **self.flow.to_publish(),
-            **(self.input_model.to_publish() if self.input_model else {}),
-        }
-
 
 @dataclass(frozen=True)
 class Published:
@@ -99,7 +86,7 @@ class Published:
 
 
 def start_query(
-    app: Celery,
+    gateway: Gateway,
     graph: Workflow | Published | NodeLike,
     inputs: Iterable[object],
     *,
@@ -115,23 +102,26 @@ def start_query(
         raise GraphError("a workflow's timeout is part of it: give timeout= to durable.workflow()")
     if isinstance(inputs, str | Mapping):
         raise BadValue("inputs must be a list, with one input for each run")
-    name = graph.name if isinstance(graph, Workflow | Published) else None
-    flow, model = (graph.flow, graph.input_model) if isinstance(graph, Workflow) else (Flow(), None)
-    values = [Value.from_python(model.dump(given) if model else given, "input") for given in inputs]
-    texts = [None] * len(values) if keys is None else [as_key(key, "the key") for key in keys]
-    if len(texts) != len(values):
-        raise BadValue(f"there are {len(values)} inputs but {len(texts)} keys")
-    with tracing.span(f"start {name or 'run'}", runs=len(values)) as trace:
-        starters, label = context.capture(app), as_key(label, "the label")
-        starts = [
-            queries.Start(Input.of(value, starters), label, key, flow.of_start(value, priority, tags))
-            for value, key in zip(values, texts, strict=True)
-        ]
+    if isinstance(graph, Published):
+        known = Definition(graph.name, "")
+    else:
+        known = graph if isinstance(graph, Workflow) else Definition("", envelope_of(graph, timeout))
+    inputs = list(inputs)
+    texts = [None] * len(inputs) if keys is None else [as_key(key, "the key") for key in keys]
+    if len(texts) != len(inputs):
+        raise BadValue(f"there are {len(inputs)} inputs but {len(texts)} keys")
+    origin, label, starts = origin_of(gateway), as_key(label, "the label"), list[queries.Start]()
+    with tracing.span(f"start {known.name or 'run'}", runs=len(inputs)) as trace:
+        starters, announced = context.capture(gateway.app)
+    for given, key in zip(inputs, texts, strict=True):
+        value, flow = known.prepare(given, priority, tags)
+        made_up = step_key(known.name or known.envelope, given, value) if key is None else None
+        step, for_all = origin.step if made_up else None, () if starts else (origin, announced)
+        starts.append(queries.Start(Input.of(value, starters), label, made_up or key, flow, step, *for_all))
     how = queries.How(attempts=attempts, reuse_key=reuse_key, trace=trace)
     if isinstance(graph, Published):
         return queries.start_workflow(graph.name, starts, **how)
-    envelope = graph.envelope if isinstance(graph, Workflow) else envelope_of(graph, timeout)
-    return queries.start(envelope, name or None, starts, **how)
+    return queries.start(known.envelope, known.name or None, starts, **how)
 
 
 def envelope_of(graph: NodeLike, timeout: DurationLike | None) -> str:

@@ -10,7 +10,7 @@ from pgdurable_celery.client.calls import Client
 from pgdurable_celery.errors import GraphError, Refused
 from pgdurable_celery.graph.envelope import Named, is_name, to_envelope
 from pgdurable_celery.graph.nodes import NodeLike
-from pgdurable_celery.store import moves
+from pgdurable_celery.store.clients import moves
 
 #: For how long a call waits for workers to make the moves that it has asked for.
 _PATIENCE = 5

@@ -12,4 +12,4 @@ uses, so its cost does not depend on the size of the graph or the age of the run
 """
 
 #: Rises whenever a run can use something that an older engine would get wrong. See `df._runs.level`.
-LEVEL = 1
+LEVEL = 2

@@ -8,7 +8,7 @@ from typing import Any
 
 from pgdurable_celery.engine.names import Names
 from pgdurable_celery.engine.state import Execution, Key, Limits, Need
-from pgdurable_celery.engine.turn import Turn
+from pgdurable_celery.engine.workspace import Workspace
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import configs, flow
 from pgdurable_celery.graph.plan import WRAPPERS, Place
@@ -22,29 +22,29 @@ class Behaviour:
     An error about data, raised by any of the three hooks, fails the node.
     """
 
-    def __init__(self, turn: Turn, execution: Execution) -> None:
-        self.turn = turn
+    def __init__(self, workspace: Workspace, execution: Execution) -> None:
+        self.workspace = workspace
         self.execution = execution
-        self.place = turn.place(execution.node)
+        self.place = workspace.place(execution.node)
 
     def enter(self) -> None:
         """It has just begun. On a resume, it still has the progress that it had made."""
         self.enter_child(self.place.children[0])
 
     def child_ended(self, child: Execution) -> None:
-        self.turn.end_as(self.execution, child)
+        self.workspace.end_as(self.execution, child)
 
     def timer_fired(self) -> None:
         """The time that it gave to `set_timer` has come."""
 
     @property
     def names(self) -> Names:
-        return self.turn.names(self.execution)
+        return self.workspace.names(self.execution)
 
     @property
     def is_carried(self) -> bool:
         """It was running before an upgrade, and is entered again only to go on with that."""
-        return self.execution.key in self.turn.carried
+        return self.execution.key in self.workspace.carried
 
     @property
     def race(self) -> Key | None:
@@ -61,11 +61,11 @@ class Behaviour:
             return None
         keys = [
             key
-            for key in self.turn.keys_of_line(self.execution.key)
-            if self.turn.place(key[0]).kind == "TIMEOUT"
+            for key in self.workspace.ancestry_keys(self.execution.key)
+            if self.workspace.place(key[0]).kind == "TIMEOUT"
         ]
         return min(
-            (each.progress.until for each in self.turn.executions(keys) if each and each.progress.until),
+            (each.progress.until for each in self.workspace.executions(keys) if each and each.progress.until),
             default=None,
         )
 
@@ -77,7 +77,7 @@ class Behaviour:
 
     @property
     def is_in_limit(self) -> bool:
-        return self.turn.run.facts.is_limited or bool(self.limits_around)
+        return self.workspace.run.facts.is_limited or bool(self.limits_around)
 
     def limits_of(self, place: Place) -> Limits:
         """The limits of a LIMIT node, which is this node or an ancestor."""
@@ -91,28 +91,28 @@ class Behaviour:
             )
             for rule in place.settings(configs.Limits).limits
         )
-        self.turn.vet(needs)
+        self.workspace.vet(needs)
         is_first = all(up.kind in WRAPPERS and up.children[0].contains(place) for up in place.ancestors())
         return Limits(needs, is_first, None if place.limited_work else place.last, place.limits_run)
 
     def enter_child(self, child: Place) -> None:
-        self.turn.enter(self.execution, child)
+        self.workspace.enter(self.execution, child)
 
     def remember(self, **progress: Any) -> None:
-        self.execution = self.turn.remember(self.execution, **progress)
+        self.execution = self.workspace.remember(self.execution, **progress)
 
     def set_timer(self, until: float, **progress: Any) -> None:
-        self.execution = self.turn.set_timer(self.execution, until, **progress)
+        self.execution = self.workspace.set_timer(self.execution, until, **progress)
 
     def abandon(self) -> None:
-        self.turn.abandon(self.place, self.execution.item)
+        self.workspace.abandon(self.place, self.execution.item)
 
-    def complete(self, value: Value, *, broke: bool = False) -> None:
-        self.turn.vet(value)
-        self.turn.complete(self.execution, value, broke=broke)
+    def complete(self, value: Value, *, broke: bool | str = False) -> None:
+        self.workspace.vet(value)
+        self.workspace.complete(self.execution, value, broke=broke)
 
     def fail(self, error: NodeError, prefix: str = "") -> None:
-        self.turn.fail(self.execution, error, prefix)
+        self.workspace.fail(self.execution, error, prefix)
 
     def seconds(self, duration: float | Expression) -> float:
         if not isinstance(duration, Expression):

@@ -6,7 +6,7 @@ from typing import Any
 from uuid import UUID
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from pgdurable_celery.engine.retry import Retry
 from pgdurable_celery.errors import BadValue, NodeError
@@ -31,6 +31,7 @@ class Call(Struct, frozen=True, omit_defaults=True, kw_only=True, tag=True):
     #: The headers that a task would have had if the run's starter had sent it.
     context: Value | None = None
     role: str | None = None  # None is the workers' own
+    tenant: str | None = None
     is_racing: bool = False
     #: It has limits of its own.
     is_limited: bool = False
@@ -41,10 +42,15 @@ class Call(Struct, frozen=True, omit_defaults=True, kw_only=True, tag=True):
     #: Only its start is here, for people to read. Whoever runs it has the engine fill it in again.
     is_abridged: bool = False
 
+    def __post_init__(self) -> None:
+        if self.options:  # Stored fractions are read as Decimal, and Celery takes floats.
+            force_setattr(self, "options", codec.load_as(dict, codec.dumps(self.options), float))
+
 
 class SqlCall(Call, frozen=True, kw_only=True):
     sql: str
     database: str | None = None  # None is the engine's
+    search_path: str | None = None  # None is its login's
 
 
 class FormPart(Struct, frozen=True):
@@ -63,6 +69,8 @@ class HttpCall(Call, frozen=True, kw_only=True):
     parts: tuple[FormPart, ...] = ()
     raise_for_status: bool = False
     retry_statuses: tuple[int, ...] = ()
+    #: Nothing can read its result, so nothing would notice a status outside 2xx.
+    is_unread: bool = False
     #: What the stand-ins for this run's secrets begin with.
     secret_mark: str = ""
 
@@ -70,6 +78,8 @@ class HttpCall(Call, frozen=True, kw_only=True):
 class TaskCall(Call, frozen=True, kw_only=True):
     name: str
     arguments: Value  # [args, kwargs]
+    task_id: str | None = None
+    message: configs.Posting | None = None
     #: For a `link_error` callback, which gets this in front of its arguments unless it is immutable.
     failure: NodeError | None = None
     takes_failure: bool = True
@@ -78,11 +88,17 @@ class TaskCall(Call, frozen=True, kw_only=True):
     canvas: configs.Membership | None = None
     has_intervals: bool = False
     is_atomic: bool = False
+    #: Its result goes to a function, and keeps its tuples and keys.
+    is_exact: bool = False
     #: Set when the task first calls `self.retry`.
     retries_itself: bool = False
 
 
 AnyCall = SqlCall | HttpCall | TaskCall
+
+
+def is_adopted(call: AnyCall) -> bool:
+    return isinstance(call, TaskCall) and call.message is not None
 
 
 def abridged(call: AnyCall, max_bytes: int | None) -> AnyCall:
@@ -142,6 +158,7 @@ def http_call(place: Place, scope: Scope, **common: Any) -> HttpCall:
         body=body,
         parts=tuple(parts),
         raise_for_status=config.raise_for_status,
+        is_unread=not place.is_read,
         retry_statuses=place.options.retry.statuses if place.options.retry else (),
         **common,
     )
@@ -158,8 +175,11 @@ def task_call(place: Place, scope: Scope, previous: Value | None, **common: Any)
             return TaskCall(
                 name=config.task,
                 arguments=arguments,
+                task_id=config.task_id,
+                message=config.message,
                 canvas=config.canvas,
                 is_atomic=config.is_atomic,
+                is_exact=config.source is not None,
                 has_intervals=has_intervals,
                 **common,
             )

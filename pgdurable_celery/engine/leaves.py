@@ -8,10 +8,11 @@ from decimal import Decimal
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from pgdurable_celery.engine import calls
 from pgdurable_celery.engine.behaviour import Behaviour, seconds_of
-from pgdurable_celery.engine.state import ChildRun, Limits
+from pgdurable_celery.engine.state import ChildRun, Execution, Limits
 from pgdurable_celery.errors import BadValue, GraphError, NodeError
 from pgdurable_celery.graph import codec, configs, cron, flow, http_text, placeholders, secrets
 from pgdurable_celery.graph.plan import MAX_RECURSION
@@ -24,7 +25,7 @@ _MAX_MATCH = 250
 #: The children whose success is their parent's, in the same branch.
 _SUCCEEDS_WITH = {
     ("THEN", "right"), ("IF", "left"), ("IF", "right"), ("COMPENSATE", "left"), ("CATCH", "left"), ("CATCH", "right"),
-    ("LIMIT", "left"),
+    ("LIMIT", "left"), ("BLOCK", "left"),
 }  # fmt: skip
 
 
@@ -32,11 +33,11 @@ class Work(Behaviour):
     """SQL, HTTP and task nodes: all that the engine does is fill in the call."""
 
     def enter(self) -> None:
-        if self.turn.is_replaying:
+        if self.workspace.is_replaying:
             return
-        rights = self.turn.run.rights
+        rights = self.workspace.run.rights
         if returned := self.execution.progress.returned:  # It is being resumed, and has run.
-            self.enter_child(self.turn.place(returned))
+            self.enter_child(self.workspace.place(returned))
         elif rights and rights.role is None:
             self.refuse("the role that started this run no longer exists")
         elif rights and self.place.kind in rights.denied:
@@ -50,27 +51,36 @@ class Work(Behaviour):
                 f"{_BUILDERS[self.place.kind]}; an administrator can run df.{grant}"
             )
         else:
-            self.turn.vet(call := self.call())
-            call = calls.abridged(call, self.turn.run.max_call_bytes)
+            self.workspace.vet(call := self.call())
+            call = calls.abridged(call, self.workspace.run.max_call_bytes)
             waits_for = {"due_at": self._due_at(), "limits": self._limits()}
-            self.turn.wait(self.execution, call=call, deadline=self.deadline, race=self.race, **waits_for)
+            self.workspace.wait(
+                self.execution, call=call, deadline=self.deadline, race=self.race, **waits_for
+            )
 
-    def go_on_with(self, envelope: str) -> None:
+    def go_on_with(self, graph: Value) -> None:
         """The task has returned a graph, and ends as that does."""
-        root = self.turn.mount(self.execution, envelope)
-        self.remember(returned=root.number, is_resumed=False)
+        root = self.workspace.mount(self.execution, graph.data)
+        for loop in self.workspace.loops_around(self.execution) if root.has_wait else ():
+            self.workspace.remember(loop, has_wait=True)
+        self.remember(returned=root.number, is_resumed=False, stops=graph.stops)
         self.enter_child(root)
+
+    def child_ended(self, child: Execution) -> None:
+        if child.value and (stops := self.execution.progress.stops):
+            child = replace(child, value=replace(child.value, stops=stops))
+        super().child_ended(child)
 
     def refuse(self, message: str) -> None:
         self.fail(NodeError("PermissionDenied", message, sqlstate="42501"))
 
     def call(self) -> calls.AnyCall:
-        place, run, is_racing = self.place, self.turn.run, self.race is not None
+        place, run, is_racing = self.place, self.workspace.run, self.race is not None
         common = {
             "run": run.facts.id,
             "node": place.id,
             "item": self.execution.item,
-            "idempotency_key": "" if place.kind == "SQL" else self.turn.idempotency_key(self.execution),
+            "idempotency_key": "" if place.kind == "SQL" else self.workspace.idempotency_key(self.execution),
             "retry": calls.retry_for(place, run.facts.attempts),
             "options": {
                 name: given for name, given in self._options().items() if name not in {"countdown", "eta"}
@@ -79,6 +89,7 @@ class Work(Behaviour):
             "trace": run.facts.trace,
             "context": run.facts.context,
             "role": run.rights and run.rights.role,
+            "tenant": run.facts.tenant,
             "is_racing": is_racing,
             "is_last": self._is_last(),
             "may_wait": place.is_fanned_out and not (is_racing or self.deadline),
@@ -91,14 +102,16 @@ class Work(Behaviour):
                 return calls.task_call(place, self.names, None, takes_failure=receives, **common)
             return calls.task_call(place, self.names, self.names.previous() if receives else None, **common)
         if place.kind == "SQL":
-            return calls.sql_call(place, self.names, run.facts.database, **common)
+            return calls.sql_call(
+                place, self.names, run.facts.database, search_path=run.facts.search_path, **common
+            )
         return calls.http_call(place, self.names, secret_mark=secrets.mark(run.facts.handle), **common)
 
     def _call_that_failed(self, failure: NodeError) -> tuple[str, Value] | None:
         # The task may have failed because its arguments could not be filled in.
         with contextlib.suppress(BadValue):
-            failed = self.turn.execution(self.turn.place(int(failure.node or "", 16)), failure.item)
-            if isinstance(call := Work(self.turn, failed).call(), calls.TaskCall):
+            failed = self.workspace.execution(self.workspace.place(int(failure.node or "", 16)), failure.item)
+            if isinstance(call := Work(self.workspace, failed).call(), calls.TaskCall):
                 return call.name, call.arguments
         return None
 
@@ -118,7 +131,7 @@ class Work(Behaviour):
         options = self._options()
         if "eta" in options:
             return _timestamp(options["eta"])
-        return self.turn.run.now + seconds_of(options["countdown"]) if "countdown" in options else None
+        return self.workspace.run.now + seconds_of(options["countdown"]) if "countdown" in options else None
 
     def _limits(self) -> Limits | None:
         own = next((up for up in self.limits_around if up.limited_work is self.place), None)
@@ -134,14 +147,17 @@ class Work(Behaviour):
 class Child(Behaviour):
     def enter(self) -> None:
         config = self.place.settings(configs.Child)
-        key, facts = config.key.resolve(self.names).data, self.turn.run.facts
+        key, facts = config.key.resolve(self.names).data, self.workspace.run.facts
         if facts.depth >= MAX_RECURSION:
             raise GraphError(
                 f"child runs are nested over the limit of {MAX_RECURSION} deep; does the workflow ever stop?"
             )
+        loops = (each.progress for each in self.workspace.loops_around(self.execution))
+        made_up = self.workspace.idempotency_key(self.execution, keeps_on_retry=facts.retries_children)
         child = ChildRun(
             graph=config.graph,
             workflow=config.workflow,
+            settings=config.settings,
             input=Input.of(
                 config.input.resolve(self.names),
                 facts.context,
@@ -149,16 +165,17 @@ class Child(Behaviour):
                 depth=facts.depth + 1,
             ),
             # Make up a key, so that a resumed parent finds its child again.
-            key=f"child:{self.turn.idempotency_key(self.execution)}"
-            if key is None
-            else placeholders.as_text(key),
+            key=f"child:{made_up}" if key is None else placeholders.as_text(key),
+            is_retry=any(
+                each.retries and each.metrics and each.metrics.consecutive_failures for each in loops
+            ),
         )
-        self.turn.wait(self.execution, child=child, race=self.race)
+        self.workspace.wait(self.execution, child=child, race=self.race)
 
 
 class Sleep(Behaviour):
     def enter(self) -> None:
-        config, now = self.place.settings(configs.Sleep), self.turn.run.now
+        config, now = self.place.settings(configs.Sleep), self.workspace.run.now
         if kept := self.execution.progress.until:
             self.set_timer(kept)
             return
@@ -181,7 +198,7 @@ class Sleep(Behaviour):
 class Schedule(Behaviour):
     def enter(self) -> None:
         config = self.place.settings(configs.Schedule)
-        tick = next(cron.ticks(config.cron_expr, config.tz, self.turn.run.now), None)
+        tick = next(cron.ticks(config.cron_expr, config.tz, self.workspace.run.now), None)
         if tick is None:
             raise BadValue(f"the cron expression '{config.cron_expr}' has no further tick")
         self.set_timer(self.execution.progress.until or tick.timestamp())
@@ -196,13 +213,13 @@ class Signal(Behaviour):
         if config.timeout_seconds is None:
             self.remember(until=None)
         elif not self.execution.progress.until:
-            self.remember(until=self.turn.run.now + self.seconds(config.timeout_seconds))
+            self.remember(until=self.workspace.run.now + self.seconds(config.timeout_seconds))
         address = config.signal_name
         if config.match:
             if len(match := flow.text_of(config.match.resolve(self.names))) > _MAX_MATCH:
                 raise BadValue(f"match is over the limit of {_MAX_MATCH} characters")
-            self.turn.vet(address := f"{address}\x1f{match}")  # As `df._address` writes it.
-        self.turn.wait(self.execution, signal=address, due_at=self.execution.progress.until)
+            self.workspace.vet(address := f"{address}\x1f{match}")  # As `df._address` writes it.
+        self.workspace.wait(self.execution, signal=address, due_at=self.execution.progress.until)
 
     def receive(self, data: Value | BadValue | None) -> None:
         self.abandon()  # Its own wait.
@@ -219,11 +236,11 @@ class Signal(Behaviour):
 
 class Break(Behaviour):
     def enter(self) -> None:
-        if not any(above.kind == "LOOP" for above in self.place.ancestors()):
-            raise BadValue("df.break() was called outside of a loop; it can only end a df.loop() around it")
         config = self.place.settings(configs.Break)
+        if not (config.label or any(above.kind == "LOOP" for above in self.place.ancestors())):
+            raise BadValue("df.break() was called outside of a loop; it can only end a df.loop() around it")
         value = config.value.resolve(self.names) if config.value else self._from_text(config.break_value)
-        self.complete(value, broke=True)
+        self.complete(value, broke=config.label or True)
 
     def _from_text(self, text: str | None) -> Value:
         if whole := text and placeholders.read_whole(text, self.names):
@@ -237,9 +254,15 @@ class Break(Behaviour):
 
 class Fail(Behaviour):
     def enter(self) -> None:
-        reason = placeholders.fill(self.place.settings(configs.Fail).reason, self.names)
-        self.turn.vet(reason)
-        self.fail(NodeError("Failed", reason, is_fatal=True))
+        config = self.place.settings(configs.Fail)
+        if config.handler is not None and (caught := self.names.caught(config.handler)):
+            self.fail(caught)
+        elif config.classes and config.message:
+            self.workspace.vet(message := str(config.message.evaluate(self.names).data)[:4000])
+            self.fail(NodeError.of_classes(config.classes, message))
+        else:
+            self.workspace.vet(reason := placeholders.fill(config.reason, self.names))
+            self.fail(NodeError("Failed", reason, is_fatal=True))
 
 
 class Constant(Behaviour):

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from pgdurable_celery.engine.state import Execution, SignalCursor, Waiter
-from pgdurable_celery.engine.turn import Turn
+from pgdurable_celery.engine.workspace import Workspace
 from pgdurable_celery.errors import BadValue
 from pgdurable_celery.graph.values import Value
 
@@ -19,8 +19,8 @@ class Mailbox:
     one of another name.
     """
 
-    def __init__(self, turn: Turn) -> None:
-        self._turn = turn
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
         self._unchecked: set[str] = set()
         self._new_waiters: dict[str, list[Waiter]] = defaultdict(list)
         #: Names whose stored waiters have all been woken, or found dead.
@@ -35,18 +35,18 @@ class Mailbox:
     def discard(self, name: str, serial: int) -> None:
         """Drop a signal, unless it has been delivered."""
         if self._cursors[name].taken < serial:
-            self._turn.state.take_signal(name, serial)
+            self._workspace.state.take_signal(name, serial)
 
     def deliveries(self) -> Iterator[tuple[Value | BadValue, list[Execution]]]:
         """Each signal that has waiters, the oldest first. What they lead to may wait for the next."""
-        state = self._turn.state
+        state = self._workspace.state
         kept: list[tuple[int, str]] = []
         queued: set[str] = set()
         while True:
-            for name, waiter in self._turn.new_waiters:
+            for name, waiter in self._workspace.new_waiters:
                 self._new_waiters[name].append(Waiter(*waiter.key, waiter.generation))
                 self._unchecked.add(name)
-            self._turn.new_waiters.clear()
+            self._workspace.new_waiters.clear()
             if cursors := {name: self._cursors[name] for name in self._unchecked - queued}:
                 for name, serial in state.oldest_signals(cursors).items():
                     heapq.heappush(kept, (serial, name))
@@ -61,11 +61,13 @@ class Mailbox:
                 yield state.take_signal(name, serial), waiters
 
     def _take_waiters(self, name: str) -> list[Execution]:
-        turn = self._turn
-        stored = () if name in self._served else turn.state.waiters(name)
+        workspace = self._workspace
+        stored = () if name in self._served else workspace.state.waiters(name)
         self._served.add(name)
         waiters = sorted([*stored, *self._new_waiters.pop(name, ())])
         # Read the ancestors of all the waiters at once.
-        turn.executions(list({key: None for each in waiters for key in turn.keys_of_line(each.key)}))
-        lines = (turn.line(each.key, each.generation) for each in waiters)
-        return [line[0] for line in lines if turn.is_live(line)]
+        workspace.executions(
+            list({key: None for each in waiters for key in workspace.ancestry_keys(each.key)})
+        )
+        ancestries = (workspace.ancestry(each.key, each.generation) for each in waiters)
+        return [ancestry[0] for ancestry in ancestries if workspace.is_live(ancestry)]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from msgspec import Struct
 
-from pgdurable_celery.errors import NodeError
+from pgdurable_celery.errors import NodeError, is_instance
 
 
 class Retry(Struct, frozen=True, omit_defaults=True):
@@ -27,9 +27,11 @@ class Retry(Struct, frozen=True, omit_defaults=True):
         return min(self.delay * 2.0 ** (attempt - 1), self.max_delay) * (1 - self.jitter * chance)
 
 
-def matches(error: NodeError, names: Iterable[str]) -> bool:
-    """Whether an error has one of these types, base types, SQLSTATEs or SQLSTATE classes."""
+def matches(error: NodeError, names: Collection[str]) -> bool:
+    """Whether an error has one of these types, base types, SQLSTATEs or SQLSTATE classes. A type may have its module."""
     own = {error.type, *error.bases, "Exception"}
     if error.sqlstate:
         own |= {error.sqlstate, error.sqlstate[:2]}
-    return not own.isdisjoint(names)
+    return not own.isdisjoint(names) or is_instance(
+        error.all_classes, (name for name in names if ":" in name)
+    )

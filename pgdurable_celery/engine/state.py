@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Literal, Protocol
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal, Protocol
 from uuid import UUID
 
 from msgspec import Struct
@@ -13,7 +13,7 @@ from pgdurable_celery.engine.lineage import Generation
 from pgdurable_celery.engine.loop_metrics import LoopMetrics
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph.plan import MAX_NODES, Plan
-from pgdurable_celery.graph.values import Value
+from pgdurable_celery.graph.values import Input, Value
 
 #: One index for each enclosing map.
 Item = tuple[int, ...]
@@ -35,7 +35,7 @@ class Progress(Struct, frozen=True, omit_defaults=True):
     """What a node must remember while it runs."""
 
     key: str | None = None  # the idempotency key that it had before an upgrade
-    broke: bool = False  # completed by a break passing through
+    broke: bool | str = False  # completed by a break passing through, or by one with this label
     is_resumed: bool = False  # its children may have work to keep
     unfinished: int = 0  # JOIN: branches
     met: dict[int, int] = {}  # JOIN: for a branch that waits for several, how many of those have completed
@@ -43,8 +43,14 @@ class Progress(Struct, frozen=True, omit_defaults=True):
         int, ...
     ] = ()  # JOIN: the branches that wait for one that did not complete. THEN: what an upgrade put behind
     returned: int | None = None  # TASK: the root of the graph that it returned
+    stops: tuple[str, ...] = ()  # TASK: what it called off as it returned that
     arm: int | None = None  # IF, CATCH: the child that was chosen
     started_at: float = 0  # LOOP: this iteration
+    failure: NodeError | None = None  # LOOP: this iteration's
+    has_wait: bool = False  # LOOP: a graph that was returned in this iteration has one
+    retries: int = 0  # LOOP: how many of its iterations were retries of the one before
+    is_skipping: bool = False  # it is in a failed iteration, and only serves its waits
+    has_failed: bool = False  # it had failed before that
     waiting_since: float | None = None  # a sleep, schedule, signal or child, for timelines
     waited_until: float | None = None
     until: float | None = None  # when its timer is due
@@ -52,6 +58,7 @@ class Progress(Struct, frozen=True, omit_defaults=True):
     metrics: LoopMetrics | None = None
     items: MapProgress | None = None
     order: int = 0  # COMPENSATE: when it completed, or else began
+    shared_as: str | None = None  # COMPENSATE: its name among the runs that keep it
     next_undo: Key | None = None  # the root of an undo
 
 
@@ -132,6 +139,12 @@ class Facts(Struct, frozen=True):
     is_limited: bool = False
     edition: UUID | None = None
     depth: int = 0
+    tenant: str | None = None
+    search_path: str | None = None
+    #: The input as it is stored, while its workflow's type has yet to be applied.
+    unchecked: Input | None = None
+    #: The store acts on `ChildRun.is_retry`, which schema version 3 does not.
+    retries_children: bool = True
 
 
 class Rights(Struct, frozen=True):
@@ -158,6 +171,12 @@ class Situation(Struct, frozen=True):
     fault: NodeError | None = None
     #: A call of more bytes is abridged. See `Call.is_abridged`.
     max_call_bytes: int | None = None
+    #: For a run's first advance, when its start committed.
+    started_at: float | None = None
+    #: It has finished steps in common with a fork or with its original.
+    has_shared_steps: bool = False
+    #: It has started child runs. This is known only if it has undo steps.
+    has_children: bool = False
 
 
 class State(Protocol):
@@ -185,6 +204,12 @@ class State(Protocol):
 
     def take_signal(self, name: str, serial: int) -> Value | BadValue:
         """Remove a signal, and return its data or the reason why that cannot be read."""
+
+    def share_steps(self, original: str, steps: Sequence[str]) -> None:
+        """Record that this fork keeps these steps of its original."""
+
+    def leave_shared_steps(self) -> Collection[str]:
+        """Give up the steps that the run has in common with others, and return those that it must not undo."""
 
     def vet(self, data: object) -> None:
         """Raise `BadValue` if this could not be saved and read again."""
@@ -225,12 +250,12 @@ class Resumed(Struct, frozen=True):
     """The run was resumed. If an operator gave a result for the failed step, this has both."""
 
     supplied: tuple[Key, Value] | None = None
-    #: Schema versions 1 and 2 have carried the run into its new generation already.
+    #: A move carries the run into its new generation itself, as did a resume that schema version 1 or 2 stored.
     carries: bool = True
 
 
 class Entry(Struct, frozen=True):
-    """A node to enter. As an event, it was put off by a pause."""
+    """A node to enter. As an event, it was put off by a pause, or by an advance that had done enough."""
 
     node: int
     item: Item
@@ -253,6 +278,7 @@ class Upgrade(Struct, frozen=True):
     forked_at: int | None = None
     cut: str | None = None
     has_undone: bool = False
+    original: str | None = None
 
 
 class ChildRun(Struct, frozen=True):
@@ -260,6 +286,9 @@ class ChildRun(Struct, frozen=True):
     workflow: str | None
     input: Value
     key: str
+    settings: dict[str, Any] | None = None
+    #: A loop is trying its iteration again, so the key may be that of a child which has failed.
+    is_retry: bool = False
 
 
 class Need(Struct, frozen=True, omit_defaults=True):
@@ -283,8 +312,8 @@ class Limits(Struct, frozen=True, omit_defaults=True):
     lasts: bool = False
 
 
-#: Where the store keeps the places that are held until the run ends.
-RUNS_PLACES = 0
+#: Where the store keeps the permits that are held until the run ends.
+RUNS_PERMITS = 0
 
 
 class Command(Struct, frozen=True):
@@ -300,7 +329,7 @@ class Command(Struct, frozen=True):
     #: The outermost race that it is in, which it shares with all its rivals.
     race: Key | None = None
     limits: Limits | None = None
-    #: It has not been entered, and waits for the run's pause to end.
+    #: It has not been entered, and waits for the run's pause to end, or for its time.
     is_put_off: bool = False
     #: It was waiting for this before an upgrade, under this key.
     carried_from: Key | None = None

@@ -6,9 +6,8 @@ from msgspec.structs import replace
 
 from pgdurable_celery.engine import retry
 from pgdurable_celery.engine.behaviour import Behaviour
-from pgdurable_celery.engine.loop_metrics import HISTORY, LoopMetrics
 from pgdurable_celery.engine.names import error_value
-from pgdurable_celery.engine.state import Binding, Execution, MapProgress, Progress, Pruned
+from pgdurable_celery.engine.state import Binding, Execution, MapProgress
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec, configs
 from pgdurable_celery.graph.plan import Place
@@ -54,7 +53,7 @@ class If(Behaviour):
             self._choose(self._has_rows(config.result_name))
 
     def child_ended(self, child: Execution) -> None:
-        if self.turn.place(child.node) is self.place.condition and child.value and _goes_on(child):
+        if self.workspace.place(child.node) is self.place.condition and child.value and _goes_on(child):
             self._choose(child.value.is_true())
         else:
             super().child_ended(child)
@@ -89,7 +88,7 @@ class Join(Behaviour):
             self.abandon()
             self._fail_for(child)
             return
-        if followers := self.turn.place(child.node).followers:
+        if followers := self.workspace.place(child.node).followers:
             self._let_go(followers) if _goes_on(child) else self._skip(list(followers))
         if not self.execution.progress.unfinished:
             self._gather()
@@ -115,18 +114,21 @@ class Join(Behaviour):
 
     def _gather(self) -> None:
         skipped, item = set(self.execution.progress.skipped), self.execution.item
-        found = self.turn.executions(
+        found = self.workspace.executions(
             [(each.number, item) for each in self.place.children if each.number not in skipped]
         )
         branches = [branch for branch in found if branch]
-        if failed := next((branch for branch in branches if branch.error), None):
+        failures = (branch for branch in branches if branch.error)
+        if failed := min(
+            failures, key=lambda branch: bool(branch.error and branch.error.is_cancel), default=None
+        ):
             assert failed.error
             is_spent = any(branch.error and branch.error.is_spent for branch in branches)
             self._fail_for(replace(failed, error=replace(failed.error, is_spent=is_spent)))
             return
-        self.names.adopt(sorted(self.place.children, key=lambda branch: branch.upstream.bit_count()))
+        self.names.adopt(sorted(self.place.children, key=Place.order_in_join))
         if broken := next((branch for branch in branches if branch.progress.broke), None):
-            self.turn.end_as(self.execution, broken)
+            self.workspace.end_as(self.execution, broken)
         else:
             values = (branch.value or NULL for branch in branches)
             gathered = Value.from_list(
@@ -136,8 +138,8 @@ class Join(Behaviour):
             self.complete(gathered)
 
     def _fail_for(self, branch: Execution) -> None:
-        position = self.place.children.index(self.turn.place(branch.node)) + 1
-        self.turn.end_as(self.execution, branch, f"JOIN branch {position} failed: ")
+        position = self.place.children.index(self.workspace.place(branch.node)) + 1
+        self.workspace.end_as(self.execution, branch, f"JOIN branch {position} failed: ")
 
 
 class Race(Behaviour):
@@ -146,97 +148,11 @@ class Race(Behaviour):
             self.enter_child(branch)
 
     def child_ended(self, child: Execution) -> None:
-        winner = self.turn.place(child.node)
+        winner = self.workspace.place(child.node)
         self.abandon()
         if not child.error:
             self.names.adopt([winner])
-        self.turn.end_as(self.execution, child, f"RACE {winner.slot} branch failed: ")
-
-
-class Loop(Behaviour):
-    def enter(self) -> None:
-        progress = self.execution.progress
-        if not self.is_carried:
-            metrics = replace(progress.metrics or LoopMetrics(), consecutive_failures=0)
-            self.remember(metrics=metrics, started_at=self.turn.run.now)
-        if not (self.is_carried and progress.arm):
-            super().enter()
-        elif self.place.condition and not progress.until:
-            self.enter_child(self.place.condition)
-        else:
-            self.set_timer(progress.until or self.turn.run.now)
-
-    def child_ended(self, child: Execution) -> None:
-        if self.turn.place(child.node) is not self.place.condition:
-            self._body_ended(child)
-        elif child.error:
-            self.fail(child.error)
-        elif child.value and child.progress.broke:
-            self.complete(child.value)
-        else:
-            self._repeat_if(bool(child.value and child.value.is_true()))
-
-    def fail(self, error: NodeError, prefix: str = "") -> None:
-        is_nested = self.place.parent and self.place.parent.kind not in {"JOIN", "RACE"}
-        nested = "Loop sub-orchestration failed: " if is_nested else ""  # pg_durable's words
-        super().fail(error, nested + prefix)
-
-    def _body_ended(self, body: Execution) -> None:
-        config = self.place.settings(configs.Loop)
-        metrics = (self.execution.progress.metrics or LoopMetrics()).after(
-            body.error.message if body.error else None
-        )
-        self.remember(metrics=metrics)
-        self.turn.changes.iterations.append((self.place.id, metrics))
-        if not body.error:
-            self.names.adopt(self.place.children)
-            if body.progress.broke:
-                self.complete(body.value or NULL)
-            elif self.place.condition:
-                self.enter_child(self.place.condition)
-            else:
-                self._repeat_if(
-                    not config.condition or bool(config.condition.evaluate(self.names).to_python())
-                )
-        elif body.error.is_fatal:
-            self.fail(body.error)
-        elif metrics.consecutive_failures >= config.max_failures:
-            self.fail(
-                body.error,
-                f"Loop terminated: {metrics.consecutive_failures} consecutive failures "
-                f"exceeded limit of {config.max_failures}. Last error: ",
-            )
-        else:
-            self.turn.changes.absorbed += 1
-            self._repeat_if(holds=True)
-
-    def _repeat_if(self, holds: bool) -> None:
-        if not holds:
-            self.complete(self.turn.execution(self.place.children[0], self.execution.item).value or NULL)
-            return
-        started_at, now = self.execution.progress.started_at, self.turn.run.now
-        due_at = started_at + self.seconds(self.place.settings(configs.Loop).min_interval)
-        # A body that needs no work ends in the turn that began it, and would never let the turn end.
-        if due_at > now or started_at == now:
-            self.set_timer(due_at)
-        else:
-            self.timer_fired()
-
-    def timer_fired(self) -> None:
-        if self.turn.is_halted:
-            return
-        place, last = self.place, self.execution
-        self.turn.carried.pop(last.key, None)
-        *outer, count = last.generation
-        begun = self.turn.new_execution(place, last.item, (*outer, count + 1), "running")
-        progress = Progress(
-            metrics=last.progress.metrics, started_at=self.turn.run.now, next_undo=last.progress.next_undo
-        )
-        self.execution = self.turn.write(replace(begun, progress=progress))
-        if count >= HISTORY:
-            before = (*outer, count + 2 - HISTORY)
-            self.turn.changes.pruned.append(Pruned(place.number, place.last, last.item, (*outer, 0), before))
-        super().enter()
+        self.workspace.end_as(self.execution, child, f"RACE {winner.slot} branch failed: ")
 
 
 class Map(Behaviour):
@@ -250,7 +166,7 @@ class Map(Behaviour):
         window = min(total, max(config.concurrency, under_way))
         self.remember(items=MapProgress(total, started=window))
         for index in range(window):
-            self.turn.enter(self.execution, body, index)
+            self.workspace.enter(self.execution, body, index)
         if not total:
             self.complete(self._result(MapProgress(0)))
 
@@ -260,11 +176,11 @@ class Map(Behaviour):
         items = config.items.resolve(self.names).members()
         if len(items) > MAX_ITEMS:
             raise BadValue(f"{len(items)} items is over a map's limit of {MAX_ITEMS}; map over batches")
-        self.turn.vet(items)
+        self.workspace.vet(items)
         if any(above.kind == "LOOP" for above in self.place.ancestors()):
-            self.turn.clear(body, here.item)
+            self.workspace.clear(body, here.item)
         for index, item in enumerate(items):
-            self.turn.write_binding(
+            self.workspace.write_binding(
                 Binding(body.number, (*here.item, index), config.item_name, here.generation, item)
             )
         return len(items)
@@ -282,13 +198,13 @@ class Map(Behaviour):
         )
         stops = child.progress.broke or (child.error and config.on_error == "stop")
         if not stops and items.started < items.total:
-            self.turn.enter(self.execution, self.place.children[0], items.started)
+            self.workspace.enter(self.execution, self.place.children[0], items.started)
             items = replace(items, started=items.started + 1)
         self.remember(items=items)
         if stops:
             self.abandon()
             is_one_task = self.place.options.sequel  # Celery's own map is.
-            self.turn.end_as(
+            self.workspace.end_as(
                 self.execution, child, "" if is_one_task else f"MAP item {child.item[-1]} failed: "
             )
         elif items.completed + items.failed == items.total:
@@ -307,7 +223,7 @@ class Map(Behaviour):
 
     def _items(self, count: int) -> list[Execution | None]:
         body, item = self.place.children[0].number, self.execution.item
-        return self.turn.executions([(body, (*item, index)) for index in range(count)])
+        return self.workspace.executions([(body, (*item, index)) for index in range(count)])
 
 
 class Timeout(Behaviour):
@@ -316,11 +232,11 @@ class Timeout(Behaviour):
             self.set_timer(kept)
         else:
             seconds = self.seconds(self.place.settings(configs.Timeout).seconds)
-            self.set_timer(self.turn.run.now + seconds, seconds=seconds)
+            self.set_timer((self.workspace.started_at or self.workspace.run.now) + seconds, seconds=seconds)
         super().enter()
 
     def child_ended(self, child: Execution) -> None:
-        self.turn.release(self.execution)
+        self.workspace.release(self.execution)
         super().child_ended(child)
 
     def timer_fired(self) -> None:
@@ -337,10 +253,10 @@ class Limit(Behaviour):
             super().enter()
             return
         inner = (self.place.children[0].number, self.execution.item)
-        is_inside = self.is_carried and any(self.turn.executions([inner]))
+        is_inside = self.is_carried and any(self.workspace.executions([inner]))
         if not is_inside:
-            self.turn.carried.pop(self.execution.key, None)
-        self.turn.wait(self.execution, limits=self.limits_of(self.place), deadline=self.deadline)
+            self.workspace.carried.pop(self.execution.key, None)
+        self.workspace.wait(self.execution, limits=self.limits_of(self.place), deadline=self.deadline)
         if is_inside:  # It keeps whatever places it has, and waits for no others.
             super().enter()
 
@@ -349,27 +265,61 @@ class Limit(Behaviour):
 
     def child_ended(self, child: Execution) -> None:
         if not self.place.limited_work:
-            self.turn.release(self.execution)
+            self.workspace.release(self.execution)
         super().child_ended(child)
 
 
 class Catch(Behaviour):
     def enter(self) -> None:
         # What failed a resumed run is the handler, unless that only passed the error on.
-        was_handling = self.execution.progress.arm and not self.place.settings(configs.Catch).reraise
-        self.enter_child(self.place.children[1 if was_handling else 0])
+        config, (body, handler) = self.place.settings(configs.Catch), self.place.children
+        was_handling = self.execution.progress.arm and not config.reraise
+        if not (config.source is not None and self.execution.progress.arm and self._tries_again()):
+            self.enter_child(handler if was_handling else body)
+            return
+        self.workspace.clear(handler, self.execution.item)
+        self.enter_child(body)
+        self.remember(arm=None, is_resumed=False)  # If it comes to the handler again, that begins anew.
+
+    def _tries_again(self) -> bool:
+        """Whether a function's `try` is resumed at the failure that its handler passed on."""
+        body, handler = self.workspace.executions(
+            [(each.number, self.execution.item) for each in self.place.children]
+        )
+        if self.is_carried or not (body and body.status == "pending"):
+            return False
+        is_passed_on = handler and handler.error and body.error and handler.error.node == body.error.node
+        return bool(self.place.settings(configs.Catch).always or is_passed_on)
 
     def child_ended(self, child: Execution) -> None:
         config, (body, handler) = self.place.settings(configs.Catch), self.place.children
         error = child.error if child.node == body.number else None
         is_named = error and (not config.on or retry.matches(error, config.on))
-        if error and is_named and not (config.chord and error.is_spent):
+        if (config.always and child.node == body.number) or (
+            error and is_named and not (config.chord and error.is_spent)
+        ):
             self.remember(arm=1)
             self.enter_child(handler)
+        elif config.always:
+            super().child_ended(
+                self.workspace.execution(body, self.execution.item) if _goes_on(child) else child
+            )
         elif child.node == handler.number and config.reraise:
-            error = self.turn.execution(body, self.execution.item).error
+            error = self.workspace.execution(body, self.execution.item).error
             assert error
             self.fail(replace(error, is_spent=True) if config.chord == "silent" else error)
+        else:
+            super().child_ended(child)
+
+
+class Block(Behaviour):
+    """What a function's `return` or `continue` leaves."""
+
+    def child_ended(self, child: Execution) -> None:
+        if error := child.error:  # Its author wrote no joins or maps, so their words are dropped.
+            self.fail(replace(error, message=error.original_message or error.message))
+        elif child.progress.broke == self.place.settings(configs.Block).label:
+            self.complete(child.value or NULL)
         else:
             super().child_ended(child)
 
@@ -378,9 +328,9 @@ class Compensate(Behaviour):
     """Runs the step, and notes when it completed. If the run fails, `undo` enters the right child."""
 
     def enter(self) -> None:
-        self.remember(order=self.turn.tick())
+        self.remember(order=self.workspace.tick(), shared_as=None)
         super().enter()
 
     def child_ended(self, child: Execution) -> None:
-        self.remember(order=self.turn.tick())
+        self.remember(order=self.workspace.tick())
         super().child_ended(child)

@@ -14,8 +14,8 @@ from pgdurable_celery import views
 from pgdurable_celery.errors import BadValue, DurableError
 from pgdurable_celery.flower.handlers import Action, Page
 from pgdurable_celery.reporting.inference import NodeReport
-from pgdurable_celery.store import details, filters, operations
-from pgdurable_celery.store.filters import STATUSES, Conditions, Filter
+from pgdurable_celery.store.clients import details, filters, operations
+from pgdurable_celery.store.clients.filters import STATUSES, Conditions, Filter
 
 PAGE = 50
 #: Counting further would make the list slow, and tell nobody anything.
@@ -79,8 +79,6 @@ class Runs(_Filtered):
 
     def _page(self) -> dict[str, Any]:
         only, after = filters.conditions(self.filter()), self.argument("after")
-        if after and len(after) == 8:  # The first release's links have a run's id.
-            after = (self.durable.get(after).refresh()).cursor
         runs = self.gateway.ask(filters.list_runs(only, PAGE + 1, after))
         counts = self.counts({name: each for name, each in only.items() if name != "status"})
         has_failures = counts["failed"] != "0" and "failed" in only.get("status", STATUSES)

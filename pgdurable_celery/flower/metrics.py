@@ -15,8 +15,8 @@ from prometheus_client.core import Metric
 
 from pgdurable_celery.errors import DurableError
 from pgdurable_celery.flower.handlers import in_thread
-from pgdurable_celery.store import operations
-from pgdurable_celery.store.gateway import Gateway
+from pgdurable_celery.store.clients import operations
+from pgdurable_celery.store.database.gateway import Gateway
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Collector(registry.Collector):
         lost = {"worker": health.lost_claims, "message": health.lost_messages}
         for kind, name, meaning, label, figures in (
             (Gauge, "runs", "Runs that are kept, by status", "status", runs),
-            (Gauge, "limit_in_use", "Places that are held, for all keys", "limit", in_use),
+            (Gauge, "limit_in_use", "Permits that are held, for all keys", "limit", in_use),
             (Gauge, "limit_waiting", "Nodes that wait, for all keys", "limit", waiting),
             (Counter, "recoveries", "Work done or sent again, by what was lost", "lost", lost),
         ):

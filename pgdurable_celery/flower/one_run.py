@@ -15,10 +15,10 @@ from pgdurable_celery.errors import BadValue, DurableError
 from pgdurable_celery.flower import timeline
 from pgdurable_celery.flower.handlers import Action, Page
 from pgdurable_celery.reporting.reports import AttemptReport
-from pgdurable_celery.store import details
-from pgdurable_celery.store.details import ChildState, ItemState
-from pgdurable_celery.store.operations import Wait
-from pgdurable_celery.store.queries import Query
+from pgdurable_celery.store.clients import details
+from pgdurable_celery.store.clients.details import ChildState, ItemState
+from pgdurable_celery.store.clients.operations import Wait
+from pgdurable_celery.store.clients.queries import Query
 from pgdurable_celery.views import RunView, StepView, view, walk
 
 _MAX_RESULT = 20_000
@@ -159,9 +159,7 @@ class ActOnRun(Action):
         return answer
 
     def _signal(self, run: Run) -> dict[str, object] | None:
-        # A released schema has no keys, and the page sends no second request while one is out.
-        key = None if self.gateway.has_released_schema else self.argument("key")
-        name, match = self.argument("name") or "", self.argument("match")
+        name, match, key = self.argument("name") or "", self.argument("match"), self.argument("key")
         is_sent = run.signal(name, self.json_argument("data"), match=match, key=key)
         _check_live(is_sent or run.status() in {"pending", "running"})
         return None if is_sent else {"message": "That signal had been sent already."}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from pgdurable_celery.store.operations import Span
+from pgdurable_celery.store.clients.operations import Span
 from pgdurable_celery.views import RunView, StepView
 
 _MAX_LANES = 60

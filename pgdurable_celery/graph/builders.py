@@ -76,7 +76,8 @@ def http(
 ) -> Node:
     """An HTTP request: by default a GET, or a POST if it has a body.
 
-    A 5xx status fails the attempt, and so does any other that is not 2xx with `raise_for_status`.
+    A 5xx, 408 or 429 fails the attempt, and so does any other status outside 2xx with `raise_for_status`.
+    Without that, such a status completes the node only if something can read its result.
     """
     if body is not None and json is not None:
         raise GraphError("give http() a body or json, not both")
@@ -145,8 +146,9 @@ def fail(reason: str) -> Node:
     return _node("FAIL", reason=reason)
 
 
-def constant(value: object) -> Node:
-    return _node("VALUE", value=Template.of(value, "the value"))
+def value(given: object) -> Node:
+    """A result that the engine works out itself, with no slot. It may hold refs."""
+    return _node("VALUE", value=Template.of(given, "the value"))
 
 
 def seq(*nodes: NodeLike) -> Node:
@@ -158,7 +160,7 @@ def seq(*nodes: NodeLike) -> Node:
 
 def join(*nodes: NodeLike, fail_fast: bool = False) -> Node:
     """All at once; the result is a list. It waits for every branch, unless told to `fail_fast`."""
-    return _node("JOIN", *nodes, fail_fast=fail_fast) if nodes else constant([])
+    return _node("JOIN", *nodes, fail_fast=fail_fast) if nodes else value([])
 
 
 def race(*nodes: NodeLike) -> Node:

@@ -13,7 +13,7 @@ from celery.utils.functional import chunks
 
 from pgdurable_celery.errors import GraphError
 from pgdurable_celery.graph import configs
-from pgdurable_celery.graph.builders import constant, join, map_, seq, sleep
+from pgdurable_celery.graph.builders import join, map_, seq, sleep, value
 from pgdurable_celery.graph.configs import Membership
 from pgdurable_celery.graph.nodes import Node, signature_node
 from pgdurable_celery.graph.plan import CANVAS_NAME
@@ -125,8 +125,8 @@ class _Converter:
             return node
         # Callbacks get the result and leave it as it is, even if they fail.
         name, links = next(self._names), self._branches(self._rehearsal.links_of(message))
-        called = join(*(link.node for link in links)).catch(constant(None))
-        return _sequence("callbacks", node.named(name), seq(called, constant(ref(name))))
+        called = join(*(link.node for link in links)).catch(value(None))
+        return _sequence("callbacks", node.named(name), seq(called, value(ref(name))))
 
     def _errback(self, signature: Any, body: str | None = None, **told: Any) -> Node:
         if signature.get("subtask_type") == "chain":
@@ -152,7 +152,7 @@ class _Converter:
                 )
             return tree and ref(paths[tree])
 
-        return seq(branch.node.named(name), constant(arranged(wanted)))
+        return seq(branch.node.named(name), value(arranged(wanted)))
 
 
 def _whole_header(branches: list[_Branch], sizes: dict[str, int]) -> list[_Branch] | None:
@@ -216,6 +216,10 @@ def _task(message: Message, **config: object) -> Node:
 def _each(message: Message) -> Node:
     """Celery's `map` and `starmap` make their calls one after another, and stop at the first that fails."""
     options, target, given = dict(message.options), message.kwargs["task"], message.kwargs["it"]
+    if options.pop("task_id", None):
+        raise GraphError(
+            "a map, starmap or chunks cannot keep its task_id, since each of its calls becomes a task"
+        )
     countdown, name = options.pop("countdown", None), target if isinstance(target, str) else target["task"]
     calls = [list(each) if message.task == "celery.starmap" else [each] for each in given]
     arguments = Template.of([ref(CANVAS_NAME), {}], "the arguments")

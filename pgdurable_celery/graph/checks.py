@@ -1,9 +1,14 @@
-"""Mistakes that can be seen in a graph before it starts."""
+"""Mistakes that can be seen in a graph before it runs.
+
+A start from Python checks its graph at once. Any other learns of a mistake as a failed run,
+since a worker checks before the first step.
+"""
 
 from __future__ import annotations
 
 import difflib
 import graphlib
+import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
@@ -22,8 +27,8 @@ _Place = tuple[str, tuple[int, str] | None]
 def check(plan: Plan, outer_names: Collection[str] = ()) -> None:
     """`outer_names` are those of the graphs that a returned graph stands in."""
     for place in plan.places:
-        if place.kind == "BREAK" and not _in_loop(place):
-            raise invalid(place.path, "break_() is outside of a loop")
+        if isinstance(place.config, configs.Break) and not _has_target(place, place.config.label):
+            raise invalid(place.path, "a break is outside of a loop; it can only end a loop around it")
         if isinstance(place.config, configs.Sql) and sql_text.controls_transaction(place.config.text):
             raise invalid(place.path, TRANSACTION_CONTROL)
         for name in map(name_in, paths_read_by(place)):
@@ -31,6 +36,16 @@ def check(plan: Plan, outer_names: Collection[str] = ()) -> None:
                 _check_name(plan, place, name)
     if "LIMIT" in plan.by_kind or "CHILD" in plan.by_kind:
         _check_nesting(plan)
+
+
+_checked: weakref.WeakSet[Plan] = weakref.WeakSet()
+
+
+def check_once(plan: Plan) -> None:
+    """For a plan that many runs share."""
+    if plan not in _checked:
+        check(plan)
+        _checked.add(plan)
 
 
 def paths_read_by(place: Place) -> Iterator[str]:
@@ -45,8 +60,8 @@ def _check_nesting(plan: Plan) -> None:
 
     def walk(plan: Plan, depth: int, by_parents: set[_Place]) -> None:
         def held_around(place: Place) -> set[_Place]:
-            line = {number for number, _ in place.line}
-            around = [up for up in place.ancestors() if up.number in line or up.limits_run]
+            ancestry = {number for number, _ in place.ancestry}
+            around = [up for up in place.ancestors() if up.number in ancestry or up.limits_run]
             structures = (up for up in around if up.kind == "LIMIT" and not up.limited_work)
             return by_parents.union(*(_places(up, depth) for up in structures))
 
@@ -75,6 +90,11 @@ def _places(place: Place, depth: int) -> set[_Place]:
         for each in rules
         if each.concurrency is not None
     }
+
+
+def _has_target(place: Place, label: str | None) -> bool:
+    blocks = (up.config for up in place.ancestors() if isinstance(up.config, configs.Block))
+    return any(each.label == label for each in blocks) if label else _in_loop(place)
 
 
 def _in_loop(place: Place) -> bool:
@@ -117,10 +137,10 @@ def _can_see(reader: Place, binder: Place) -> bool:
     maps = (up for up in binder.ancestors() if up.kind == "MAP" and up.plan is reader.plan)
     if any(not up.children[0].contains(reader) for up in maps):
         return False
-    line = (reader, *reader.ancestors())
-    common = next(up for up in line if up.contains(binder))
+    ancestry = (reader, *reader.ancestors())
+    common = next(up for up in ancestry if up.contains(binder))
     if common.kind == "JOIN" and common is not reader:
-        branch = line[line.index(common) - 1]
+        branch = ancestry[ancestry.index(common) - 1]
         if any(up.parent is common and branch.comes_after(up) for up in (binder, *binder.ancestors())):
             return True
     if reader.undo_of or common.kind == "LOOP" or _in_loop(common):

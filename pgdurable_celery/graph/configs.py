@@ -75,8 +75,11 @@ class Config(Model):
     #: Fields that pg_durable writes even when they are null or have their default.
     ALWAYS: ClassVar[tuple[str, ...]] = ()
 
+    #: The line of a function that it was compiled from. It is empty for a node that people are not shown.
+    source: str | None = None
+
     @classmethod
-    def from_query(cls, query: str | None, **more: str) -> Self:
+    def from_query(cls, query: str | None, **more: object) -> Self:
         try:
             fields = json.loads(query or "{}")
             return cls.checked(fields | more if isinstance(fields, dict) else fields)
@@ -99,7 +102,7 @@ class Sql(Config):
     text: str
 
     @classmethod
-    def from_query(cls, query: str | None, **more: str) -> Self:
+    def from_query(cls, query: str | None, **more: object) -> Self:
         return cls.checked({"text": query})
 
     def to_query(self) -> str:
@@ -156,8 +159,26 @@ class Membership:
     has_nested_header: bool = False
 
 
+@dataclass(frozen=True)
+class Posting:
+    """Where a node finds the message of an adopted call, and what becomes of what its task sends on. See `adoption`."""
+
+    #: Its row in `df._tasks`.
+    key: int
+    #: The key of the step that closes the chord which waits for it.
+    chord: int | None = None
+    #: The first key and the outline of the messages that the following nodes expect from it.
+    follows: tuple[int, str] | None = None
+    #: Among how many branches the room for a join's result is shared.
+    share: int = 1
+
+
 class Task(Config):
     task: str = Field(min_length=1)
+    #: The id that Celery is to know it by, if its signature had one.
+    task_id: str | None = Field(default=None, min_length=1, max_length=255)
+    #: For an adopted call, which has no `arguments` here.
+    message: Posting | None = None
     arguments: Template = Template(value=[[], {}])
     #: The step before's result goes first among the arguments, as for Celery's `.s()`.
     takes_previous: bool = False
@@ -169,14 +190,13 @@ class Task(Config):
     #: Used when the node has no retry policy, in place of the run's number.
     attempts: int | None = Field(None, ge=1, le=100)
 
-    @field_validator("task")
-    @classmethod
-    def _not_reserved(cls, name: str) -> str:
-        if name.startswith(("celery.", "pgdurable.")):
+    @model_validator(mode="after")
+    def _not_reserved(self) -> Self:
+        if self.task.startswith(("celery.", "pgdurable.")) and not self.message:
             raise ValueError(
-                f"{name} is one of Celery's or the engine's own tasks; for a canvas use from_canvas()"
+                f"{self.task} is one of Celery's or the engine's own tasks; for a canvas use from_canvas()"
             )
-        return name
+        return self
 
 
 class Sleep(Config):
@@ -184,11 +204,12 @@ class Sleep(Config):
     until: Template | None = None
 
     @classmethod
-    def from_query(cls, query: str | None, **more: str) -> Self:
+    def from_query(cls, query: str | None, **more: object) -> Self:
         return super().from_query(query if "{" in (query or "") else f'{{"seconds":{query}}}')
 
     def to_query(self) -> str | None:
-        return super().to_query() if self.until or isinstance(self.seconds, Expression) else str(self.seconds)
+        is_plain = not (self.until or self.source or isinstance(self.seconds, Expression))
+        return str(self.seconds) if is_plain else super().to_query()
 
 
 class Schedule(Config):
@@ -214,10 +235,21 @@ class Break(Config):
 
     break_value: str | None = None  # from SQL
     value: Template | None = None  # from Python
+    #: It ends the nearest BLOCK with this label, and not the nearest loop.
+    label: str | None = None
+
+
+class Block(Config):
+    label: str
 
 
 class Fail(Config):
-    reason: str
+    reason: str = ""
+    #: For a function's `raise`: the error's classes and message.
+    classes: tuple[str, ...] = ()
+    message: Expression | None = None
+    #: It raises again the error of a handler around it. The nearest is 0.
+    handler: int | None = Field(None, ge=0)
 
 
 class Constant(Config):
@@ -241,6 +273,8 @@ class If(Conditional):
 class Loop(Conditional):
     min_interval: Duration = 1
     max_failures: int = Field(10, ge=1)
+    #: It is a function's: a failure ends it, and its iterations have no names of their own.
+    is_strict: bool = False
 
 
 class Join(Config):
@@ -261,8 +295,10 @@ class Child(Config):
     input: Template = Template()
     key: Template = Template()
     #: It is written among the node's options. In the query, which is text, it would be escaped anew at each
-    #: level of nesting. The first release wrote it there. Without it, the workflow is found by its name.
+    #: level of nesting. Graphs stored before schema version 3 have it there. Without it, the workflow is found by its name.
     graph: str | None = Field(None, exclude=True)
+    #: Those of the workflow that the graph came from, written beside it. See `Definition.settings`.
+    settings: dict[str, Any] | None = Field(None, exclude=True)
 
     @model_validator(mode="after")
     def _says_what_to_start(self) -> Self:
@@ -281,6 +317,8 @@ class Timeout(Config):
 class Catch(Config):
     on: tuple[str, ...] = ()
     reraise: bool = False
+    #: It is a `finally`: the handler runs however the node ends, and that ending stands unless the handler fails or breaks.
+    always: bool = False
     #: It calls the errbacks of a chord whose header has failed. If it is silent, no chord around it calls its own.
     chord: Literal["tells", "silent"] | None = None
 
@@ -311,6 +349,8 @@ class Limits(Config):
 
 class Compensate(Config):
     if_started: bool = False
+    #: The name of a list of what there is to undo. While that is empty, the undo is not needed.
+    duties: str | None = None
 
 
 BY_KIND: dict[str, type[Config]] = {
@@ -335,4 +375,5 @@ BY_KIND: dict[str, type[Config]] = {
     "CATCH": Catch,
     "COMPENSATE": Compensate,
     "LIMIT": Limits,
+    "BLOCK": Block,
 }

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import re
 import zoneinfo
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 
 from celery.schedules import crontab
 from cronsim import CronSim, CronSimError
+
+from pgdurable_celery.errors import GraphError
 
 _NICKNAMES = {
     "@yearly": "0 0 1 1 *",
@@ -19,6 +23,8 @@ _NICKNAMES = {
     "@midnight": "0 0 * * *",
     "@hourly": "0 * * * *",
 }
+_EVERY = re.compile(r"\s*@every\s+([1-9][0-9]{0,8})\s*([smhd])\s*", re.IGNORECASE)
+_SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 
 
 def ticks(cron: str, tz: str | None, after: float, *, backwards: bool = False) -> Iterator[datetime]:
@@ -26,10 +32,17 @@ def ticks(cron: str, tz: str | None, after: float, *, backwards: bool = False) -
 
     As in Debian's cron, a fixed time that daylight saving skips or repeats ticks once.
     """
-    start = datetime.fromtimestamp(after, _zone(tz or "UTC"))
-    *fields, weekday = _NICKNAMES.get(cron.strip().lower(), cron).replace("?", "*").replace(
-        "$", "L"
-    ).split() or [""]
+    zone = _zone(tz or "UTC")
+    if every := _EVERY.fullmatch(cron):
+        return _multiples(int(every[1]) * _SECONDS[every[2].lower()], after, zone, -1 if backwards else 1)
+    start = datetime.fromtimestamp(after, zone)
+    expression = _NICKNAMES.get(cron.strip().lower(), cron).replace("?", "*").replace("$", "L")
+    *fields, weekday = expression.split() or [""]
+    # A fixed time goes by the wall clock. cronsim would do that only for five fields, and is wrong in the repeated hour.
+    is_fixed = not any(field.startswith("*") for field in fields[-4:-2])
+    if is_fixed:
+        repeated = after - start.replace(fold=0).timestamp() if backwards else 0
+        start = start.replace(tzinfo=None) + timedelta(seconds=round(repeated))
     needs_both = weekday.startswith("+")
     try:
         if needs_both:
@@ -38,7 +51,40 @@ def ticks(cron: str, tz: str | None, after: float, *, backwards: bool = False) -
     except CronSimError as error:
         raise ValueError(f"Invalid cron expression '{cron}': {error}") from None
     found.day_and |= needs_both
-    return found
+    return _beyond(
+        (_first_moment(each, zone) for each in found) if is_fixed else found, after, -1 if backwards else 1
+    )
+
+
+def _multiples(seconds: int, after: float, zone: zoneinfo.ZoneInfo, direction: int) -> Iterator[datetime]:
+    """They count from 1970, so every worker finds the same ticks, and a deploy does not move them."""
+    counts = itertools.takewhile(
+        lambda count: 0 <= count * seconds < 2e11, itertools.count(int(after // seconds), direction)
+    )
+    return _beyond((datetime.fromtimestamp(count * seconds, zone) for count in counts), after, direction)
+
+
+def of_interval(seconds: float) -> str:
+    if not 1 <= seconds < 10**9 or seconds % 1:
+        raise GraphError(
+            f"an interval must be a whole number of seconds, from one to thirty years, not {seconds:g}"
+        )
+    unit = next(unit for unit, size in _SECONDS.items() if seconds % size == 0)
+    return f"@every {int(seconds) // _SECONDS[unit]}{unit}"
+
+
+def _first_moment(wall: datetime, zone: zoneinfo.ZoneInfo) -> datetime:
+    """When the clocks first show this time or, if they skip it, a later one."""
+    while (moment := wall.replace(tzinfo=zone, fold=0)).astimezone(UTC).astimezone(zone) != moment:
+        wall = wall.replace(second=0) + timedelta(minutes=1)
+    return moment
+
+
+def _beyond(moments: Iterator[datetime], last: float, direction: int) -> Iterator[datetime]:
+    for moment in moments:
+        if (moment.timestamp() - last) * direction > 0:
+            last = moment.timestamp()
+            yield moment
 
 
 def of_crontab(given: crontab) -> str:

@@ -8,9 +8,12 @@ from typing import Any, Protocol, TypeGuard, runtime_checkable
 from pgdurable_celery.graph import configs
 from pgdurable_celery.graph.checks import check
 from pgdurable_celery.graph.nodes import Node, NodeLike, as_node
-from pgdurable_celery.graph.plan import MAX_DEPTH, MAX_NODES, Plan, invalid
+from pgdurable_celery.graph.plan import MAX_DEPTH, MAX_NODES, Plan, invalid, too_many_nodes
 from pgdurable_celery.graph.refs import Ref
+from pgdurable_celery.graph.sizes import MAX_INPUT
 from pgdurable_celery.graph.templates import Template
+
+_MAX_INNER_NODES = 5 * MAX_NODES
 
 
 def to_envelope(graph: NodeLike) -> str:
@@ -40,6 +43,9 @@ class Named(Protocol):
     @property
     def envelope(self) -> str: ...
 
+    @property
+    def settings(self) -> dict[str, Any]: ...
+
 
 def child(workflow: Named | NodeLike, input: object = None, *, key: str | Ref | None = None) -> Node:
     """Start a run of its own and wait for its result. It is cancelled with its parent.
@@ -48,25 +54,30 @@ def child(workflow: Named | NodeLike, input: object = None, *, key: str | Ref | 
     """
     name: str | None
     graph: str | None
+    settings = None
     if isinstance(workflow, Named):
-        name, graph = workflow.name, workflow.envelope
+        name, graph, settings = workflow.name, workflow.envelope, workflow.settings or None
     else:
         name, graph = (workflow.strip(), None) if is_name(workflow) else (None, to_envelope(workflow))
     config = configs.Child(
-        workflow=name, graph=graph, input=Template.of(input, "the input"), key=Template.of(key, "the key")
+        workflow=name,
+        graph=graph,
+        settings=settings,
+        input=Template.of(input, "the input"),
+        key=Template.of(key, "the key"),
     )
     return Node(kind="CHILD", config=config)
 
 
 class _Writer:
     def __init__(self) -> None:
-        self.count = 0
+        self.count = self.inner_count = self.size = 0
 
     def write(self, node: Node, path: str) -> dict[str, Any]:
         # Counted here, since a few reused nodes can stand for an enormous tree.
         self.count += 1
         if self.count > MAX_NODES:
-            raise invalid("root", f"the graph exceeds the maximum node count of {MAX_NODES}; use map_()")
+            raise too_many_nodes()
         if path.count(".") > MAX_DEPTH:
             raise invalid(path, f"the graph exceeds the maximum nesting depth of {MAX_DEPTH}")
         node = _balanced(_unwrapped(node))
@@ -80,13 +91,29 @@ class _Writer:
         is_lone_branch = node.kind == "JOIN" and not node.children[1:]
         options = node.options.model_dump(mode="json", exclude_defaults=True)
         if isinstance(node.config, configs.Child) and node.config.graph:
+            self.inner_count += node.config.graph.count('"node_type":')
+            self._grow(node.config.graph)
             options["graph"] = json.loads(node.config.graph)
-        optional = {
+            options |= {"settings": node.config.settings} if node.config.settings else {}
+        optional: dict[str, Any] = {
             "query": node.config.to_query() or ("{}" if is_lone_branch else None),
             "result_name": node.name,
             "options": options or None,
         }
+        self._grow(optional["query"] or "")
         return written | {key: field for key, field in optional.items() if field is not None}
+
+    def _grow(self, text: str) -> None:
+        self.size += len(text)
+        if self.inner_count > _MAX_INNER_NODES:
+            raise invalid(
+                "root",
+                f"its children's graphs have over {_MAX_INNER_NODES:,} nodes in all; start them by name",
+            )
+        if self.size > MAX_INPUT:
+            raise invalid(
+                "root", "the graph is over the limit of 64 MiB; put its data in the input, or in a table"
+            )
 
 
 def _unwrapped(node: Node) -> Node:

@@ -80,7 +80,7 @@ class Flow:
         self._read_tags = {name: per for name, tag in read.items() if (per := _of_input(tag, "a tag"))}
         if not isinstance(debounce, Debounce | None):
             raise GraphError(f"debounce is a Debounce, such as Debounce(5), not {debounce!r:.60}")
-        self._fixed: dict[str, Any] = {"priority": _priority(priority)}
+        self._fixed: dict[str, Any] = {"priority": _priority(priority) or None}
         self._keys = {"fair_by": _of_input(fair_by, "fair_by")}
         if debounce:
             self._fixed["debounce"] = _seconds(debounce.seconds, "a debounce")
@@ -93,22 +93,36 @@ class Flow:
         for per in (*self._keys.values(), *self._read_tags.values()):
             yield from per.paths() if per else ()
 
+    @property
+    def has_comparisons(self) -> bool:
+        """Whether it reads the input in a way that SQL cannot."""
+        return any(per and per.op != "ref" for per in (*self._keys.values(), *self._read_tags.values()))
+
     def to_publish(self) -> dict[str, Any]:
-        """These settings in the form that `df._start_workflow` takes."""
+        """These settings in the form that `df._with_settings` takes."""
         keys = {name: per.model_dump(exclude_defaults=True) for name, per in self._keys.items() if per}
         tags = {name: per.model_dump(exclude_defaults=True) for name, per in self._read_tags.items()}
-        flow = {name: each for name, each in self._fixed.items() if each is not None}
-        return {"flow": flow | {"tags": self._tags}, "keys": keys, "tags": tags}
+        fixed = {name: tag for name, tag in self._tags.items() if name not in tags}
+        return {"flow": _given(self._fixed | {"tags": fixed or None}), "keys": keys, "tags": tags}
+
+    def of_input(self, given: Value) -> dict[str, Any]:
+        """The keys and the tags that are read from a run's input."""
+        read = {name: per.evaluate(_Input(given)).to_python() for name, per in self._read_tags.items()}
+        keys = {name: key_of(per, _Input(given)) for name, per in self._keys.items() if per}
+        return keys | {"tags": checked_tags(read)}
 
     def of_start(
         self, given: Value, priority: int | None = None, tags: Tags | None = None
     ) -> dict[str, Any] | None:
         """The settings of one start, in the form that `df._start_in` takes."""
-        flow = self._fixed | {name: key_of(per, _Input(given)) for name, per in self._keys.items() if per}
-        flow["priority"] = (flow["priority"] or None) if priority is None else _priority(priority)
-        read = {name: per.evaluate(_Input(given)).to_python() for name, per in self._read_tags.items()}
-        flow["tags"] = checked_tags(self._tags | read | checked_tags(tags)) or None
-        return {name: each for name, each in flow.items() if each is not None} or None
+        flow = self._fixed | self.of_input(given)
+        flow["priority"] = flow["priority"] if priority is None else _priority(priority)
+        flow["tags"] = self._tags | flow["tags"] | checked_tags(tags) or None
+        return _given(flow) or None
+
+
+def _given(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: each for name, each in settings.items() if each is not None}
 
 
 def checked_tags(given: Tags | None) -> dict[str, object]:
@@ -183,7 +197,10 @@ class _Input:
     given: Value
 
     def lookup(self, name: str) -> Value | None:
-        return self.given
+        return None if name.startswith("@") else self.given
+
+    def spend(self, units: int) -> None:
+        pass
 
     def binds(self, name: str) -> bool:
         return False

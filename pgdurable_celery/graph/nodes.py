@@ -17,7 +17,7 @@ from pgdurable_celery import internals
 from pgdurable_celery.errors import GraphError
 from pgdurable_celery.graph import configs
 from pgdurable_celery.graph.flow import Limit
-from pgdurable_celery.graph.plan import WRAPPERS
+from pgdurable_celery.graph.plan import MAX_NODES, WRAPPERS, too_many_nodes
 from pgdurable_celery.graph.refs import NAME, Ref
 from pgdurable_celery.graph.templates import Template
 
@@ -88,7 +88,7 @@ class Node(BaseModel):
         """Set the retry policy of this node, or of all the work below it that has none.
 
         `attempts` counts the first. The wait begins at `delay` and doubles up to `max_delay`, less
-        a random share of up to `jitter`. `statuses` are HTTP statuses to retry beside 5xx.
+        a random share of up to `jitter`. `statuses` are HTTP statuses to retry beside 5xx, 408 and 429.
         """
         policy = {
             "attempts": attempts,
@@ -209,6 +209,7 @@ def signature_node(signature: Signature[Any], **config: object) -> Node:
         raise GraphError("a chain, group, chord or linked signature becomes a node with from_canvas()")
     arguments = Template.of_arguments(str(signature.task), signature.args, signature.kwargs)
     fields = {"task": signature.task, "arguments": arguments, "takes_previous": not signature.immutable}
+    fields |= {"task_id": str(signature.id)} if signature.id else {}
     node = Node(
         kind="TASK", config=configs.Task.checked(fields | config), target=internals.task_in(signature)
     )
@@ -244,6 +245,8 @@ def _flat(kind: str, *operands: Node) -> Node:
         children += (
             operand.children if operand.kind == kind and is_bare and operand.children[1:] else (operand,)
         )
+    if len(children) > MAX_NODES:  # Each operator can double them.
+        raise too_many_nodes()
     # Copied in, not validated: a chain of n operators would otherwise check n * n children.
     return Node(kind=kind).model_copy(update={"children": children})
 

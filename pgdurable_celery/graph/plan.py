@@ -19,8 +19,11 @@ MAX_RECURSION = 10_000
 #: Innermost first.
 WRAPPERS = ("COMPENSATE", "LIMIT", "TIMEOUT", "CATCH")
 WORK = frozenset({"SQL", "HTTP", "HTTP_MULTIPART", "TASK"})
+WAITS = frozenset({"SLEEP", "WAIT_SCHEDULE", "SIGNAL"})
 #: What the names that `from_canvas` makes up begin with.
 CANVAS_NAME = "_canvas_"
+#: The same, for the compiler of functions.
+COMPILED_NAME = "_fn_"
 
 #: The slot of a returned graph's root.
 RETURNED = "returned"
@@ -35,6 +38,10 @@ def invalid(path: str, problem: object) -> GraphError:
     return GraphError(f"Invalid durable function graph: {path}: {problem}")
 
 
+def too_many_nodes() -> GraphError:
+    return invalid("root", f"the graph exceeds the maximum node count of {MAX_NODES}; use map_()")
+
+
 def node_id(number: int) -> str:
     return f"{number:08x}"
 
@@ -47,8 +54,27 @@ class Place:
     """
 
     __slots__ = (
-        "children", "condition", "config", "followers", "is_fanned_out", "is_tail", "kind", "last", "line", "maps", "name",
-        "name_scope", "number", "options", "parent", "plan", "scopes", "slot", "undo_of", "upstream", "waits_for",
+        "ancestry",
+        "children",
+        "condition",
+        "config",
+        "followers",
+        "is_fanned_out",
+        "is_tail",
+        "kind",
+        "last",
+        "maps",
+        "name",
+        "name_scope",
+        "number",
+        "options",
+        "parent",
+        "plan",
+        "scopes",
+        "slot",
+        "undo_of",
+        "upstream",
+        "waits_for",
     )  # fmt: skip
 
     def __init__(
@@ -68,7 +94,12 @@ class Place:
         self.followers: tuple[Place, ...] = ()
         self.upstream = 0
         inner = self.kind == "CHILD" and (written.get("options") or {}).get("graph")
-        more = {"graph": json.dumps(inner, ensure_ascii=False)} if inner else {}
+        more = {}
+        if inner:
+            more = {
+                "graph": json.dumps(inner, ensure_ascii=False),
+                "settings": written["options"].get("settings"),
+            }
         try:
             self.config = configs.BY_KIND[self.kind].from_query(written.get("query"), **more)
             self.options: configs.Options = _inherit(parent, written.get("options"))
@@ -87,16 +118,21 @@ class Place:
         if is_branch or self.kind == "LOOP":
             self.scopes += (number,)
         #: The root of the subtree that shares its names: a branch, an iteration or an item.
-        opens_names = is_branch or slot == RETURNED or (above in {"LOOP", "MAP"} and slot == "left")
+        is_body = (
+            above in {"LOOP", "MAP"}
+            and slot == "left"
+            and not getattr(parent and parent.config, "is_strict", False)
+        )
+        opens_names = is_branch or is_body or slot == RETURNED
         self.name_scope: Place = parent.name_scope if parent and not opens_names else self
         #: The COMPENSATE node whose undo it is part of.
         self.undo_of: Place | None = (
             parent if above == "COMPENSATE" and slot == "right" else parent and parent.undo_of
         )
         #: The number and `maps` of itself and of each ancestor that it runs under. An undo runs under none outside itself.
-        self.line: tuple[tuple[int, int], ...] = ((number, self.maps),)
+        self.ancestry: tuple[tuple[int, int], ...] = ((number, self.maps),)
         if parent and parent is not self.undo_of:
-            self.line += parent.line
+            self.ancestry += parent.ancestry
         #: It is in a returned graph, whose result is its own.
         self.is_tail: bool = slot == RETURNED or bool(
             parent
@@ -114,11 +150,16 @@ class Place:
         place = self
         while not place.name and place.parent and place.slot == "left" and place.parent.kind in WRAPPERS:
             place = place.parent
-        return place.name if place.name and not place.name.startswith(CANVAS_NAME) else None
+        return place.name if place.name and not place.name.startswith((CANVAS_NAME, COMPILED_NAME)) else None
 
     @property
     def title(self) -> str | None:
         return self.label or getattr(self.config, "task", None)
+
+    @property
+    def is_statement(self) -> bool:
+        """It was compiled from a function, and neither does work nor waits."""
+        return self.config.source is not None and self.kind in {"VALUE", "BREAK", "FAIL"}
 
     @property
     def path(self) -> str:
@@ -137,6 +178,57 @@ class Place:
         """It is a LIMIT that is held until its run ends, undo steps included."""
         is_on_structure = self.kind == "LIMIT" and not self.limited_work
         return is_on_structure and all(up.kind == "TIMEOUT" for up in self.ancestors())
+
+    @property
+    def has_wait(self) -> bool:
+        return any(each.kind in WAITS for each in self.subtree())
+
+    @property
+    def is_paced(self) -> bool:
+        """Whether it has a wait that does more than cut short the work that it races."""
+        inner = (each.is_paced for each in (self.condition, *self.children) if each)
+        return self.kind in WAITS or (all(inner) if self.kind == "RACE" else any(inner))
+
+    @property
+    def is_read(self) -> bool:
+        """Whether anything can read its result: a later step, a condition, or whoever asks the run."""
+        place = self
+        while not (place.name or place.slot == "condition_node") and (above := place.parent):
+            if place.slot == RETURNED:
+                return bool(place.plan.mount and place.plan.mount.is_read)
+            is_first = place.slot == "left"
+            if is_first and above.kind in {"THEN", "COMPENSATE"} and above.children[1].takes_previous:
+                return True
+            is_dropped = {
+                "THEN": is_first,
+                "LOOP": True,  # Only the last iteration's is kept.
+                "COMPENSATE": not is_first,
+                "MAP": not getattr(above.config, "gather", True),
+                "CATCH": not is_first and getattr(above.config, "reraise", False),
+            }
+            if is_dropped.get(above.kind):
+                return False
+            place = above
+        return True
+
+    @property
+    def takes_previous(self) -> bool:
+        """Whether a task at its beginning is given the result of the step before it."""
+        if isinstance(self.config, configs.Task):
+            return self.config.takes_previous
+        first = (
+            self.children[:1]
+            if self.kind in {"THEN", "CATCH", "COMPENSATE"}
+            else [self.condition, *self.children]
+        )
+        return self.kind != "MAP" and any(each and each.takes_previous for each in first)
+
+    def names_inside(self) -> set[str]:
+        return {each.name for each in self.subtree() if each.name}
+
+    def order_in_join(self) -> int:
+        """A branch has more predecessors than any branch that it comes after."""
+        return self.upstream.bit_count()
 
     def settings(self, kind: type[C]) -> C:
         assert isinstance(self.config, kind)
@@ -201,7 +293,7 @@ class Mount:
     # As on the task's `Place`.
     maps: int
     scopes: tuple[int, ...]
-    line: tuple[tuple[int, int], ...]
+    ancestry: tuple[tuple[int, int], ...]
     is_fanned_out: bool
     undo_of: Place | None
     options: configs.Options
@@ -209,9 +301,13 @@ class Mount:
     origin: int
     #: For each name that an enclosing returned graph binds, the nearest task of such a graph.
     names: Mapping[str, int] = field(default_factory=dict)
+    #: As on the task's `Place`.
+    is_read: bool = True
+    #: The task's idempotency key, from which those of its own nodes follow.
+    key: str | None = None
 
     @classmethod
-    def at(cls, task: Place, first: int) -> Mount:
+    def at(cls, task: Place, first: int, key: str | None = None) -> Mount:
         outer = task.plan.mount
         around = tuple(
             up
@@ -226,12 +322,14 @@ class Mount:
             around,
             task.maps,
             task.scopes,
-            tuple(each for each in task.line if each[0] in kept),
+            tuple(each for each in task.ancestry if each[0] in kept),
             task.is_fanned_out,
             task.undo_of,
             task.parent.options if task.parent else configs.Options(),
             outer.origin if outer else task.number,
             {**outer.names, **dict.fromkeys(task.plan.names, task.number)} if outer else {},
+            task.is_read,
+            key,
         )
         if mount.depth > MAX_RECURSION:
             raise GraphError(
@@ -275,7 +373,7 @@ class Plan:
     def _stand_in(self, mount: Mount) -> Place:
         """A stand-in for the task that returned the graph, so that the task's own plan need not be read."""
         task = Place(self, mount.task, {"node_type": "TASK", "query": '{"task": "?"}'}, None, "root")
-        for name in ("maps", "scopes", "line", "is_fanned_out", "undo_of", "options"):
+        for name in ("maps", "scopes", "ancestry", "is_fanned_out", "undo_of", "options"):
             setattr(task, name, getattr(mount, name))
         return task
 

@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import json
-import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Literal, NoReturn, Protocol
 
 import msgspec
 from pydantic import BaseModel, ConfigDict
 
 from pgdurable_celery.errors import BadValue, GraphError
+from pgdurable_celery.graph import evaluation
+from pgdurable_celery.graph.library import ARITHMETIC, COMPARISONS
 from pgdurable_celery.graph.values import Value
 
 NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 
-_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
-Operator = Literal["ref", "constant", "==", "!=", "<", "<=", ">", ">=", "and", "or", "not"]
+Operator = Literal["ref", "constant", "==", "!=", "<", "<=", ">", ">=", "and", "or", "not", "apply"]
+
+_MAX_TERMS = 10_000
 
 
 class Scope(Protocol):
@@ -39,9 +34,12 @@ class Scope(Protocol):
     def variable(self, name: str) -> str | None:
         """A variable captured at start, or a system variable."""
 
+    def spend(self, units: int) -> None:
+        """Note what an expression has cost."""
+
 
 class Expression(BaseModel):
-    """A ref, as it is stored."""
+    """A ref or an expression, as it is stored. With `apply`, the path is the name of what `evaluation` is to apply."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -49,11 +47,19 @@ class Expression(BaseModel):
     path: str = ""
     value: dict[str, Any] | None = None  # a stored `Value`: the constant, or the ref's default
     operands: tuple[Expression, ...] = ()
+    #: For `apply`: the keywords of the last operands, the symbols of a comparison, or a variable's name.
+    names: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         if self.op in {"ref", "constant"}:
             return self.path or json.dumps((self.value or {}).get("data"), ensure_ascii=False)
         parts = [f"({each})" if each.operands else str(each) for each in self.operands]
+        if self.op == "apply":
+            return (
+                f" {self.path} ".join(parts)
+                if self.path in ARITHMETIC
+                else f"{self.path}({', '.join(parts)})"
+            )
         return f"not {parts[0]}" if self.op == "not" else f" {self.op} ".join(parts)
 
     def paths(self) -> Iterator[str]:
@@ -67,13 +73,31 @@ class Expression(BaseModel):
             return msgspec.convert(self.value, Value)
         if self.op == "ref":
             return self._read(scope)
+        if self.op == "apply":
+            return evaluation.evaluate(self, scope)
         operands = (operand.evaluate(scope).to_python() for operand in self.operands)
-        if self.op in _COMPARISONS:
+        if self.op in COMPARISONS:
             try:
-                return Value(bool(_COMPARISONS[self.op](*operands)))
+                return Value(bool(COMPARISONS[self.op](*operands)))
             except (TypeError, ArithmeticError) as error:
                 raise BadValue(f"cannot compare {self.operands[0].path}: {error}") from None
         return Value(all(operands) if self.op == "and" else any(operands) != (self.op == "not"))
+
+    def decide(self, scope: Scope, unknown: Collection[str]) -> bool | None:
+        """Whether it holds, or None if that depends on one of the `unknown` names."""
+        if not any(name_in(path) in unknown for path in self.paths()):
+            return bool(self.evaluate(scope).to_python())
+        if self.op not in {"and", "or", "not"}:
+            return None
+        is_open = False
+        for operand in self.operands:
+            if (holds := operand.decide(scope, unknown)) is None:
+                is_open = True
+            elif self.op == "not":
+                return not holds
+            elif holds == (self.op == "or"):
+                return holds
+        return None if is_open else self.op == "and"
 
     def _read(self, scope: Scope) -> Value:
         name, *keys = self.path.split(".")
@@ -111,20 +135,48 @@ def describe_missing(parent: Value, key: str, name: str) -> str:
     return f"{'the input' if name == 'input' else 'result'} has no field '{key}' (available: {', '.join(available[:20])})"
 
 
+def _combined(op: Operator, path: str, *given: object) -> Ref:
+    operands = tuple(each.expression if isinstance(each, Ref) else literal(each) for each in given)
+    terms = sum(each._terms if isinstance(each, Ref) else 1 for each in given)
+    return Ref(Expression(op=op, path=path, operands=operands), terms)
+
+
+_Operator = Callable[["Ref", object], "Ref"]
+
+
+def _arithmetic(symbol: str) -> tuple[_Operator, _Operator]:
+    """The methods for an operator's left side and for its right."""
+    return lambda own, other: _combined("apply", symbol, own, other), lambda own, other: _combined(
+        "apply", symbol, other, own
+    )
+
+
 class Ref:
-    """A value that is read when the workflow runs. Combine conditions with `&`, `|` and `~`."""
+    """A value that is read when the workflow runs. It takes arithmetic. Combine conditions with `&`, `|` and `~`."""
 
-    __slots__ = ("expression",)
+    __slots__ = ("_terms", "expression")
 
-    def __init__(self, expression: Expression) -> None:
-        self.expression = expression
+    def __init__(self, expression: Expression, terms: int = 1) -> None:
+        if terms > _MAX_TERMS:  # Each operator can double them.
+            raise GraphError(f"a condition can have up to {_MAX_TERMS:,} terms; decide this one in a task")
+        self.expression, self._terms = expression, terms
 
     def _apply(self, op: Operator, *others: object) -> Ref:
-        operands = [
-            other.expression if isinstance(other, Ref) else Expression(op="constant", value=_stored(other))
-            for other in (self, *others)
-        ]
-        return Ref(Expression(op=op, operands=tuple(operands)))
+        return _combined(op, "", self, *others)
+
+    __add__, __radd__ = _arithmetic("+")
+    __sub__, __rsub__ = _arithmetic("-")
+    __mul__, __rmul__ = _arithmetic("*")
+    __truediv__, __rtruediv__ = _arithmetic("/")
+    __floordiv__, __rfloordiv__ = _arithmetic("//")
+    __mod__, __rmod__ = _arithmetic("%")
+    __pow__, __rpow__ = _arithmetic("**")
+
+    def __neg__(self) -> Ref:
+        return _combined("apply", "negative", self)
+
+    def __abs__(self) -> Ref:
+        return _combined("apply", "abs", self)
 
     def __eq__(self, other: object) -> Ref:  # type: ignore[override]
         return self._apply("==", other)
@@ -177,7 +229,13 @@ class Ref:
         )
 
     def __repr__(self) -> str:
-        return f"ref({self.expression.path!r})" if self.expression.op == "ref" else "a condition on refs"
+        return (
+            f"ref({self.expression.path!r})"
+            if self.expression.op == "ref"
+            else "a condition on refs"
+            if self.expression.op != "apply"
+            else f"({self.expression})"
+        )
 
 
 _REQUIRED: Any = object()
@@ -194,9 +252,15 @@ def ref(path: str, *, default: object = _REQUIRED) -> Ref:
     return Ref(Expression(op="ref", path=path.removeprefix("$"), value=value))
 
 
-def _stored(constant: object) -> dict[str, Any]:
+def literal(constant: object, *, exact: bool = False) -> Expression:
+    return Expression(op="constant", value=_stored(constant, exact=exact))
+
+
+def _stored(constant: object, *, exact: bool = False) -> dict[str, Any]:
     try:
-        stored: dict[str, Any] = msgspec.to_builtins(Value.from_python(constant, "a ref's constant"))
+        stored: dict[str, Any] = msgspec.to_builtins(
+            Value.from_python(constant, "a ref's constant", exact=exact)
+        )
     except BadValue as error:
         raise GraphError(str(error)) from None
     return stored

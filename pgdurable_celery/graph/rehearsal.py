@@ -20,6 +20,7 @@ from celery.result import AsyncResult, GroupResult
 from celery.utils.functional import maybe_list
 
 from pgdurable_celery import internals
+from pgdurable_celery.graph import signatures
 
 #: Stands for the result that a task is passed.
 RESULT = object()
@@ -27,8 +28,8 @@ RESULT = object()
 Tree = str | list["Tree"] | None
 
 _SETTINGS = ("task_allow_error_cb_on_chord_header", "task_inherit_parent_priority")
-#: What freezing a canvas leaves on it.
-_FROZEN = frozenset({"task_id", "group_id", "group_index", "chord", "root_id", "parent_id", "reply_to"})
+#: What freezing a canvas leaves on it, apart from its ids.
+_FROZEN = frozenset({"group_id", "group_index", "chord", "root_id", "parent_id", "reply_to"})
 
 
 @dataclass
@@ -71,6 +72,7 @@ class Rehearsal:
         self.thread_oid = self.current_worker_task = None
         self.tasks = self._tasks = {name: _Task(self, name) for name in ("celery.map", "celery.starmap")}
         self._sent: list[Message] = []
+        self._given_ids: set[str] = set()
 
     def producer_or_acquire(self, *_: object) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -81,14 +83,18 @@ class Rehearsal:
             maybe_list(options.pop(key, None)) or [] for key in ("link", "link_error", "chain")
         )
         chord, group_id, index = (options.pop(key, None) for key in ("chord", "group_id", "group_index"))
+        options |= {"task_id": result.id} if str(result.id) in self._given_ids else {}
         call = (result.id, name, tuple(args or ()), kwargs or {}, options)
         self._sent.append(Message(*call, links, errbacks, chain, chord, group_id, index, self.backend.sizes))
         return result
 
     def start(self, canvas: Any) -> tuple[list[Message], Tree]:
         """Send a canvas. Returns its first messages, and the ids of the tasks whose results make up its result."""
+        # A group's generator runs the app's own code, so it must be read while the real app is the current one.
+        plain = _plain(canvas, _FROZEN)
+        self._given_ids = set(signatures.ids_in(plain))
         with self._sending() as sent:
-            copy = self._received(canvas, drops=_FROZEN)
+            copy = self._received(plain)
             copy.update(args=canvas["args"], immutable=canvas["immutable"])
             return sent, _tree(copy.apply_async((RESULT,)))
 
@@ -130,8 +136,8 @@ class Rehearsal:
     def _priority_after(self, message: Message) -> int | None:
         return message.options.get("priority") if self.conf.task_inherit_parent_priority else None
 
-    def _received(self, signature: Any, drops: frozenset[str] = frozenset()) -> Any:
-        return maybe_signature(_plain(signature, drops), app=cast(Any, self))
+    def _received(self, signature: Any) -> Any:
+        return maybe_signature(_plain(signature, frozenset()), app=cast(Any, self))
 
     @contextlib.contextmanager
     def _sending(self) -> Iterator[list[Message]]:

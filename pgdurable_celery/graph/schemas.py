@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import difflib
+import functools
 import inspect
 import typing
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import msgspec
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationError, to_json
 
 from pgdurable_celery.errors import BadValue, GraphError
-from pgdurable_celery.graph import configs
+from pgdurable_celery.graph import configs, models
 from pgdurable_celery.graph.checks import paths_read_by
 from pgdurable_celery.graph.nodes import Node
 from pgdurable_celery.graph.plan import Place, Plan, invalid
-from pgdurable_celery.graph.values import Rows
+from pgdurable_celery.graph.values import PLAIN, Rows, Value
 
 
 class Model:
     """A type that pydantic can validate."""
 
-    def __init__(self, annotation: Any, what: str) -> None:
-        self._what = what
+    def __init__(self, annotation: Any, what: str, *, is_exact: bool = False) -> None:
+        self._what, self._annotation, self._is_exact = what, annotation, is_exact
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
         except (PydanticUserError, TypeError, AttributeError) as error:
@@ -32,21 +36,42 @@ class Model:
             ) from None
 
     def validate(self, given: object) -> Any:
-        """A SQL result of one row will do for an object."""
+        """A SQL result of one row will do for an object, and so will None if no field is required."""
         try:
             return self._adapter.validate_python(given)
         except ValidationError as error:
             if isinstance(given, Rows) and len(given) == 1:
                 return self.validate(given[0])
+            if given is None and "properties" in self.fields.schema:
+                return self.validate({})
             problems = (
                 f"{'.'.join(map(str, each['loc'])) or 'it'}: {each['msg']}" for each in error.errors()
             )
             raise BadValue(f"{self._what} is not valid: {'; '.join(problems)}") from None
 
-    def dump(self, given: object) -> Any:
-        return self._adapter.dump_python(self.validate(given), mode="json", by_alias=True)
+    def read(self, stored: Value) -> Any:
+        """Validate a stored value. It is tried as JSON too, since a strict type takes a tuple or an enum only from that."""
+        try:
+            return self.validate(stored.to_validate())
+        except BadValue:
+            with contextlib.suppress(ValidationError, PydanticSerializationError):
+                return self._adapter.validate_json(to_json(stored.to_python()))
+            raise
 
-    @property
+    def store(self, valid: object) -> Value:
+        def dump() -> Any:
+            return self._adapter.dump_python(valid, mode="json", by_alias=True)
+
+        return Value.from_python(models.plain(valid, dump), "input", exact=self._is_exact)
+
+    def has(self, key: str) -> bool:
+        try:
+            self.fields.member(key)
+        except LookupError:
+            return False
+        return True
+
+    @functools.cached_property
     def fields(self) -> _Fields:
         with contextlib.suppress(PydanticUserError):
             schema = self._adapter.json_schema(mode="serialization")
@@ -55,13 +80,32 @@ class Model:
 
     def to_publish(self) -> dict[str, Any]:
         """What a start from SQL can check and fill in."""
-        schema = self.fields.schema
-        defaults = {
-            name: each["default"] for name, each in schema.get("properties", {}).items() if "default" in each
+        try:
+            schema = self._adapter.json_schema()
+        except PydanticUserError:
+            return {}
+        defaults = self._defaults()
+        shapes = {name: each.shape for name, each in defaults.items() if each.shape != PLAIN}
+        return {
+            "defaults": {name: each.data for name, each in defaults.items()},
+            "shapes": msgspec.to_builtins(shapes),
+            "required": schema.get("required", []),
         }
-        with contextlib.suppress(PydanticUserError):
-            return {"defaults": defaults, "required": self._adapter.json_schema().get("required", [])}
-        return {}
+
+    def _defaults(self) -> dict[str, Value]:
+        """The plain defaults, by the keys that they are stored under."""
+        kind, stored = self._annotation, {}
+        declared = {
+            each.serialization_alias or name: each.default
+            for name, each in models.declared_fields(kind).items()
+        }
+        if not declared and dataclasses.is_dataclass(kind):
+            declared = {each.name: each.default for each in dataclasses.fields(kind)}
+        for name, field in self.fields.schema.get("properties", {}).items():
+            with contextlib.suppress(KeyError, BadValue):
+                in_schema = field["default"]
+                stored[name] = Value.from_python(models.plain(declared.get(name, in_schema)))
+        return stored
 
 
 class _Fields:
@@ -113,7 +157,6 @@ class _Checker:
     def __init__(self, graph: Node, plan: Plan, given: _Fields) -> None:
         self._plan, self._given = plan, given
         self._tasks = {node.target.name: node.target for node in _walk(graph) if node.target is not None}
-        self._results: dict[str, _Fields] = {}
 
     def follow(self, reader: Place, path: str) -> _Fields:
         name, *keys = path.removesuffix("?").split(".")
@@ -136,14 +179,18 @@ class _Checker:
         return self._result_of(tasks.pop()) if len(tasks) == 1 else _UNKNOWN
 
     def _result_of(self, name: str) -> _Fields:
-        if name not in self._results:
-            self._results[name] = _UNKNOWN
-            # No annotation, or one that cannot be read, says nothing.
-            with contextlib.suppress(KeyError, NameError, TypeError, GraphError):
-                result = typing.get_type_hints(inspect.unwrap(self._tasks[name].run))["return"]
-                if Node not in (result, *typing.get_args(result)):
-                    self._results[name] = Model(result, "the result").fields
-        return self._results[name]
+        model = result_model(self._tasks[name]) if name in self._tasks else None
+        return model.fields if model else _UNKNOWN
+
+
+@functools.lru_cache(1024)
+def result_model(task: Any) -> Model | None:
+    """No annotation, or one that cannot be read, says nothing."""
+    with contextlib.suppress(KeyError, NameError, TypeError, GraphError):
+        result = typing.get_type_hints(inspect.unwrap(task.run))["return"]
+        if Node not in (result, *typing.get_args(result)):
+            return Model(result, "the result")
+    return None
 
 
 def _walk(node: Node) -> Iterator[Node]:

@@ -11,7 +11,7 @@ import msgspec
 from pydantic import BaseModel, ConfigDict
 
 from pgdurable_celery.errors import BadValue, GraphError
-from pgdurable_celery.graph import placeholders
+from pgdurable_celery.graph import placeholders, sizes
 from pgdurable_celery.graph.refs import NAME, Expression, Ref, Scope
 from pgdurable_celery.graph.values import Shape, Value
 
@@ -35,6 +35,7 @@ class Template(BaseModel):
     def of(cls, given: object, what: str, *, exact: bool = False) -> Template:
         refs: list[tuple[Path, Expression]] = []
         try:
+            sizes.check(given, what, sizes.MAX_INPUT)
             stored = Value.from_python(_lift_refs(given, (), refs), what, exact=exact)
         except BadValue as error:
             raise GraphError(str(error)) from None
@@ -78,7 +79,7 @@ def _lift_refs(given: object, path: Path, refs: list[tuple[Path, Expression]]) -
         refs.append((path, given.expression))
         return None
     if len(path) > 100:
-        return given  # Refused as too deep when it is stored.
+        raise BadValue("a value cannot be stored: it is nested over 100 deep, or contains itself")
     if isinstance(given, list | tuple):
         count = len(refs)
         members = [_lift_refs(each, (*path, index), refs) for index, each in enumerate(given)]

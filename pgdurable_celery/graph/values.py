@@ -24,7 +24,7 @@ from psycopg.adapt import Transformer
 from pydantic import BaseModel
 
 from pgdurable_celery.errors import BadValue
-from pgdurable_celery.graph import codec
+from pgdurable_celery.graph import codec, models, sizes
 
 #: A column's name and its PostgreSQL type, written as in a cast.
 Column = tuple[str, str]
@@ -69,12 +69,17 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True):
     is_spread: bool = False
     #: It is the envelope of a graph that a task has returned. Only a task's outcome is read so.
     is_graph: bool = False
+    #: It belongs to a workflow that is a function, so its tuples and keys are always restored.
+    is_exact: bool = False
 
     @classmethod
-    def from_python(cls, given: object, what: str = "the value", *, exact: bool = False) -> Value:
+    def from_python(
+        cls, given: object, what: str = "the value", *, exact: bool = False, limit: int = sizes.MAX_VALUE
+    ) -> Value:
         """Store whatever Celery's JSON carries, or raise `BadValue` saying where it went wrong."""
         if type(given) is Value:
             return given
+        sizes.check(given, what, limit)
         try:
             return cls(*_encode(given, 0, exact))
         except _Unstorable as error:
@@ -91,7 +96,7 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True):
         return cls(data, _fields((key, member.shape) for key, member in members.items()))
 
     def to_python(self, *, exact: bool = False) -> Any:
-        data, shape = self.data, self.shape
+        data, shape, exact = self.data, self.shape, exact or self.is_exact
         if exact and shape.is_tuple:
             return tuple(member.to_python(exact=True) for member in self.members())
         if exact and shape.keys:
@@ -117,6 +122,23 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True):
         if shape.fields:
             return {key: self._field(key, each).to_python(exact=exact) for key, each in data.items()}
         return _plain(data)
+
+    def to_validate(self) -> Any:
+        """Like `to_python`, but a fraction from SQL that no float holds stays a Decimal, for a type to decide on."""
+        if self.is_exact and self.shape != PLAIN:
+            return self.to_python()
+        if (
+            self.shape.rows is None
+            and self.shape.row is None
+            and not (self.shape.type or self.shape.kombu_type)
+        ):
+            if isinstance(self.data, dict) and not self.shape.is_response:
+                return {key: self._field(key, each).to_validate() for key, each in self.data.items()}
+            if isinstance(self.data, list):
+                return [each.to_validate() for each in self.members()]
+            if isinstance(self.data, Decimal) and Decimal(repr(float(self.data))) != self.data:
+                return self.data
+        return self.to_python()
 
     @property
     def is_array(self) -> bool:
@@ -182,17 +204,40 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True):
 NULL = Value(None)
 
 
+class Unchecked(msgspec.Struct, frozen=True):
+    """A run was started without its workflow's Python code, so a worker has yet to apply that. See `df._with_settings`."""
+
+    workflow: str
+    version: str
+    #: The fields that the start has filled in.
+    defaults: tuple[str, ...] = ()
+    #: The tags that the start gave, which win over the workflow's.
+    own_tags: tuple[str, ...] = ()
+    #: It has been validated, so only what is read from it is left to do.
+    is_valid: bool = False
+
+
 class Input(Value, frozen=True, omit_defaults=True):
-    """A run's input as it is stored. The starter's context rides with it, so every schema version keeps that."""
+    """A run's input as it is stored. The starter's context rides with it."""
 
     context: Value | None = None
     is_limited: bool = False
     #: How many runs it is a descendant of.
     depth: int = 0
+    unchecked: Unchecked | None = None
+    #: As in `Unchecked`.
+    is_valid: bool = False
 
     @classmethod
     def of(cls, value: Value, context: Value | None, *, is_limited: bool = False, depth: int = 0) -> Input:
-        return cls(value.data, value.shape, context=context, is_limited=is_limited, depth=depth)
+        return cls(
+            value.data,
+            value.shape,
+            is_exact=value.is_exact,
+            context=context,
+            is_limited=is_limited,
+            depth=depth,
+        )
 
 
 def read_json(text: str) -> Any:
@@ -299,7 +344,7 @@ def _encode(given: object, depth: int, exact: bool = False) -> tuple[Any, Shape]
                 shape, keys=keys
             ) if keys else shape
         case _:
-            return _encode_object(given, depth)
+            return _encode_object(given, depth, exact)
 
 
 def _encode_member(key: object, member: object, depth: int, exact: bool) -> tuple[Any, Shape]:
@@ -317,7 +362,14 @@ def _encode_key(key: object) -> str:
     return data if isinstance(data, str) else json.dumps(data)
 
 
-def _encode_object(given: object, depth: int) -> tuple[Any, Shape]:
+def _plain_model(given: BaseModel) -> object:
+    try:
+        return models.plain(given)
+    except RecursionError:
+        raise _Unstorable("it contains itself") from None
+
+
+def _encode_object(given: object, depth: int, exact: bool) -> tuple[Any, Shape]:
     match given:
         case datetime() | time():
             kind = "timestamp" if isinstance(given, datetime) else "time"
@@ -335,7 +387,11 @@ def _encode_object(given: object, depth: int) -> tuple[Any, Shape]:
             clock = f"{hours:02}:{seconds // 60:02}:{seconds % 60:02}.{given.microseconds:06}"
             return f"{given.days} days +{clock}", Shape("interval")
         case BaseModel():
-            return _encode(given.model_dump(mode="json", by_alias=True), depth + 1)
+            return _encode(_plain_model(given), depth + 1, exact)
+    if isinstance(given, models.SECRETS):
+        raise _Unstorable(
+            "it is a secret, and all who can read the run would see it; pass its name, and have the task look it up"
+        )
     try:
         reduced = kombu_json.JSONEncoder().default(given)
     except TypeError:

@@ -25,6 +25,10 @@ kill -KILL -"$1"
 """
 
 
+class NotStarted(DurableError):
+    """A process did not come up. The message ends with its log."""
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -110,7 +114,7 @@ class Process:
         give_up_at = time.monotonic() + timeout
         while not self._is_ready():
             if not self.is_running or time.monotonic() > give_up_at:
-                raise DurableError(
+                raise NotStarted(
                     f"{' '.join(self.command[:5])} did not start. Its log ends:\n{self.output()[-3000:]}"
                 )
             time.sleep(0.02)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from pgdurable_celery.graph.plan import MAX_NODES
+from pgdurable_celery.graph.plan import COMPILED_NAME, MAX_NODES
 from pgdurable_celery.reporting.inference import CONDITION, LEFT, RIGHT, NodeReport, children, config_of
 
 SYMBOLS = {"completed": "✓", "failed": "✗", "running": "⏳", "pending": "○", "skipped": "⊘", "cancelled": "⊘"}
+
+#: Only their children are drawn.
+UNDRAWN = {"THEN", "BLOCK"}
 
 _LINE_BREAK = re.compile(r"[ \t]*[\r\n][ \t\r\n]*")
 _HEADINGS = {
@@ -50,7 +53,9 @@ def _draw(by_id: Mapping[str, NodeReport], root: str) -> list[str]:
         node = by_id[node_id]
         slots = list(children(node)) if node.left_node else []
         lines += [title] if title else []
-        if node.node_type == "THEN":
+        if config_of(node).get("source") == "":
+            continue
+        if node.node_type in UNDRAWN:
             pending += [
                 (child, None, indent, connector if slot == LEFT else "→ ", "    ")
                 for slot, child in slots[::-1]
@@ -79,13 +84,25 @@ def heading(node_type: str, slot: int) -> str:
 
 
 def describe(node: NodeReport) -> str:
-    name = f" |=> '{node.result_name}'" if node.result_name and node.node_type != "RACE" else ""
-    return text_of(node) + name
+    name = name_of(node) if node.node_type != "RACE" else None
+    return text_of(node) + (f" |=> '{name}'" if name else "")
+
+
+def name_of(node: NodeReport) -> str | None:
+    """A function's line has its variable in it already."""
+    is_own = (
+        node.result_name
+        and not node.result_name.startswith(COMPILED_NAME)
+        and "source" not in config_of(node)
+    )
+    return node.result_name if is_own else None
 
 
 def text_of(node: NodeReport) -> str:  # noqa: C901 - one case for each kind
     kind = node.node_type
     match kind, config_of(node):
+        case _, {"source": str(source)}:
+            text = _shorten(source, 100)
         case "SQL", _:
             text = f"SQL: {_shorten(_one_line(node.query or ''), 50)}"
         case "SLEEP", config if not config:

@@ -15,13 +15,17 @@ WHERE c.oid = 'df._runs'::regclass AND r.rolcanlogin AND pg_has_role(r.oid, 'pg_
 # The tables that name no role are restored, and those that do are left empty.
 _HALF_RESTORED = """
 SELECT EXISTS (
-    SELECT FROM ((SELECT instance_id FROM df._executions LIMIT 1) UNION (SELECT instance_id FROM df._due LIMIT 1)) kept
+    SELECT FROM (
+        (SELECT instance_id FROM df._executions LIMIT 1)
+        UNION (SELECT instance_id FROM df._due WHERE instance_id !~ '^~' AND kind NOT IN ('wake', 'stall') LIMIT 1)) kept
     WHERE NOT EXISTS (SELECT FROM df._runs WHERE id = instance_id))
 """
 _ORPHANED = """
 SELECT array_agg(DISTINCT submitted_by::text) FROM df.instances
 WHERE status IN ('pending', 'running')
-  AND NOT EXISTS (SELECT FROM pg_catalog.pg_roles WHERE oid = submitted_by AND rolcanlogin)
+  AND NOT EXISTS (
+    SELECT FROM pg_catalog.pg_roles r, pg_catalog.pg_class c
+    WHERE r.oid = submitted_by AND c.oid = 'df._runs'::regclass AND (rolcanlogin OR pg_has_role(r.oid, relowner, 'USAGE')))
 """
 
 

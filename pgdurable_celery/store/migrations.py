@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,20 @@ from psycopg import sql
 
 from pgdurable_celery.errors import SchemaError
 from pgdurable_celery.store import advice
-from pgdurable_celery.store.connections import Database
+from pgdurable_celery.store.database.connections import Database
 
 logger = logging.getLogger(__name__)
 
-LATEST = 3
-MISSING = "this database has no pgdurable schema: run `pgdurable migrate`, or call Durable.migrate()"
+LATEST = 4
+#: Users deploy first and migrate later, so workers also run on this version.
+PREVIOUS = LATEST - 1
 
 _LOCK = 0x7067_6475_7261_626C  # "pgdurabl"
 _AHEAD_LOCK = _LOCK + 1
 _PATIENCE = 600
 _UNLOCK = "migrations/unlock.sql"
+#: Version 2 draws with symbols that some encodings lack. This one replaces those functions, so it is never migrated to alone.
+_PLAIN_TEXT = 3
 
 #: Runs a script, or a query whose first value it returns.
 Execute = Callable[[str], Any]
@@ -55,20 +59,28 @@ def script(before: int, after: int) -> str:
     parts = ["SET LOCAL search_path = pg_catalog, pg_temp;\nSET LOCAL statement_timeout = 0;\n"]
     versions = range(before + 1, after + 1)
     if (before, after) == (0, LATEST):
-        parts += _read("tables.sql") + _read("functions/*.sql") + _read("access.sql")
+        parts += _read("tables.sql") + _functions() + _read("access.sql")
     elif versions:
         parts += _read("migrations/lock.sql") if before else []
-        parts += [part for version in versions for part in _read(f"migrations/{version:04}_*/*.sql")]
+        for version in versions:
+            parts += _read(f"migrations/{version:04}_*/*.sql")
+            parts += (
+                _functions() if version == LATEST else _read(f"migrations/{version:04}_*/functions/*.sql")
+            )
         parts = [part.replace("INDEX CONCURRENTLY", "INDEX") for part in parts]
-        if after == LATEST:
-            # Version 2 draws with symbols that some encodings lack, in functions that are now replaced.
-            parts = [part.encode("ascii", "replace").decode() for part in parts] + _read("functions/*.sql")
+        if after >= _PLAIN_TEXT:
+            parts = [part.encode("ascii", "replace").decode() for part in parts]
     parts += [f"INSERT INTO df._migrations VALUES ({version});\n" for version in versions]
     return "\n".join(parts + (_read(_UNLOCK) if before and versions else []))
 
 
 def operators_script(schema: str | None) -> str:
     return f"SELECT df._create_operators({sql.quote(schema)}) AS grant_needed;\n"
+
+
+def _functions() -> list[str]:
+    listed = "".join(_read("functions/order.txt")).splitlines()
+    return [text for name in listed if name.endswith(".sql") for text in _read(f"functions/{name}")]
 
 
 def _read(pattern: str) -> list[str]:
@@ -119,54 +131,67 @@ def apply(execute: Execute, to: int | None = None, operator_schema: str | None =
 
 def migrate(database: Database, to: int | None = None, operator_schema: str | None = None) -> Migrated:
     """Safe to repeat, to run twice at once, and to run beside working workers."""
-    give_up_at = time.monotonic() + _PATIENCE
-    with database.open() as connection:
+    after = target_version(to)
+    with database.open() as connection, _alone(database):
         connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
+        before = version = current_version(functools.partial(first_value, connection))
         while True:
-            try:
-                _work_ahead(database, connection, target_version(to))
-                with connection.transaction():
-                    # While we wait for a lock, everyone else waits behind us.
-                    connection.execute("SET LOCAL lock_timeout = 500")
-                    return apply(functools.partial(first_value, connection), to, operator_schema)
-            except (psycopg.errors.LockNotAvailable, psycopg.errors.DeadlockDetected):
-                if time.monotonic() > give_up_at:
-                    raise SchemaError(
-                        "an open transaction keeps the df tables locked: end it, and migrate again"
-                    ) from None
-                logger.warning("An open transaction is in the migration's way; trying again")
-                time.sleep(0.5)
-            except psycopg.errors.InsufficientPrivilege as error:
-                info = connection.info
-                raise SchemaError(
-                    f"{error.diag.message_primary}: migrate as the schema's owner, or have an administrator run "
-                    + sql.SQL("GRANT CREATE ON DATABASE {} TO {};")
-                    .format(*map(sql.Identifier, (info.dbname, info.user)))
-                    .as_string()
-                ) from None
-            except psycopg.errors.RaiseException as error:
-                raise SchemaError(error.diag.message_primary) from None
+            # One version at a time, since the work ahead of each needs the one before.
+            following = min(max(version + 1, _PLAIN_TEXT), after) if version else after
+            done = _migrate_to(connection, following, operator_schema)
+            if (version := done.after) == after:
+                return replace(done, before=before)
 
 
-def _work_ahead(database: Database, connection: psycopg.Connection[Any], after: int) -> None:
-    """Run the `ahead.sql` of the versions to come, which leaves their transaction little to do."""
-    execute = functools.partial(first_value, connection)
-    if not 0 < current_version(execute) < after:
-        return
-    # The lock has a connection of its own, and is not waited for: an index build waits for every statement.
+@contextlib.contextmanager
+def _alone(database: Database) -> Iterator[None]:
+    """The lock has a connection of its own, and is not waited for: an index build waits for every statement."""
     with database.open() as holder, holder.transaction():
         holder.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
         holder.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
         while not first_value(holder, f"SELECT pg_try_advisory_xact_lock({_AHEAD_LOCK})"):
             time.sleep(0.2)
-        for version in range(current_version(execute) + 1, after + 1):
-            for statement in "".join(_read(f"migrations/{version:04}_*/ahead.sql")).split(";\n\n"):
-                if "CONCURRENTLY" in statement:  # Nobody waits behind it, so it may take its time.
-                    execute("SET statement_timeout = 0; SET lock_timeout = 0")
-                    execute(statement)
-                    execute("RESET statement_timeout; RESET lock_timeout")
-                else:
-                    execute(f"SET LOCAL lock_timeout = 500; {statement}")
+        yield
+
+
+def _migrate_to(connection: psycopg.Connection[Any], version: int, operator_schema: str | None) -> Migrated:
+    execute, give_up_at = functools.partial(first_value, connection), time.monotonic() + _PATIENCE
+    while True:
+        try:
+            if 0 < current_version(execute) < version:
+                _work_ahead(execute, version)
+            with connection.transaction():
+                # While we wait for a lock, everyone else waits behind us.
+                connection.execute("SET LOCAL lock_timeout = 500")
+                return apply(execute, version, operator_schema)
+        except (psycopg.errors.LockNotAvailable, psycopg.errors.DeadlockDetected):
+            if time.monotonic() > give_up_at:
+                raise SchemaError(
+                    "an open transaction keeps the df tables locked: end it, and migrate again"
+                ) from None
+            logger.warning("An open transaction is in the migration's way; trying again")
+            time.sleep(0.5)
+        except psycopg.errors.InsufficientPrivilege as error:
+            info = connection.info
+            raise SchemaError(
+                f"{error.diag.message_primary}: migrate as the schema's owner, or have an administrator run "
+                + sql.SQL("GRANT CREATE ON DATABASE {} TO {};")
+                .format(*map(sql.Identifier, (info.dbname, info.user)))
+                .as_string()
+            ) from None
+        except psycopg.errors.RaiseException as error:
+            raise SchemaError(error.diag.message_primary) from None
+
+
+def _work_ahead(execute: Execute, version: int) -> None:
+    """Run a version's `ahead.sql`, which leaves its transaction little to do."""
+    for statement in "".join(_read(f"migrations/{version:04}_*/ahead.sql")).split(";\n\n"):
+        if "CONCURRENTLY" in statement:  # Nobody waits behind it, so it may take its time.
+            execute("SET statement_timeout = 0; SET lock_timeout = 0")
+            execute(statement)
+            execute("RESET statement_timeout; RESET lock_timeout")
+        else:
+            execute(f"SET LOCAL lock_timeout = 500; {statement}")
 
 
 def first_value(connection: Any, statement: str) -> Any:

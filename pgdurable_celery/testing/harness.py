@@ -12,43 +12,50 @@ from typing import Any, cast
 from unittest.mock import Mock
 
 import celery
+from msgspec.structs import replace
 
 from pgdurable_celery.client.durable import Durable
 from pgdurable_celery.client.runs import LIVE, Run
 from pgdurable_celery.client.starts import Workflow
-from pgdurable_celery.engine.calls import TaskCall
+from pgdurable_celery.engine.calls import AnyCall, TaskCall
+from pgdurable_celery.engine.state import Changes
 from pgdurable_celery.errors import DurableError
-from pgdurable_celery.graph import codec, configs
+from pgdurable_celery.graph import configs
 from pgdurable_celery.graph.nodes import NodeLike
 from pgdurable_celery.graph.plan import WRAPPERS, Place, Plan
-from pgdurable_celery.store import functions, migrations
-from pgdurable_celery.store.connections import Database
-from pgdurable_celery.store.coordination import Remedy, StoredRun
-from pgdurable_celery.store.due import DueRow
-from pgdurable_celery.store.fleet import Profile
-from pgdurable_celery.store.operations import Progress
+from pgdurable_celery.store import migrations
+from pgdurable_celery.store.clients.operations import TaskProgress
+from pgdurable_celery.store.database.connections import Database
+from pgdurable_celery.store.workers import functions
+from pgdurable_celery.store.workers.advancing import AdvanceTransaction, Filing
+from pgdurable_celery.store.workers.coordination import StoredRun
+from pgdurable_celery.store.workers.fleet import Profile
+from pgdurable_celery.store.workers.work import Slot, Taken
 from pgdurable_celery.testing import steps
 from pgdurable_celery.testing.transaction import Transaction
-from pgdurable_celery.worker.attempts import Attempt
 from pgdurable_celery.worker.runtime import Runtime
+from pgdurable_celery.worker.slot import routes
+from pgdurable_celery.worker.slot.attempts import Attempt
 
-MAX_TURNS = 20_000
+MAX_ROUNDS = 40_000
 
+# What the test's transaction has written, and waits for its time.
 # Runs from before the test are left alone: their tasks would really run.
-_NEXT = """
-SELECT extract(epoch FROM d.ready_at - clock_timestamp())::float8, d.retries > 0 OR d.attempt > 1,
-       d.instance_id, d.id::text, d.attempt, d.retries, d.kind
-FROM df._due d LEFT JOIN df._runs r ON r.id = d.instance_id
-WHERE d.kind NOT IN ('signal', 'child') AND d.state <> 'claimed' AND (d.state = 'ready' OR d.due_at IS NOT NULL)
-  AND (d.deadline < clock_timestamp()) IS NOT TRUE
-  AND coalesce(r.started_by, d.written_by) >= pg_current_xact_id() AND d.namespace = df._namespace()
-ORDER BY d.ready_at > clock_timestamp(), d.kind IN ('work', 'limit'),
-         CASE WHEN d.ready_at < clock_timestamp() THEN d.rank END, d.ready_at
-LIMIT 1
+_WAITING = """
+FROM df._due d WHERE written_by = pg_current_xact_id() AND namespace = df._namespace() AND due_at IS NOT NULL
+  AND (deadline < clock_timestamp()) IS NOT TRUE AND CASE WHEN kind = 'errand' THEN NOT df._is_too_early(d) ELSE true END
 """
-_SERVE = (
-    "SELECT df._serve(d, json_populate_record(NULL::df._slot, %s::json)) FROM df._due d WHERE id = %s::uuid"
-)
+# A relay would do this at each row's due_at. A test need not wait for those that are only put off for a moment.
+# The test serves every queue, and a start has one if workers have run its graph before.
+_WAKE = f"""
+UPDATE df._due SET state = 'ready', due_at = NULL, queue = ''
+WHERE id IN (SELECT id {_WAITING} AND ready_at <= clock_timestamp())
+   OR written_by = pg_current_xact_id() AND state = 'ready' AND queue <> ''
+RETURNING 1
+"""
+_NEXT = f"""
+SELECT extract(epoch FROM ready_at - clock_timestamp())::float8, retries > 0 OR attempt > 1 {_WAITING} ORDER BY ready_at LIMIT 1
+"""
 _SHIFT = """
 WITH shift AS (SELECT seconds, make_interval(secs => seconds) AS span FROM CAST(%s AS float8) seconds),
 runs AS (
@@ -69,9 +76,39 @@ WHERE instance_id IN (TABLE runs) OR kind = 'errand' AND written_by >= pg_curren
 
 class _Runtime(Runtime):
     worker_id = uuid.uuid4()
+    #: The seconds that the test has skipped.
+    skipped = 0.0
 
-    def report_progress(self, work: uuid.UUID, token: uuid.UUID, progress: Progress) -> None:
+    def now(self) -> float:
+        return super().now() + self.skipped
+
+    def new_slot(self, *, takes: bool = False) -> Slot:
+        return replace(super().new_slot(), is_in_test=True)
+
+    def is_served(self, task: str, queue: str) -> bool:
+        return True
+
+    def profile(self) -> Profile:
+        return Profile()
+
+    def file(self, call: AnyCall) -> Filing:
+        """The test is the one slot of every queue."""
+        return routes.file(self, call)._replace(queue="", is_in_order=True)
+
+    def report_progress(self, work: uuid.UUID, token: uuid.UUID, progress: TaskProgress) -> None:
         self.database.call(functions.report_progress([{"id": work, "token": token, "progress": progress}]))
+
+
+class _WatchedRun(StoredRun):
+    """It notes the graphs that it has run."""
+
+    def __init__(self, run_id: str, plans: set[Plan]) -> None:
+        super().__init__(run_id)
+        self._plans = plans
+
+    def committed(self, changes: Changes) -> None:
+        self._plans |= {each.plan for each in (self._known, *changes.returned) if each}
+        super().committed(changes)
 
 
 class Harness:
@@ -84,7 +121,6 @@ class Harness:
         self._stubs: dict[str, Mock] = {}
         #: The graphs that have been run, and those that tasks have returned.
         self._plans: set[Plan] = set()
-        self._skipped = 0.0
         self._published = 0
         self._publish()
 
@@ -133,9 +169,11 @@ class Harness:
 
     def skip(self, duration: float | timedelta) -> None:
         """Let time pass, for the engine's timers only, running each in its turn."""
-        until = self._skipped + (duration.total_seconds() if isinstance(duration, timedelta) else duration)
-        self._go(lambda wait, is_backoff: is_backoff or self._skipped + wait <= until)
-        self._pass(max(until - self._skipped, 0))
+        until = self._runtime.skipped + (
+            duration.total_seconds() if isinstance(duration, timedelta) else duration
+        )
+        self._go(lambda wait, is_backoff: is_backoff or self._runtime.skipped + wait <= until)
+        self._pass(max(until - self._runtime.skipped, 0))
 
     def finish(self, run: Run) -> Any:
         """Skip as much time as the run needs, and return its result."""
@@ -161,20 +199,18 @@ class Harness:
 
     def _go(self, may_skip: Callable[[float, bool], bool]) -> None:
         self._publish()
-        for _ in range(MAX_TURNS):
-            if not (found := self._transaction.fetch(_NEXT)):
+        for _ in range(MAX_ROUNDS):
+            self._transaction.fetch(_WAKE)
+            slot = self._runtime.new_slot()
+            if taken := self._transaction.call(functions.take(slot)):
+                self._act(taken, slot)
+            elif not (found := self._transaction.fetch(_NEXT)) or (
+                found[0][0] > 0 and not may_skip(*found[0])
+            ):
                 return
-            wait, is_backoff, run_id, task_id, attempt, retries, kind = found[0]
-            if wait > 0 and not may_skip(wait, is_backoff):
-                return
-            self._pass(max(wait, 0))
-            if kind in {"limit", "errand"}:
-                self._transaction.fetch(_SERVE, codec.dumps(self._runtime.new_slot()), task_id)
-            elif kind == "work":
-                self._perform(StoredRun(run_id), uuid.UUID(task_id), attempt, retries)
             else:
-                self._advance(StoredRun(run_id))
-        raise DurableError(f"still not at rest after {MAX_TURNS} steps: does a loop have no end?")
+                self._pass(max(found[0][0], 0))
+        raise DurableError(f"still not at rest after {MAX_ROUNDS} rounds: does a loop have no end?")
 
     def _publish(self) -> None:
         """As a worker that has just started does."""
@@ -182,39 +218,33 @@ class Harness:
             self._published, ours = declared.count, self._durable.settings.namespace
             worker, call = _Runtime.worker_id, self._transaction.call
             call(functions.beat(worker, "harness", tasks=[], profile=Profile(), lease=3600, namespace=ours))
-            call(functions.publish(worker, declared.workflows, declared.hooks))
+            call(functions.publish(worker, declared.to_publish(), declared.hooks))
 
     def _pass(self, seconds: float) -> None:
         """The engine's clock runs ahead of the database's by all that was skipped."""
         if seconds:
-            self._skipped += seconds
+            self._runtime.skipped += seconds
             self._transaction.fetch(_SHIFT, seconds)
 
-    def _advance(self, run: StoredRun) -> None:
-        if not (locked := run.lock(self._transaction, self._runtime.new_slot(), is_thorough=True)):
-            return
-        now, locked.now = locked.now, locked.now + self._skipped
-        changes, consumed = run.advance(Remedy.VET)
-        self._plans |= {run.plan, *(each.plan for each in changes.returned)}
-        rows = [DueRow.of(command, uuid.uuid4(), now) for command in changes.commands]
-        for order, row in enumerate(rows):
-            row.due_at = row.due_at and row.due_at - self._skipped
-            row.ready_at = row.due_at or now - 1e-6 * (len(rows) - order)
-            row.line = "under way" if row.kind in {"work", "limit"} else row.line
-            row.deadline = row.deadline and row.deadline - self._skipped
-        run.save(changes, consumed, rows)
+    def _act(self, taken: Taken, slot: Slot) -> None:
+        runtime = self._runtime
+        runtime.turns = taken.turns or runtime.turns
+        if taken.work:
+            self._perform(Attempt(runtime, taken.work, slot))
+        elif taken.run:
+            run = _WatchedRun(taken.run, self._plans)
+            AdvanceTransaction(
+                runtime.database, run, slot, runtime.file, runtime.workflows, 0, skipped=runtime.skipped
+            ).make()
 
-    def _perform(self, run: StoredRun, task_id: uuid.UUID, number: int, retries: int) -> None:
-        if attempt := Attempt.by_message(self._runtime, task_id, number, retries):
-            run.take_up(self._transaction)
-            attempt.fill_in(run)
-            call = attempt.call
-            names = [
-                *_names(run.place(int(call.node, 16))),
-                call.name if isinstance(call, TaskCall) else None,
-            ]
-            stub = next((self._stubs[name] for name in names if name in self._stubs), None)
-            steps.perform(attempt, self._transaction, stub)
+    def _perform(self, attempt: Attempt) -> None:
+        run = StoredRun(attempt.call.run)
+        run.take_up(self._transaction)
+        attempt.fill_in(run)
+        call = attempt.call
+        names = [*_names(run.place(int(call.node, 16))), call.name if isinstance(call, TaskCall) else None]
+        stub = next((self._stubs[name] for name in names if name in self._stubs), None)
+        steps.perform(attempt, self._transaction, stub)
 
 
 def _names(place: Place) -> Iterator[str | None]:

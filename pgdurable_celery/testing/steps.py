@@ -2,36 +2,60 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 from celery import signals
 from kombu.utils import json as kombu_json
 from msgspec.structs import replace
 
-from pgdurable_celery.activities import http
-from pgdurable_celery.engine.calls import HttpCall, SqlCall, TaskCall
+from pgdurable_celery import internals
+from pgdurable_celery.activities.http import activity as http
+from pgdurable_celery.engine.calls import HttpCall, SqlCall, TaskCall, is_adopted
 from pgdurable_celery.errors import ConfigurationError
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.values import Shape, Value
+from pgdurable_celery.store.workers.fleet import Profile
 from pgdurable_celery.testing.transaction import Transaction
-from pgdurable_celery.worker import arguments, errbacks, messages
-from pgdurable_celery.worker.attempts import CURRENT_STEP, Attempt
-from pgdurable_celery.worker.coroutines import awaited
-from pgdurable_celery.worker.headers import Headers
+from pgdurable_celery.worker.imitation import arguments, errbacks
+from pgdurable_celery.worker.imitation.headers import Headers
+from pgdurable_celery.worker.slot import atomic, refusals
+from pgdurable_celery.worker.slot.adopted import Delivery
+from pgdurable_celery.worker.slot.attempts import CURRENT_ATTEMPT, Attempt
 
 
+@contextlib.contextmanager
+def _outside_the_event_loop() -> Iterator[None]:
+    """Set an async test's loop aside, so that a task runs as on a worker. Another thread would not have the test's connection."""
+    loop = asyncio._get_running_loop()
+    with contextlib.ExitStack() as restoring:
+        if loop and (test := asyncio.current_task()):
+            asyncio._leave_task(loop, test)
+            restoring.callback(asyncio._enter_task, loop, test)
+        asyncio._set_running_loop(None)
+        restoring.callback(asyncio._set_running_loop, loop)
+        yield
+
+
+@_outside_the_event_loop()
 def perform(attempt: Attempt, transaction: Transaction, stub: Mock | None) -> None:
     call = attempt.call
     if isinstance(call, TaskCall) and not stub and call.name not in attempt.runtime.app.tasks:
         raise ConfigurationError(
             f"the task {call.name} is not registered here: import its module, or stub it"
         )
-    step = CURRENT_STEP.set(attempt.step)
+    if is_adopted(call):
+        _adopted_task(attempt, stub)
+        return
+    outer = CURRENT_ATTEMPT.set(attempt)
     try:
         attempt.begin()
         if isinstance(call, SqlCall):
-            attempt.succeed(_rows(stub(call.sql)) if stub else transaction.run(call.sql))
+            attempt.succeed(_rows(stub(call.sql)) if stub else transaction.run(call))
         elif isinstance(call, HttpCall):
             request = {"method": call.method, "url": call.url, "headers": call.headers, "body": call.body}
             attempt.succeed(_response(stub(**request)) if stub else http.run(call, attempt.settings))
@@ -42,7 +66,20 @@ def perform(attempt: Attempt, transaction: Transaction, stub: Mock | None) -> No
     except Exception as error:  # noqa: BLE001 - whatever a step raises is its failure
         attempt.end(error)
     finally:
-        CURRENT_STEP.reset(step)
+        CURRENT_ATTEMPT.reset(outer)
+
+
+def _adopted_task(attempt: Attempt, stub: Mock | None) -> None:
+    """It writes to the app's result backend, as it would on a worker."""
+    delivery = Delivery(attempt, "harness")
+    task = delivery.task
+    if task is None:
+        raise ConfigurationError(
+            f"the adopted task {delivery.message.task} is not registered here: import its module"
+        )
+    if delivery.route(Profile(queues=(delivery.message.queue or "",))):
+        with patch.object(task, "run", stub) if stub else contextlib.nullcontext():
+            delivery.run(functools.partial(internals.run_with_new_tracer, task))
 
 
 def _atomic_task(attempt: Attempt, call: TaskCall, transaction: Transaction, stub: Mock | None) -> None:
@@ -73,7 +110,7 @@ def _task(attempt: Attempt, call: TaskCall, stub: Mock | None) -> object:
         attempt.runtime.check_accepts(serializer := call.options.get("serializer") or task.serializer)
         args, kwargs = arguments.as_received(task, call, args, kwargs, serializer)
     except Exception as error:  # noqa: BLE001 - whatever would keep its message from being sent
-        raise messages.cannot_send(error) from None
+        raise refusals.cannot_prepare(error) from None
 
     def retried_itself(**_: object) -> None:
         attempt.work = replace(attempt.work, call=replace(call, retries_itself=True))
@@ -83,10 +120,10 @@ def _task(attempt: Attempt, call: TaskCall, stub: Mock | None) -> object:
         args, kwargs = arguments.unpacked(call, (args, kwargs))
         args = errbacks.prepare(task, call, args, kwargs)
         headers = Headers.of(attempt.runtime.app).given(attempt.work, "")
-        ended = task.apply(args, kwargs, task_id=str(attempt.work.task_id), headers=headers, throw=False)
+        ended = task.apply(args, kwargs, task_id=attempt.work.celery_id, headers=headers, throw=False)
         if not ended.successful():
             raise ended.result
-        return awaited(ended.result)
+        return atomic.to_end(attempt, ended.result)
     finally:
         signals.task_retry.disconnect(retried_itself, sender=task)
 

@@ -9,19 +9,20 @@ from typing import Any, cast
 import psycopg
 
 from pgdurable_celery.activities import rows
+from pgdurable_celery.activities.sql import as_starter
+from pgdurable_celery.engine.calls import SqlCall
 from pgdurable_celery.errors import NonRetryable
 from pgdurable_celery.graph import codec, sql_text
 from pgdurable_celery.graph.checks import TRANSACTION_CONTROL
 from pgdurable_celery.graph.values import Value
-from pgdurable_celery.store.connections import Schema, Statements, as_argument, call_of
-from pgdurable_celery.store.functions import Call, T
-from pgdurable_celery.store.gateway import cursor_of, is_sqlalchemy
+from pgdurable_celery.store.database.connections import Statements, as_argument, call_of
+from pgdurable_celery.store.database.gateway import cursor_of, is_sqlalchemy
+from pgdurable_celery.store.workers.functions import FunctionCall, T
 
 
 class Transaction:
     def __init__(self, connection: Any) -> None:
         self._connection = connection
-        self.schema = Schema()
 
     @classmethod
     @contextlib.contextmanager
@@ -47,13 +48,24 @@ class Transaction:
     def first_value(self, sql: str) -> Any:
         return next((row[0] for row in self.fetch(sql)), None)
 
-    def session(self) -> contextlib.AbstractContextManager[Transaction]:
-        return contextlib.nullcontext(self)
+    @contextlib.contextmanager
+    def session(self) -> Iterator[Transaction]:
+        """A savepoint stands for each transaction of a worker's."""
+        self.fetch("SAVEPOINT pgdurable_session")
+        try:
+            yield self
+        except BaseException:
+            self.fetch("ROLLBACK TO pgdurable_session; RELEASE pgdurable_session")
+            raise
+        self.fetch("RELEASE pgdurable_session")
+
+    def execute(self, *_: str) -> None:
+        """The engine uses this only to commit and to notify."""
 
     def begin(self, idle: float | None = None) -> Statements:
         return ()
 
-    def call(self, call: Call[T], **_: object) -> T:
+    def call(self, call: FunctionCall[T], **_: object) -> T:
         """Nothing is begun, committed or notified."""
         sql = call_of(call.function, len(call.args), tuple(call.named), slot="%s")
         with self._in_workflow():
@@ -64,13 +76,14 @@ class Transaction:
         with self._in_workflow():
             self.fetch("SELECT %s::jsonb IS NULL", text)
 
-    def run(self, statement: str) -> Value:
+    def run(self, call: SqlCall) -> Value:
         """A SQL node's statement, held to what a worker's commit holds it to."""
+        statement = call.sql
         if sql_text.controls_transaction(statement):
             raise NonRetryable(TRANSACTION_CONTROL)
         if sql_text.is_several(statement):  # psycopg2 has no protocol by which PostgreSQL would say so.
             self._raise("syntax_error", "cannot insert multiple commands into a prepared statement")
-        with self._in_workflow(), cursor_of(self._connection) as cursor:
+        with self._in_workflow(), self._as_starter(call), cursor_of(self._connection) as cursor:
             cells = _cells(cursor, statement)
             columns = [(column.name, column.type_code) for column in cursor.description or ()]
             affected = cursor.rowcount if not columns and cursor.rowcount >= 0 else None
@@ -88,6 +101,21 @@ class Transaction:
         except BaseException:
             self.fetch("ROLLBACK TO pgdurable_atomic; RELEASE pgdurable_atomic")
             raise
+
+    @contextlib.contextmanager
+    def _as_starter(self, call: SqlCall) -> Iterator[None]:
+        """Whatever the test has switched its connection to since. If the block raises, a rollback restores that."""
+        (before,) = self.fetch(
+            "SELECT current_setting('search_path'), current_setting('pg_durable.tenant', true)"
+        )
+        if switched := as_starter(call, is_local=True):
+            self.fetch("; ".join(switched))
+        if not call.search_path:
+            self.fetch("SET LOCAL search_path TO DEFAULT")
+        yield
+        self.fetch(
+            "SELECT set_config('search_path', %s, true), set_config('pg_durable.tenant', %s, true)", *before
+        )
 
     def _raise(self, condition: str, message: str) -> None:
         with self._in_workflow():

@@ -5,35 +5,47 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import operator
 import os
 import uuid
 from collections.abc import Callable
 from typing import Any
 
-import billiard
 from celery import bootsteps, signals
 from celery.app.task import Context
 from celery.concurrency import prefork, solo, thread
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
+from celery.utils.functional import maybe_list
 
 from pgdurable_celery import internals
+from pgdurable_celery.adoption import intercepting
+from pgdurable_celery.adoption.calls import Adoption
+from pgdurable_celery.engine.calls import is_adopted
+from pgdurable_celery.errors import ConfigurationError
+from pgdurable_celery.graph.values import storable_text
 from pgdurable_celery.settings import Settings
-from pgdurable_celery.store import functions
-from pgdurable_celery.store.connections import Database
-from pgdurable_celery.store.coordination import StoredRun
-from pgdurable_celery.store.fleet import Profile
-from pgdurable_celery.worker import census, guard, logs, reports, routes, service, tasks
-from pgdurable_celery.worker.board import Overseer
+from pgdurable_celery.store import migrations
+from pgdurable_celery.store.database.connections import Database
+from pgdurable_celery.store.database.gateway import Gateway
+from pgdurable_celery.store.workers import functions
+from pgdurable_celery.store.workers.coordination import StoredRun
+from pgdurable_celery.store.workers.fleet import Profile
+from pgdurable_celery.worker import tasks
 from pgdurable_celery.worker.declared import Declared
-from pgdurable_celery.worker.leases import Keeper
+from pgdurable_celery.worker.imitation.board import Overseer
 from pgdurable_celery.worker.names import COORDINATOR, MARKER
-from pgdurable_celery.worker.relay import Relay
-from pgdurable_celery.worker.retention import Eraser, Retention, Unserved
 from pgdurable_celery.worker.runtime import WORKER_ID, Runtime, supports_chords
-from pgdurable_celery.worker.schedules import Scheduler
-from pgdurable_celery.worker.tickets import Obsolete, Ticket, is_work_id, recognise
-from pgdurable_celery.worker.verdicts import Final
-from pgdurable_celery.worker.watchdog import INTERVAL
+from pgdurable_celery.worker.services import census, service
+from pgdurable_celery.worker.services.leases import Heartbeat
+from pgdurable_celery.worker.services.owed import Teller
+from pgdurable_celery.worker.services.relay import Relay
+from pgdurable_celery.worker.services.retention import Eraser, Retention, Unserved
+from pgdurable_celery.worker.services.schedules import Scheduler
+from pgdurable_celery.worker.slot import guard, logs, refusals, reports, routes
+from pgdurable_celery.worker.slot.adopted import Delivery
+from pgdurable_celery.worker.slot.verdicts import Revoked
+from pgdurable_celery.worker.slot.watchdog import INTERVAL
+from pgdurable_celery.worker.tickets import HEADER, Obsolete, Ticket, is_work_id, recognise, work_id_of
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +63,9 @@ def install(runtime: Runtime, declared: Declared) -> None:
 
 
 @signals.worker_process_init.connect
-def _prepare_spawned_child(sender: str, **_: object) -> None:
+def _prepare_spawned_child(sender: str | None, **_: object) -> None:
     """A child that is not forked has a copy of the app, and has imported only the modules of its tasks."""
-    if not (os.environ.get("FORKED_BY_MULTIPROCESSING") and _SETTINGS in os.environ):
+    if not (internals.was_spawned() and _SETTINGS in os.environ):
         return
     app: Any = internals.the_current_app()
     settings = Settings.model_validate_json(os.environ[_SETTINGS])
@@ -61,6 +73,9 @@ def _prepare_spawned_child(sender: str, **_: object) -> None:
     for name in [name for name in app.tasks if name.startswith("pgdurable.")]:
         del app.tasks[name]
     tasks.register(runtime, lazy=False)
+    intercepting.install(
+        app, Adoption(Gateway(lambda: runtime.database, None, settings.namespace, app), settings.adopt)
+    )
     _prepare_process(runtime)
     runtime.child_limits = internals.ChildLimits()
     internals.rebuild_tracers(app, sender)
@@ -78,10 +93,11 @@ def _prepare_process(runtime: Runtime) -> None:
         if not is_ours or guard.attempt_of(request):
             return
         with contextlib.suppress(Obsolete):
+            ended = refusals.unless_refused(exception)
             if attempt := guard.claimed_for(request):
-                attempt.end(exception)
+                attempt.end(ended)
             elif ticket := recognise(runtime, sender.name, request):
-                reports.record(runtime, ticket.id, ticket.attempt, exception)
+                reports.record(runtime, ticket.id, ticket.attempt, ended)
 
     def exiting(**_: object) -> None:
         if not internals.is_being_terminated():
@@ -108,12 +124,21 @@ class _Step(bootsteps.StartStopStep):
     def __init__(self, worker: Any, **options: Any) -> None:
         """This runs before the pool forks."""
         super().__init__(worker, **options)
+        internals.check()
         runtime, self.worker = self.runtime, worker
+        if worker.pool_cls.__module__ == "celery.concurrency.eventlet":
+            raise ConfigurationError(
+                "pgdurable cannot run on the eventlet pool, where each wait for PostgreSQL would stop the whole worker: "
+                "use --pool=gevent or --pool=threads"
+            )
+        self.declared.to_publish()  # A function that waited for the rest of its module is compiled now.
         os.environ[WORKER_ID] = str(uuid.uuid4())
         self.is_prefork = issubclass(worker.pool_cls, prefork.TaskPool)
-        self.has_board = (
-            self.is_prefork and worker.pool_start_method != "spawn" and billiard.get_start_method() == "fork"
-        )
+        self.has_board = self.is_prefork and internals.forks_children(worker)
+        if self.is_prefork and worker.max_tasks_per_child:
+            internals.check_child_limits()
+        if self.has_board or not self.is_prefork:
+            runtime.backlog.open(worker)
         if self.has_board:
             runtime.board.open()
             signals.worker_process_init.connect(self.forked)
@@ -129,14 +154,15 @@ class _Step(bootsteps.StartStopStep):
         self.broker = census.broker_of(runtime.app)
         # A solo worker reads no control command while it runs a task.
         self.answers = census.has_remote_control(runtime.app) and worker.pool_cls is not solo.TaskPool
-        self.takes_tasks = False
-        self.keeper = Keeper(runtime, worker, self.profile, self.declared)
-        self.relay = Relay(runtime, worker, lambda: self.keeper.published if self.takes_tasks else None)
+        self.takes_tasks = self.is_closing = False
+        self.heartbeat = Heartbeat(runtime, worker, self.profile, self.declared)
+        self.relay = Relay(runtime, worker, lambda: self.heartbeat.published if self.takes_tasks else None)
         roll = census.Census(runtime, worker.hostname, self.profile)
         self.threads: list[list[service.Service]] = [
             [self.relay],
-            [Scheduler(runtime, self.declared.scheduled)],
+            [Scheduler(runtime)],
             [roll, Unserved(runtime), Retention(runtime), Eraser(runtime)],
+            [Teller(runtime, worker)],
         ]
 
     def start(self, worker: Any) -> None:
@@ -145,13 +171,18 @@ class _Step(bootsteps.StartStopStep):
                 "pgdurable sends nodes as chords, which this app's result backend does not support, so it will "
                 "advance a run without one. Set result_backend, for example to redis://localhost"
             )
-        signals.task_failure.connect(self.timed_out)
+        internals.on_hard_limit(self.timed_out)
         signals.task_revoked.connect(self.revoked)
+        # The slot that takes an adopted task next decides what its death means.
+        internals.ignore_lost_children(lambda request: "is_adopted" in request.request_dict.get(HEADER, ()))
+        internals.on_revoke(self.heard_revoke)
         signals.task_unknown.connect(self.unknown)
         # This stops later than the other steps, since the lease must last until the pool has finished its tasks.
         signals.worker_shutdown.connect(self.shut_down)
         signals.worker_ready.connect(self.ready)
-        service.start(self.keeper)
+        internals.on_reserved(worker.consumer, self.runtime.backlog.update)
+        worker.timer.call_repeatedly(INTERVAL, self.runtime.backlog.update)
+        service.start(self.heartbeat)
         for services in self.threads:
             service.start(*services)
         if self.has_board:
@@ -168,7 +199,8 @@ class _Step(bootsteps.StartStopStep):
 
     def close(self, worker: Any) -> None:
         """A warm shutdown has begun. The worker reads no more control commands, though its tasks may run on."""
-        self.answers = self.takes_tasks = False
+        self.answers, self.takes_tasks, self.is_closing = False, False, True
+        self.runtime.backlog.close()
 
     def stop(self, worker: Any) -> None:
         for services in self.threads:
@@ -179,7 +211,7 @@ class _Step(bootsteps.StartStopStep):
 
     def shut_down(self, **_: object) -> None:
         self.runtime.wait_for_outcomes()
-        self.keeper.stop()
+        self.heartbeat.stop()
 
     def slots(self) -> int:
         """The most slots that the worker may have, since a pool can autoscale or be told to grow."""
@@ -192,7 +224,7 @@ class _Step(bootsteps.StartStopStep):
         reader, events = getattr(consumer, "task_consumer", None), getattr(consumer, "event_dispatcher", None)
         queues = [queue.name for queue in reader.queues] if reader else worker.app.amqp.queues.consume_from
         return Profile(
-            queues=frozenset(queues),
+            queues=tuple(queues),
             rate_limited=frozenset(name for name, task in list(worker.app.tasks.items()) if task.rate_limit),
             time_limits=(worker.soft_time_limit or 0, worker.time_limit or 0),
             times_slots=self.has_board or worker.pool_cls in {solo.TaskPool, thread.TaskPool},
@@ -201,39 +233,54 @@ class _Step(bootsteps.StartStopStep):
             broker=self.broker,
             engine_queue=self.runtime.queue,
             answers=self.answers,
+            is_closing=self.is_closing,
         )
 
     def marker_strategy(self, task: Any, *_: object, **__: object) -> Callable[..., None]:
         def received(message: Any, body: Any, ack: Any, *_: object) -> None:
             kwargs = body["kwargs"] if body else message.decode()[1]
-            self.keeper.reports.append(functools.partial(task.run, **kwargs))
+            self.heartbeat.reports.append(functools.partial(task.run, **kwargs))
             ack(logger, self.worker.consumer.connection_errors)
 
         return received
 
     def reached_time_limit(self, request: Any, seconds: float) -> None:
         def report() -> None:
-            error = TimeLimitExceeded(seconds)
-            if attempt := reports.record(self.runtime, uuid.UUID(request.id), None, error):
+            worker, work = self.worker, work_id_of(request)
+            if work and (attempt := reports.record(self.runtime, work, None, TimeLimitExceeded(seconds))):
                 attempt.fill_in(StoredRun(attempt.call.run))
-                route = routes.route_of(self.runtime, attempt.call)
-                whole = request.request_dict | {"args": route.args, "kwargs": route.kwargs}
+                if is_adopted(attempt.call):
+                    args, kwargs = operator.itemgetter("args", "kwargs")(Delivery(attempt).request)
+                else:
+                    args, kwargs = operator.attrgetter("args", "kwargs")(
+                        routes.route_of(self.runtime, attempt.call)
+                    )
+                whole = request.request_dict | {"args": args, "kwargs": kwargs}
                 killed = internals.request_of(
-                    self.worker.consumer, whole, request.worker_pid, request.time_start
+                    worker.app, whole, worker.hostname, worker.consumer.event_dispatcher
                 )
                 killed.on_timeout(False, seconds)  # The log line, the hooks, the signal and the event.
 
-        self.keeper.reports.append(report)
+        self.heartbeat.reports.append(report)
 
-    def timed_out(self, task_id: str, exception: BaseException, **_: object) -> None:
-        if isinstance(exception, TimeLimitExceeded):
-            with contextlib.suppress(ValueError):  # A node's task id is always a UUID.
-                report = functools.partial(reports.record, self.runtime, uuid.UUID(task_id), None, exception)
-                self.keeper.reports.append(report)
+    def timed_out(self, request: Any, seconds: float) -> None:
+        if work := work_id_of(request):
+            error = TimeLimitExceeded(seconds)
+            self.heartbeat.reports.append(functools.partial(reports.record, self.runtime, work, None, error))
+
+    def heard_revoke(self, task_ids: Any) -> None:
+        """Its sender may not have had this package, as Flower often does not."""
+        runtime = self.runtime
+        self.overseer.look()  # So that it finds a node that has only just begun.
+        if task_ids and runtime.schema_version == migrations.LATEST:
+            ids = [storable_text(str(each))[:1000] for each in maybe_list(task_ids) or ()]
+            self.heartbeat.reports.append(
+                functools.partial(runtime.database.call, functions.revoke(ids, runtime.settings.namespace))
+            )
 
     def revoked(self, request: Any, expired: bool, terminated: bool, **_: object) -> None:
         cause = "the task expired before it began" if expired else "the task was revoked"
-        error = Final("TaskRevokedError", cause)  # Not retried: the task's id stays revoked.
+        error = Revoked(cause)
 
         def record(ticket: Ticket) -> None:
             reports.record(self.runtime, ticket.id, None if terminated else ticket.attempt, error)
@@ -250,7 +297,7 @@ class _Step(bootsteps.StartStopStep):
         self._report(Context({**(message.headers or {}), "task": name, "id": id}), record)
 
     def _report(self, request: Any, record: Callable[[Ticket], object]) -> None:
-        """Have the keeper record what became of a message, if that was a node's."""
+        """Have the heartbeat record what became of a message, if that was a node's."""
 
         def report() -> None:
             with contextlib.suppress(Obsolete):
@@ -258,4 +305,4 @@ class _Step(bootsteps.StartStopStep):
                     record(ticket)
 
         if Ticket.of(request) or is_work_id(request.id, request.task):
-            self.keeper.reports.append(report)
+            self.heartbeat.reports.append(report)

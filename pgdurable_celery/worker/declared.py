@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pgdurable_celery.worker.schedules import Scheduled
+from pgdurable_celery.graph.definitions import Definition
 
 
 @dataclass
 class Declared:
-    scheduled: Scheduled = field(default_factory=dict)
+    workflows: Mapping[str, Definition]
     #: As `df._publish` takes them.
-    workflows: dict[str, dict[str, Any]] = field(default_factory=dict)
     hooks: list[dict[str, Any]] = field(default_factory=list)
+
+    def to_publish(self) -> dict[str, dict[str, Any]]:
+        return {name: each.to_publish() for name, each in list(self.workflows.items())}
 
     @property
     def count(self) -> int:

@@ -19,18 +19,20 @@ from kombu import serialization
 from kombu.exceptions import ContentDisallowed
 
 from pgdurable_celery import engine
-from pgdurable_celery.errors import DatabaseUnavailable
+from pgdurable_celery.errors import DatabaseUnavailable, SchemaError
+from pgdurable_celery.graph.definitions import Definition
 from pgdurable_celery.internals import ChildLimits
 from pgdurable_celery.settings import Settings
-from pgdurable_celery.store import functions
-from pgdurable_celery.store.connections import Database
-from pgdurable_celery.store.fleet import Profile
-from pgdurable_celery.store.functions import Call
-from pgdurable_celery.store.operations import Progress
-from pgdurable_celery.store.work import Line, Slot
-from pgdurable_celery.worker.board import Board
-from pgdurable_celery.worker.events import Announcer
-from pgdurable_celery.worker.watchdog import Watchdog
+from pgdurable_celery.store.clients.operations import TaskProgress
+from pgdurable_celery.store.database.connections import Database
+from pgdurable_celery.store.workers import functions
+from pgdurable_celery.store.workers.fleet import Profile
+from pgdurable_celery.store.workers.functions import FunctionCall
+from pgdurable_celery.store.workers.work import Slot
+from pgdurable_celery.worker.backlog import Backlog
+from pgdurable_celery.worker.imitation.board import Board
+from pgdurable_celery.worker.imitation.events import Announcer
+from pgdurable_celery.worker.slot.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -42,8 +44,13 @@ WORKER_ID = "_PGDURABLE_WORKER_ID"
 STATUS_WRITE_TRIES = 3
 #: The seconds before anything that has failed is tried again.
 RETRY_WAIT = 1.0
-#: What may pass by itself: an outage, a lock that is held, a deadlock, a cancelled query.
-TRANSIENT = (DatabaseUnavailable, psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction)
+#: What may pass by itself: an outage, a lock that is held, a deadlock, a cancelled query, a migration that is due.
+TRANSIENT = (
+    DatabaseUnavailable,
+    SchemaError,
+    psycopg.OperationalError,
+    psycopg.errors.ReadOnlySqlTransaction,
+)
 
 #: After so many nodes of runs under way, a process takes one of a new run.
 NEW_RUNS_TURN = 8
@@ -59,9 +66,15 @@ class Runtime:
         self.advance: Callable[[str], object]
         self.announcer = Announcer(app)
         self.board = Board()
+        self.backlog = Backlog()
         self.child_limits: ChildLimits | None = None
+        #: As the main process last saw it.
+        self.schema_version = 0
+        self.announces = False
         self.nodes_since_new = 0
-        self.turns: dict[Line, int] | None = None
+        self.turns: dict[str, int] | None = None
+        #: The queue of the last node that this process took.
+        self.last_queue: str | None = None
         self._watchdogs: dict[int, Watchdog] = {}
         self._fleet: dict[tuple[object, ...], tuple[float, Any]] = {}
 
@@ -69,10 +82,20 @@ class Runtime:
     def database(self) -> Database:
         return self._database()
 
+    def now(self) -> float:
+        """The time that an `eta` is held against."""
+        return time.time()
+
     def connection(self) -> Any:
         """The default connection that the app has given to its `Durable`, if any."""
         durable = getattr(self.app, "pgdurable", None)
         return durable and durable._gateway.choose(None)
+
+    @property
+    def workflows(self) -> dict[str, Definition]:
+        """Those that the app has declared on its `Durable`."""
+        durable = getattr(self.app, "pgdurable", None)
+        return durable.workflows if durable else {}
 
     @functools.cached_property
     def queue(self) -> str:
@@ -90,10 +113,24 @@ class Runtime:
 
     def new_slot(self, *, takes: bool = False) -> Slot:
         """With `takes`, the slot asks to be given whatever is first in order."""
-        queues = self.profile().queues if takes else frozenset()
+        queues = self._queues_in_order() if takes else ()
         is_turn = self.nodes_since_new >= NEW_RUNS_TURN
         namespace = self.settings.namespace
         return Slot(self.worker_id, os.getpid(), namespace, engine.LEVEL, queues, is_turn, self.turns)
+
+    def _queues_in_order(self) -> tuple[str, ...]:
+        """As the broker would serve them: in turn, or by `queue_order_strategy`."""
+        queues = self.profile().queues
+        if self._queue_order == "priority":
+            return queues
+        if self._queue_order == "sorted":
+            return tuple(sorted(queues))
+        first = queues.index(self.last_queue) + 1 if self.last_queue in queues else 0
+        return queues[first:] + queues[:first]
+
+    @functools.cached_property
+    def _queue_order(self) -> object:
+        return self.app.conf.broker_transport_options.get("queue_order_strategy")
 
     def claiming(self, ask: Callable[[Slot], T], *, takes: bool = False) -> tuple[T, Slot]:
         """Ask for something that may grant a claim, under a new token for each try."""
@@ -106,7 +143,7 @@ class Runtime:
         return write_status(once)
 
     def rank_of(self, priority: int | None) -> int:
-        """A Celery priority's place in the order: 0 for the app's default, and lower for a more urgent one."""
+        """A Celery priority's rank in the order: 0 for the app's default, and lower for a more urgent one."""
         given = self._default_priority if priority is None else min(max(int(priority), 0), 255)
         return self._direction * (given - self._default_priority)
 
@@ -128,7 +165,7 @@ class Runtime:
         """The priority that a message arrives with if it was sent without one."""
         return 0 if self._direction > 0 else None
 
-    def report_progress(self, work: UUID, token: UUID, progress: Progress) -> None:
+    def report_progress(self, work: UUID, token: UUID, progress: TaskProgress) -> None:
         self.watchdog.report(work, token, progress)
 
     def wait_for_outcomes(self) -> None:
@@ -144,17 +181,18 @@ class Runtime:
     @functools.cached_property
     def keeps_types(self) -> bool:
         """Whether a result may go to a serializer that carries more than JSON does."""
-        return self._accepted != {"application/json"}
+        return self.accepted != {"application/json"}
 
     def check_accepts(self, serializer: str) -> None:
         """Raise if workers do not accept the serializer. They would throw the message away, and never report on it."""
-        if cast(Any, serialization).registry.name_to_type.get(serializer) not in {None, *self._accepted}:
+        if cast(Any, serialization).registry.name_to_type.get(serializer) not in {None, *self.accepted}:
             raise ContentDisallowed(
                 f"its serializer is {serializer}, which the worker's accept_content does not list"
             )
 
     @functools.cached_property
-    def _accepted(self) -> set[str]:
+    def accepted(self) -> set[str]:
+        """The content types that the app's workers read."""
         return set(serialization.prepare_accept_content(self.app.conf.accept_content) or ())
 
     def profile(self) -> Profile:
@@ -166,7 +204,7 @@ class Runtime:
             return True
         return self._ask_fleet(functions.is_served(task, queue, namespace=self.settings.namespace))
 
-    def _ask_fleet(self, call: Call[T]) -> T:
+    def _ask_fleet(self, call: FunctionCall[T]) -> T:
         key = (call.function, *call.args)
         expires_at, answer = self._fleet.get(key, (0, None))
         if expires_at < time.monotonic():

@@ -11,13 +11,16 @@ import celery
 
 from pgdurable_celery import context
 from pgdurable_celery.activities import sql
+from pgdurable_celery.adoption import chords, planning
 from pgdurable_celery.engine.calls import HttpCall, SqlCall
 from pgdurable_celery.errors import DurableError
-from pgdurable_celery.store import functions, released
-from pgdurable_celery.worker import guard, names, reports
-from pgdurable_celery.worker.attempts import Attempt
-from pgdurable_celery.worker.coordinator import Coordinator, advance
+from pgdurable_celery.graph import signatures
+from pgdurable_celery.store.workers import functions
+from pgdurable_celery.worker import names
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime
+from pgdurable_celery.worker.slot import guard, refusals, reports
+from pgdurable_celery.worker.slot.attempts import Attempt
+from pgdurable_celery.worker.slot.coordinator import Coordinator, advance
 
 #: Whatever is left unset is inherited from the app. Recovery is PostgreSQL's job, not the broker's.
 _FIXED = {
@@ -52,7 +55,7 @@ def register(runtime: Runtime, *, lazy: bool = True) -> None:
 
     def engine_task(name: str, **options: object) -> Callable[[Callable[..., Any]], Any]:
         decorator: Callable[[Callable[..., Any]], Any] = app.task(
-            name=name, shared=False, lazy=lazy, base=_EngineTask, **_FIXED, **options
+            name=name, shared=False, lazy=lazy, base=_EngineTask, **_FIXED | options
         )
         return decorator
 
@@ -68,18 +71,17 @@ def register(runtime: Runtime, *, lazy: bool = True) -> None:
     def http_node(task: Any, *, run: str, node: str) -> str:
         attempt = _attempt(task, run, node)
         assert isinstance(attempt.call, HttpCall)
-        from pgdurable_celery.activities import http  # noqa: PLC0415 - httpx is a tenth of the package's import time
+        from pgdurable_celery.activities.http import activity as http  # noqa: PLC0415 - httpx is a tenth of the package's import time
 
         attempt.begin()  # Check the claim again, since the first import takes long.
         value = http.run(attempt.call, runtime.settings)
         attempt.succeed(value)
         return f"HTTP {value.data['status']}"
 
-    def coordinator(*, run: str | None = None, **_: object) -> None:
+    def coordinator(*, run: str | None = None) -> None:
         Coordinator(runtime).coordinate(run)
 
-    for name in (names.COORDINATOR, released.LANE_TASK):
-        engine_task(name)(coordinator)
+    engine_task(names.COORDINATOR)(coordinator)
 
     # A report is the only copy of its outcome, so it waits out an outage of the database.
     patient = {"autoretry_for": TRANSIENT, "max_retries": None, "default_retry_delay": 2}
@@ -104,9 +106,18 @@ def register(runtime: Runtime, *, lazy: bool = True) -> None:
         except TRANSIENT:
             report_failure.apply_async([failed.id], which, queue=runtime.queue)
 
-    @engine_task(context.START)
+    @engine_task(context.START, ignore_result=False, engine_queue=lambda _: runtime.queue)
     def start() -> None:
-        """This task is never sent. It exists because publish handlers look their task up by its name: see `context`."""
+        """It only ends, for the sake of publish handlers that have recorded it: see `context`."""
+
+    waits_for_backend = {
+        "autoretry_for": refusals.BROKER_ERRORS,
+        "max_retries": None,
+        "default_retry_delay": 2,
+    }
+    for name in (signatures.CLOSE_CHORD, signatures.FAIL_CHORD):
+        engine_task(name, bind=True, trail=True, **waits_for_backend)(chords.close)
+    engine_task(planning.UNFOLD)(planning.unfold)
 
     @engine_task(names.MARKER, send_events=False)
     def marker(*, queue: str, sent_at: float, priority: int = 0) -> None:

@@ -9,10 +9,11 @@ from typing import Any
 from uuid import UUID
 
 import msgspec
+from celery.app.task import Context
 from msgspec import Struct
 
 from pgdurable_celery.engine.calls import AnyCall, SqlCall, TaskCall
-from pgdurable_celery.store.work import Work
+from pgdurable_celery.store.workers.work import Work
 from pgdurable_celery.worker.names import HTTP_TASK, SQL_TASK
 from pgdurable_celery.worker.runtime import Runtime
 
@@ -27,7 +28,7 @@ FROM df._due WHERE id = $1 AND kind = 'work'
 """
 
 
-class Ticket(Struct, frozen=True):
+class Ticket(Struct, frozen=True, omit_defaults=True):
     """The header that makes a message a node's. It gives no right: a claim must still be won."""
 
     id: UUID
@@ -37,11 +38,16 @@ class Ticket(Struct, frozen=True):
     queue: str
     idempotency_key: str
     item: tuple[int, ...] = ()
+    #: Celery's id for the task, if that is not the work's.
+    task_id: str | None = None
+    is_adopted: bool = False
 
     @classmethod
     def for_work(cls, work: Work, queue: str) -> Ticket:
-        call = work.call
-        return cls(work.task_id, call.run, call.node, work.attempt, queue, call.idempotency_key, call.item)
+        call, given = work.call, getattr(work.call, "task_id", None)
+        return cls(
+            work.task_id, call.run, call.node, work.attempt, queue, call.idempotency_key, call.item, given
+        )
 
     @classmethod
     def queue_of(cls, request: Any) -> str | None:
@@ -60,7 +66,7 @@ class Ticket(Struct, frozen=True):
                 with contextlib.suppress(msgspec.ValidationError):
                     ticket = msgspec.convert(header, cls)
                     # A task may pass its headers on to tasks of its own, which are no nodes.
-                    return ticket if str(ticket.id) == request.id else None
+                    return ticket if (ticket.task_id or str(ticket.id)) == str(request.id) else None
         return None
 
     @classmethod
@@ -103,6 +109,14 @@ def new_work_id(call: AnyCall) -> UUID:
     # Version 8 is for layouts of one's own, so no id that Celery makes can match by chance.
     random = f"{random[:14]}8{random[15:]}"
     return UUID(random + _checksum(random, task_of(call)))
+
+
+def work_id_of(request: Any) -> UUID | None:
+    """For a request that the main process holds, the id of the node's work that it is for."""
+    if is_work_id(request.id, request.task_name):
+        return UUID(request.id)
+    ticket = Ticket.of(Context(request.request_dict)) if HEADER in request.request_dict else None
+    return ticket.id if ticket else None
 
 
 def is_work_id(task_id: object, task: str) -> bool:

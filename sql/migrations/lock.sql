@@ -17,3 +17,7 @@ BEGIN
     END LOOP;
     RAISE lock_not_available USING MESSAGE = 'an open transaction keeps the df tables locked: end it, and migrate again';
 END $$;
+
+-- What it creates must be the schema owner's, and not that of a login which may be gone tomorrow.
+SELECT set_config('df.migrator', current_setting('role'), true), set_config('role', pg_get_userbyid(relowner), true)
+FROM pg_class WHERE oid = 'df._migrations'::regclass;

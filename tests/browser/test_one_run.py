@@ -17,6 +17,7 @@ from pgdurable_celery import (
     seq,
     sleep,
     sql,
+    steps,
     task,
     wait_for_signal,
 )
@@ -31,6 +32,26 @@ MARKUP = "<img src=x onerror=alert(1)>"
 def visit(page, fleet, run):
     page.goto(f"{fleet.address}/workflows/{run.id}")
     return page.locator("#details")
+
+
+def test_a_function_is_drawn_by_its_own_lines(fleet, page):
+    @fleet.durable.function
+    def counts_votes(wanted: int):
+        votes = []
+        while len(votes) < wanted:
+            if (event := steps.wait_for_signal("vote")).data is None:
+                pass
+            votes.append(event.data)
+        return 1 / sum(votes)
+
+    run = counts_votes.delay(1)
+    until(run.waits)
+    visit(page, fleet, run)
+    expect(node(page, "steps.wait_for_signal").last).to_be_visible()
+    run.signal("vote", 0)
+    expect(node(page, "return 1 / sum(votes)")).to_contain_text("division by zero")
+    expect(page.locator("body")).not_to_contain_text("_fn_")
+    photograph(page, "function")
 
 
 def test_a_waiting_run_is_explained_and_a_signal_moves_it_on_live(fleet, page):

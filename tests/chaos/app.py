@@ -10,6 +10,7 @@ from pathlib import Path
 import psycopg
 
 from pgdurable_celery import Durable, current_step, ref
+from pgdurable_celery.worker.slot.attempts import CURRENT_ATTEMPT
 from tests.chaos import workload
 from tests.chaos.stories import persistently
 from tests.support import random_graphs
@@ -34,6 +35,11 @@ def note(request, **facts):
         journal.write(json.dumps(facts) + "\n")
 
 
+def effect_key():
+    """A loop that tries again repeats its idempotency keys, so this has the iteration too. The first count is of resumes."""
+    return f"{current_step().idempotency_key} {CURRENT_ATTEMPT.get().work.generation[1:]}"
+
+
 def result_of(seen):
     if (value := random_graphs.work(*seen)) is None:
         raise ValueError("no luck")
@@ -43,7 +49,7 @@ def result_of(seen):
 @app.task(name="chaos.key", bind=True)
 def key(self):
     note(self.request)
-    return current_step().idempotency_key
+    return effect_key()
 
 
 @app.task(name="chaos.work", bind=True, acks_late=True)
@@ -66,7 +72,7 @@ async def awaited(self, effect, *seen):
 @app.task(name="chaos.write", bind=True)
 def write(self):
     note(self.request)
-    effect = current_step().idempotency_key
+    effect = effect_key()
     connection().execute("INSERT INTO effects SELECT %s FROM pg_sleep(0.01)", [effect])
     return effect
 

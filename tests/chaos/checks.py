@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from tests.chaos import workload
 from tests.chaos.cast import LIVE
 from tests.chaos.stories import end_of
+from tests.support.site import rows_about
 from tests.support.spans import most_at_once, shortest_window
 
 RECORDED = """
@@ -14,6 +15,11 @@ WHERE error IS NULL OR error ->> 'type' NOT IN ('WorkerLost', 'Abandoned', 'Give
 UNFINISHED_NODES = """
 SELECT i.id, n.node_id FROM df.instances i, df.instance_nodes(i.id) n
 WHERE i.status NOT IN ('pending', 'running') AND n.inferred_status IN ('pending', 'running')"""
+# The graphs fail by `fail()`, by a task's "no luck", by a timeout, and by the division that waits for a resume.
+STRANGE_FAILURES = """
+SELECT id, error ->> 'type', error ->> 'message' FROM df.runs
+WHERE undo_failed OR status = 'failed' AND error ->> 'type' NOT IN ('Failed', 'ValueError', 'Timeout', 'DivisionByZero')"""
+LEFT_PAUSED = "SELECT r.id FROM df.runs r JOIN df.runs p ON p.id = r.parent_id WHERE r.paused AND p.ended_at IS NOT NULL"
 
 
 def violations(site, record, journal):
@@ -44,12 +50,13 @@ def violations(site, record, journal):
         "no node of an ended run is running or pending": site.rows(UNFINISHED_NODES),
         "every cancelled run was undone": site.rows("SELECT story FROM loans"),
         "every hook was sent": sorted(record.hooked - {note["heard_of"] for note in starts}),
-        "no erased run exists": site.rows(
-            "SELECT id FROM df.instances WHERE id = ANY (%s)", list(record.erased)
-        ),
+        "no erased run has left a row": rows_about(site, list(record.erased)),
+        "no run failed for a reason that its graph does not give": site.rows(STRANGE_FAILURES),
+        "nothing is paused under an ended run": site.rows(LEFT_PAUSED),
+        "no limit stood idle while work waited for it": sorted(record.kept_waiting),
         "the schedule ticked": [] if any(key.startswith("tick") for key in effects) else ["never"],
         "no limit was exceeded": _exceeded(notes, recorded, record.limited),
-        "no place is still held": [each for each in site.durable.limits() if each.in_use or each.waiting],
+        "no permit is still held": [each for each in site.durable.limits() if each.in_use or each.waiting],
     }
 
 

@@ -1,6 +1,7 @@
 """What goes wrong. Each fault returns once the part that it broke is back."""
 
 import contextlib
+import re
 import signal
 import threading
 import time
@@ -8,6 +9,7 @@ import time
 import psutil
 import redis
 
+from tests.chaos import holding
 from tests.support import network
 from tests.support.site import Site
 
@@ -22,8 +24,8 @@ SABOTAGE = {
         "_marker_arrived": ("queue = p_queue", "false"),
     },
 }
-# Raised by kombu's Redis channel as it closes. A worker that ends in any other way stays down.
-_KOMBU_FAULT = "Unrecoverable error: AttributeError(\"'NoneType' object has no attribute 'hostname'\")"
+# Raised by kombu's Redis channel as it closes, or as a read is refused. A worker that ends in any other way stays down.
+_KOMBU_FAULT = re.compile(r"Unrecoverable error: (AttributeError.*'hostname'|.*ResponseError)")
 
 
 def sabotage(site, what):
@@ -35,19 +37,21 @@ def sabotage(site, what):
 
 
 class Faults:
-    #: Those that the first release's worker survives.
-    RELEASED = (
+    #: The previous version of the schema outlives these too.
+    CRASHES = (
         "kill_child", "kill_worker", "freeze_worker", "flush_redis", "restart_redis", "crash_postgres",
-        "terminate_backends", "deliver_twice",
+        "terminate_backends", "deliver_twice", "fail_over", "drop_packets", "read_only",
     )  # fmt: skip
-    NAMES = (*RELEASED, "fail_over", "drop_packets", "read_only")
+    NAMES = (*CRASHES, "lock_table", "leave_calls_open", "refuse_writes")
 
-    def __init__(self, fleet, proxy, broker, lease):
+    def __init__(self, fleet, proxy, broker, lease, record):
         """Everyone reaches PostgreSQL through `proxy`."""
         self.fleet, self.proxy, self.broker, self.lease = fleet, proxy, broker, lease
         self.locks = {part: threading.Lock() for part in (proxy, broker, *fleet.workers)}
         self.workers, self.old_messages = list(fleet.workers), []
-        self.restarts = 0
+        self.record, self.restarts = record, 0
+        #: Longer than the engine waits for anything: two leases, and the tries that end a run which cannot be advanced.
+        self.hold = max(2 * lease + 2, 25)
 
     @contextlib.contextmanager
     def _worker(self, rng):
@@ -60,17 +64,12 @@ class Faults:
         for worker in list(self.workers):
             if self.locks[worker].acquire(blocking=False):
                 try:
-                    if not worker.is_running and _KOMBU_FAULT in worker.output():
+                    if not worker.is_running and _KOMBU_FAULT.search(worker.output()):
                         with self.locks[self.broker]:
                             self.fleet.restart(worker)
                         self.restarts += 1
                 finally:
                     self.locks[worker].release()
-
-    def retire(self, worker):
-        with self.locks[worker]:
-            self.workers.remove(worker)
-            worker.kill()
 
     def kill_child(self, rng):
         with self._worker(rng) as worker, contextlib.suppress(psutil.NoSuchProcess, IndexError):
@@ -95,6 +94,24 @@ class Faults:
             self.broker.process.kill()
             time.sleep(rng.uniform(0, 2))
             self.broker.process.start()
+
+    def refuse_writes(self, rng):
+        """First only new messages are refused, which workers live through."""
+        refusals = {
+            "ACL SETUSER default {}": ("-lpush", "+@all"),
+            "CONFIG SET min-replicas-to-write {}": (1, 0),
+        }
+        with self.locks[self.broker], redis.Redis.from_url(self.broker.url) as client:
+            for command, (refusing, taking) in refusals.items():
+                client.execute_command(*command.format(refusing).split())
+                time.sleep(rng.uniform(1, 3))
+                client.execute_command(*command.format(taking).split())
+
+    def lock_table(self, rng):
+        holding.lock_table(self.fleet, rng, self.hold)
+
+    def leave_calls_open(self, rng):
+        holding.leave_calls_open(self.fleet, rng, self.hold, self.record)
 
     def crash_postgres(self, rng):
         with self.locks[self.proxy]:
@@ -137,7 +154,10 @@ class Faults:
                 client.lpush(queue, old)
             copied, give_up_at = set(), time.monotonic() + 5
             # Reading the queue would find nothing, since the workers take each message as it arrives.
-            while len(copied) < 30 and time.monotonic() < give_up_at:
+            # Few nodes cross the broker, so it waits longer for the storm's first.
+            while len(copied) < 30 and time.monotonic() < give_up_at + 30 * (
+                not (copied or self.old_messages)
+            ):
                 if taken := client.brpop(queue, 0.2):
                     client.rpush(queue, *[taken[1]] * (1 if taken[1] in copied else 2))
                     copied.add(taken[1])

@@ -11,14 +11,19 @@ import psycopg
 from pgdurable_celery import (
     DatabaseUnavailable,
     Debounce,
+    Limit,
     Refused,
     RunFailed,
+    child,
     map_,
+    race,
     ref,
+    sleep,
     sql,
+    task,
     wait_for_signal,
 )
-from pgdurable_celery.graph.builders import constant
+from pgdurable_celery.graph.builders import value
 from tests.chaos import workload
 
 GO = wait_for_signal("go")
@@ -146,14 +151,53 @@ class Story:
         yield
         persistently(self.durable.resume, search=run.id, paused=True)
 
+    def paused_in_line(self):
+        one, tags = Limit("idle", concurrency=1, per=ref("input")), {"idle": self.number}
+        keys = [f"{self.number}.{each}" for each in range(5)]
+
+        def start(graph, keys):
+            inputs = [self.number] * len(keys)
+            runs = persistently(self.durable.start_many, graph.limit(one), inputs, keys=keys, tags=tags)
+            self.record.expected |= {run: [("completed", 1)] for run in runs}
+            for run in runs:
+                while not {"signal", "limit"} & self._waits(run):
+                    yield
+            return runs
+
+        (holder,) = yield from start(GO >> value(1), keys[:1])
+        *paused, last = yield from start(task("echo", 1), keys[1:])
+        for run in paused:
+            persistently(run.pause)
+        persistently(holder.signal, "go")
+        yield from self.until_ended(last)
+        persistently(self.durable.resume, tags=tags, paused=True)
+
+    def paused_as_it_ends(self):
+        """Its child has lost a race, and is still being undone."""
+        loser = child(workload.KEY.compensate(sleep(3)) >> GO)
+        self.ends = [("completed", [{"n": 1}])]
+        run = self.start(race(loser, GO) >> "SELECT 1 AS n FROM pg_sleep(1)")
+        while "signal" not in self._waits(*persistently(self.durable.list, parent=run)):
+            yield
+        persistently(run.signal, "go")
+        while "signal" in self._waits(run):
+            yield
+        persistently(run.pause)
+        while persistently(run.status) == "running" and "resume" not in self._waits(run):
+            yield
+        persistently(self.durable.resume, search=run.id, paused=True)
+
+    def _waits(self, *runs):
+        return {each.waits_for for run in runs for each in persistently(run.waits)}
+
     def upgraded(self):
         kept = self.first >> self.graph.named("_result") >> GO
-        run = self.start(kept >> constant("old"))
+        run = self.start(kept >> value("old"))
         yield
 
         def upgrade(connection):
             with contextlib.suppress(Refused):  # Right only if the run fails, which its result shows.
-                run.upgrade(kept >> constant(ref("_result")), connection=connection)
+                run.upgrade(kept >> value(ref("_result")), connection=connection)
 
         self.once("upgrade", upgrade)
         persistently(run.signal, "go")
@@ -175,10 +219,22 @@ class Story:
             self.record.erased.add(run.id)
             persistently(self.durable.delete, tags={"story": self.number})
 
+    def erased_under_a_signal(self):
+        run = self.start(GO, tags={"story": self.number})
+        del self.record.expected[run]
+        self.record.erased.add(run.id)
 
-#: With their weights. These are the ones that the first release could tell.
-RELEASED = {Story.plain: 8, Story.signalled: 2, Story.rolled_back: 1, Story.cancelled: 1, Story.resumed: 1}
-ALL = RELEASED | {
+        def signal_and_erase(connection):
+            self.durable.signal("go", key="click", tags={"story": self.number}, connection=connection)
+            self.durable.delete(tags={"story": self.number}, cancel=True)
+
+        self.once("signal", signal_and_erase)
+        yield
+
+
+#: With their weights. These use only the calls that work before the migration.
+BASIC = {Story.plain: 8, Story.signalled: 2, Story.rolled_back: 1, Story.cancelled: 1, Story.resumed: 1}
+ALL = BASIC | {
     Story.batch: 2,
     Story.ranked: 4,
     Story.limited: 1.5,
@@ -186,8 +242,11 @@ ALL = RELEASED | {
     Story.debounced: 0.5,
     Story.paused: 0.5,
     Story.paused_under_way: 0.5,
+    Story.paused_in_line: 0.2,
+    Story.paused_as_it_ends: 0.2,
     Story.upgraded: 1,
     Story.forked: 1,
     Story.hooked: 1,
     Story.erased: 0.5,
+    Story.erased_under_a_signal: 0.3,
 }

@@ -1,4 +1,4 @@
-"""One storm: a fleet of the first release is upgraded under faults, and then meets each fault alone or at random."""
+"""One storm: a fleet on the previous schema version is migrated under faults, and then meets each fault alone or at random."""
 
 import contextlib
 import random
@@ -8,17 +8,17 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from pgdurable_celery.local import servers
+from pgdurable_celery.store import migrations
 from tests.chaos import checks, workload
 from tests.chaos.cast import Cast
 from tests.chaos.faults import Faults, sabotage
 from tests.chaos.stories import persistently
-from tests.support import web
+from tests.support import states, web
 from tests.support.network import Proxy
-from tests.support.release import unpack
-from tests.support.site import Fleet
+from tests.support.site import Fleet, rows_about
 
 # Work with a message out or an attempt running.
-AT_RISK = "SELECT array_agg(id) FROM df._due WHERE state IN ('claimed', 'sent')"
+AT_RISK = "SELECT array_agg(id) FROM df._due WHERE state IN ('claimed', 'sent', 'sending', 'handed over')"
 
 
 class Storm:
@@ -53,6 +53,7 @@ class Storm:
                 self.is_calm.set()
             self.playing.result()
             self._wait_until(lambda: not any(each.in_use for each in self.fleet.durable.limits()))
+            self._wait_until(lambda: not rows_about(self.fleet, list(self.record.erased)))
             self.log, self.duplicates = self.fleet.log(), len(self.faults.old_messages)
             # Even now a connection can time out, if it reuses the port of one whose packets are dropped.
             return persistently(self._check)
@@ -68,15 +69,13 @@ class Storm:
         settings = {"database_url": proxy.url, "lease": self.lease, "max_deaths": 20}
         self.fleet = fleet = Fleet(proxy.url + workload.IMPATIENT, broker.url, held, **settings)
         self.journal = fleet.settings["chaos_journal"] = fleet.folder / "journal"
-        release = unpack(held.enter_context(servers.scratch_folder()))
-        release.python(proxy.url, "durable.migrate()")
+        fleet.durable.migrate(migrations.PREVIOUS)
         fleet.rows(workload.SCHEMA)
-        self.old_worker = fleet.worker("--include=tests.chaos.workload", root=release.root, concurrency=2)
         fleet.worker(app="tests.chaos.app", concurrency=6)
         fleet.worker(app="tests.chaos.app", concurrency=2, run_ahead=0)
-        self.faults = Faults(fleet, proxy, broker, self.lease)
         self.cast = Cast(fleet, self.seed, held.enter_context(web.serving()).url)
         self.record = self.cast.record
+        self.faults = Faults(fleet, proxy, broker, self.lease, self.record)
 
     def _supervise(self, is_over):
         while not is_over.wait(0.2):
@@ -90,21 +89,21 @@ class Storm:
         self._wait_until(lambda: not self.cast.play(with_new=False) and not self.cast.play(with_new=False))
 
     def _upgrade(self):
-        """Migrate with runs in flight and faults under way, and then retire the release's worker."""
-        self._names = self.rng.sample(Faults.RELEASED, 2)
+        """Migrate with runs in flight and faults under way."""
+        self._names = self.rng.sample(Faults.CRASHES, 2)
         self._strike()
         self._wait_until(lambda: self.record.runs >= self.runs // 50 or self.playing.done())
         self._strike()
         persistently(self.fleet.durable.migrate)
+        persistently(self.fleet.rows, states.TRIGGER)
         self._let_faults_end()
-        self.faults.retire(self.old_worker)
         self._wait_until(lambda: self.fleet.value("SELECT count(*) > 0 FROM df._workflows"))
         persistently(self.fleet.durable.schedule, "tick", "* * * * * *", key="tick")
         self.cast.is_migrated = True
 
     def _time(self, name):
         """Recovery is over when all that was in flight as the fault struck, or just after, is done."""
-        self._wait_for(self._at_risk())  # Or the release's worker, which was killed, would count too.
+        self._wait_for(self._at_risk())  # Or what is left of the fault before would count too.
         self._wait_until(lambda: self.fleet.value("SELECT count(token) > 4 FROM df._due"))
         began, before = time.monotonic(), self._at_risk()
         getattr(self.faults, name)(self.rng)

@@ -73,7 +73,7 @@ def canvas(*seen):
     )
 
 
-#: Ways to do a piece of work, with their weights. The first release had only `plain`.
+#: Ways to do a piece of work, with their weights.
 WAYS = {plain: 4, limited: 2, atomic: 6, ordered: 1, returned: 2, by_name: 1, canvas: 0.3}
 
 

@@ -111,3 +111,32 @@ with {span} as span:
     first, second = until(lambda: fleet.marks("events")[4:] and fleet.marks("events")[3:])
     assert (first, first.split()[1]) == (second, run.id)
     assert first.split()[0] not in started
+
+
+RECORDER = """
+from celery import signals
+from tests.support.tasks import write_mark
+
+@signals.before_task_publish.connect
+def record(sender, headers, **_):
+    if sender != "pgdurable.coordinator":
+        write_mark("published", headers["id"])
+
+@signals.task_postrun.connect
+def end(task_id, **_):
+    write_mark("ended", task_id)
+"""
+
+
+def test_every_task_that_a_publish_handler_records_comes_to_an_end(own_fleet, run_ahead):
+    fleet = own_fleet(run_ahead=run_ahead)
+    code = """
+runs = [durable.start(task("add", 1, 2) >> task("echo"), key="twice") for _ in range(2)]
+runs[0].wait()
+"""
+    fleet.worker(setup=RECORDER)
+    start(fleet, RECORDER, code)
+    published = fleet.marks("published")
+    assert len(published) == 4
+    until(lambda: set(published) <= set(fleet.marks("ended")))
+    until(lambda: {fleet.app.AsyncResult(each).state for each in published} == {"SUCCESS"})

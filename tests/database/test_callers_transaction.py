@@ -9,7 +9,7 @@ import pytest
 import sqlalchemy
 from psycopg.rows import dict_row
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from pgdurable_celery import Durable, DurableError, RunNotFound, wait_for_signal
 from tests.support.engines import engine_for
@@ -101,3 +101,11 @@ def test_thousands_start_in_one_statement(site):
     assert (len(set(runs)), runs[7], [run.created for run in runs].count(False)) == (3000, first, 1)
     assert site.value("SELECT count(DISTINCT created_at) FROM df.instances") == 2
     assert site.value("SELECT input FROM df.runs WHERE id = %s", runs[2999].id) == 2999
+
+
+def test_an_awaited_call_joins_the_scoped_session_of_its_caller(site):
+    session = scoped_session(sessionmaker(engine_for(site, "psycopg")))
+    run = asyncio.run(Durable(connection=session).aio.start("SELECT 1"))
+    session.commit()
+    session.remove()
+    assert site.durable.get(run.id).status() == "pending"

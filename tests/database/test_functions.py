@@ -1,8 +1,8 @@
-"""Each function that `store/functions.py` declares is as PostgreSQL has it."""
+"""Each function that `store/workers/functions.py` declares is as PostgreSQL has it."""
 
 import inspect
 
-from pgdurable_celery.store import functions
+from pgdurable_celery.store.workers import functions
 
 SIGNATURE = "SELECT proargnames[1:pronargs], pronargs - pronargdefaults FROM pg_proc WHERE oid = %s::regproc"
 

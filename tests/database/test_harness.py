@@ -12,6 +12,7 @@ from celery import Celery
 from pgdurable_celery import (
     Durable,
     DurableError,
+    Limit,
     RunFailed,
     child,
     http,
@@ -98,7 +99,7 @@ def test_real_tasks_run_and_a_failed_statement_leaves_the_transaction_usable(wor
 
 
 def test_an_endless_loop_is_reported(workflows, monkeypatch):
-    monkeypatch.setattr(harness, "MAX_TURNS", 20)
+    monkeypatch.setattr(harness, "MAX_ROUNDS", 20)
     with pytest.raises(DurableError, match="loop have no end"):
         workflows.finish(workflows.run(loop("SELECT 1")))
 
@@ -152,3 +153,19 @@ def test_a_stub_that_no_step_has_is_warned_of(durable):
 def test_a_missing_part_of_the_input_is_blamed_on_the_input(workflows, step, given, cause):
     with pytest.raises(RunFailed, match=cause):
         workflows.run(step, given).result()
+
+
+def test_a_child_is_undone_before_its_parent(workflows):
+    undo = workflows.stub("undo")
+    inner = sql("SELECT 1").compensate(sleep(60) >> task("undo", "child")) >> wait_for_signal("never")
+    run = workflows.run(
+        (sql("SELECT 1").compensate(task("undo", "parent")) >> child(inner)).limit(Limit("one", 1))
+    )
+    run.cancel()
+    workflows.drain()
+    assert (run.status(), undo.called) == ("running", False)
+    workflows.skip(61)
+    assert (run.status(), [each.args for each in undo.call_args_list]) == (
+        "cancelled",
+        [("child",), ("parent",)],
+    )

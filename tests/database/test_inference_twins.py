@@ -10,12 +10,12 @@ from tests.support.simulator import Simulator
 def test_sql_and_python_agree(site):
     seen = set()
     with site.connect(autocommit=True) as connection:
-        for seed in range(250):
+        for seed in range(350):
             rng = random.Random(seed)
             graph = to_graph(random_tree(rng, depth=rng.randint(1, 4)))
             run = site.durable.start(graph, label=rng.choice([None, "two\nlines"]))
             simulator = Simulator(graph, run_id=run.id)
-            drive(simulator, rng, steps=rng.randint(0, 12))
+            drive(simulator, rng, steps=rng.randint(0, 12 if seed % 2 else 5))
             has_stamps = rng.random() < 0.9
             rows = [
                 {

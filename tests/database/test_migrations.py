@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from pgdurable_celery import SchemaError, loop, sql, wait_for_signal
+from pgdurable_celery import Run, SchemaError
 from pgdurable_celery.local import servers
 from tests.support.programs import dump_schema as dump
-from tests.support.site import MARKS, Site, by_name, cli, statuses, wait_until_running
+from tests.support.site import Site, cli
 from tests.support.waiting import PATIENCE, until
 
 
@@ -18,14 +18,14 @@ def columns(site, query):
         return [column.name for column in connection.execute(query).description]
 
 
-@pytest.mark.parametrize("before", [0, 2])
+@pytest.mark.parametrize("before", [0, 2, 3])
 def test_migrate_is_safe_to_repeat_and_to_run_at_once(empty_site, before):
     if before:
         empty_site.durable.migrate(before)
     with ThreadPoolExecutor() as pool:
         done = list(pool.map(lambda _: empty_site.durable.migrate(), range(4)))
-    assert sorted((each.before, each.after) for each in done) == [(before, 3), (3, 3), (3, 3), (3, 3)]
-    assert cli(empty_site.url, "migrate").output == "The schema is at version 3 already.\n"
+    assert sorted((each.before, each.after) for each in done) == [(before, 4), (4, 4), (4, 4), (4, 4)]
+    assert cli(empty_site.url, "migrate").output == "The schema is at version 4 already.\n"
 
 
 def test_version_two_adds_the_stamps(empty_site):
@@ -43,47 +43,24 @@ def test_the_printed_sql_makes_the_same_schema(empty_site, site):
     assert dump(empty_site) == dump(site)
 
 
-def test_an_upgrade_is_picked_up_with_runs_in_flight_and_no_restart(empty_site, own_fleet, run_ahead):
+def test_reports_probe_for_the_stamps(empty_site):
     empty_site.durable.migrate(1)
-    fleet = own_fleet(empty_site.url, run_ahead=run_ahead)
-    fleet.rows(MARKS)
-    fleet.worker(concurrency=2)
-    waiting = fleet.durable.start(
-        sql("SELECT 1").named("before")
-        >> wait_for_signal("go").named("wait")
-        >> sql("SELECT 2").named("after")
-    )
-    busy = fleet.durable.start(
-        loop(
-            "INSERT INTO marks (tag, note) VALUES ('n', $loop.index)",
-            "SELECT df._schema_version() = 1",
-            min_interval=0,
-        )
-    )
-    wait_until_running(waiting, "wait")
-    until(lambda: len(fleet.marks("n")) > 3)
-    assert statuses(waiting) == {"before": "completed", "wait": "running", "after": "pending"}
-    assert {node.status_details for node in waiting.nodes()} == {None}
-
-    fleet.durable.migrate()
-
-    waiting.signal("go")
-    assert (waiting.wait(PATIENCE), busy.wait(PATIENCE)) == ("completed", "completed")
-    assert [node.status_details for node in by_name(waiting).values()] == [
-        {"execution_id": f"{waiting.id}::1"}
-    ] * 3
-    assert fleet.marks("n") == [str(index) for index in range(busy.loop_metrics()[0].total_iterations)]
+    run = Run(empty_site.durable._gateway, empty_site.value("SELECT df.start('SELECT 1')"))
+    before = run.explain()
+    empty_site.durable.migrate()
+    assert "SQL: SELECT 1" in before
+    assert run.explain() == before
 
 
 def test_a_migration_waits_for_an_open_transaction_without_blocking_others(empty_site, caplog):
-    empty_site.durable.migrate(1)
+    empty_site.durable.migrate(3)
     with ThreadPoolExecutor() as pool, empty_site.connect() as slow:
         slow.execute("SELECT FROM df.nodes")
         migrating = pool.submit(empty_site.durable.migrate)
         until(lambda: "in the migration's way" in caplog.text)
         assert empty_site.durable.start("SELECT 1").status() == "pending"
         slow.commit()
-        assert migrating.result().after == 3
+        assert migrating.result().after == 4
 
 
 def test_an_ordinary_role_can_migrate_and_work_and_is_told_the_grants_it_lacks(postgres, own_fleet, tag):
@@ -118,11 +95,11 @@ def test_a_schema_that_is_too_new_says_what_to_do(own_fleet):
     fleet = own_fleet()
     fleet.worker(concurrency=1)
     until(lambda: fleet.rows("TABLE df._workers"))
-    fleet.rows("INSERT INTO df._migrations VALUES (4)")
+    fleet.rows("INSERT INTO df._migrations VALUES (5)")
     for call in (fleet.durable.list, fleet.durable.migrate):
-        with pytest.raises(SchemaError, match=r"version 4.*upgrade pgdurable-celery"):
+        with pytest.raises(SchemaError, match=r"version 5.*upgrade pgdurable-celery"):
             call()
-    until(lambda: "relay is waiting: the database has schema version 4" in fleet.log())
+    until(lambda: "relay is waiting: the database has schema version 5" in fleet.log())
 
 
 def test_a_run_that_needs_a_higher_engine_level_is_left_alone(own_fleet):

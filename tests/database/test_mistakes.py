@@ -132,7 +132,7 @@ def test_a_ref_in_a_python_condition():
         (lambda: task("charged 3"), "pass the task instead of calling it"),
         (lambda: Durable("postgresql:///shop"), r"Durable\(app, database_url="),
         (
-            lambda: Durable().workflow("nightly", "SELECT 1", schedule=3600),
+            lambda: Durable().workflow("nightly", "SELECT 1", schedule=["daily"]),
             "a cron expression such as",
         ),
         (lambda: task(double, numbr=1), "unexpected keyword argument 'numbr'$"),

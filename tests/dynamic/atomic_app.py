@@ -7,9 +7,10 @@ import signal
 import psycopg
 import psycopg2
 import sqlalchemy
+from asgiref.sync import sync_to_async
 from sqlalchemy.orm import scoped_session, sessionmaker
 
-from pgdurable_celery import Durable
+from pgdurable_celery import Durable, current_step
 from tests.support import hearing  # noqa: F401
 from tests.support.engines import engine_for
 from tests.support.site import Site
@@ -53,6 +54,12 @@ def execute(statement):
         (connection if DRIVER == "django" else connection()).cursor().execute(statement)
 
 
+@app.task(name="upsert_async", autoretry_for=[ValueError])
+async def upsert_async(tag):
+    insert = f"INSERT INTO marks (tag, note) VALUES ('{tag}', 'written')"
+    await sync_to_async(execute)(insert) if DRIVER == "django" else execute(insert)
+
+
 @app.task(name="upsert")
 def upsert(tag, then=None):
     execute(f"INSERT INTO marks (tag, note) VALUES ('{tag}', 'written')")
@@ -79,3 +86,14 @@ def upsert(tag, then=None):
     if then == "start":
         durable.start(f"INSERT INTO marks (tag) VALUES ('{tag} started')")
     return tag
+
+
+@app.task(name="execute")
+def execute_task(statement):
+    execute(statement)
+
+
+@app.task(name="erase")
+def erase(tag):
+    execute(f"INSERT INTO marks (tag, note) VALUES ('{tag}', 'erased')")
+    durable.get(current_step().run_id).delete(cancel=True)

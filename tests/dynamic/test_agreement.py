@@ -3,8 +3,22 @@
 import psycopg
 import pytest
 
-from pgdurable_celery import GraphError, http, if_, if_rows, join, loop, map_, ref, sql, wait_for_schedule
+from pgdurable_celery import (
+    GraphError,
+    break_,
+    http,
+    if_,
+    if_rows,
+    join,
+    loop,
+    map_,
+    ref,
+    sql,
+    task,
+    wait_for_schedule,
+)
 from pgdurable_celery.graph import envelope
+from pgdurable_celery.testing import Harness
 from tests.support.site import Site
 
 A, B = sql("SELECT 1 AS n").named("a"), sql("SELECT 2 AS n").named("b")
@@ -15,6 +29,9 @@ GRAPHS = {
     "bound beside": (READ & A, "cannot be seen from here"),
     "bound in a map": (map_(ref("input"), A) >> READ, "cannot be seen from here"),
     "in the other arm": (if_("SELECT 1", A, READ), "cannot be seen from here"),
+    "in a task": (task("echo", ref("a")), "nothing binds the name 'a'"),
+    "a break": (A >> break_(), "root.right: a break is outside of a loop"),
+    "a commit": (A >> "COMMIT", "root.right: a SQL node cannot control its transaction"),
     "in a URL": (http("https://example.test/$a.n"), "nothing binds the name 'a'"),
     "if_rows": (if_rows("a", B), "nothing binds the name 'a'"),
     "item outside": (sql("SELECT $item"), "nothing binds the name 'item'"),
@@ -55,17 +72,24 @@ def site(new_database):
 @pytest.mark.parametrize("name", GRAPHS)
 def test_both_starts_judge_a_graph_alike(site, name):
     graph, problem = GRAPHS[name]
-    starts = (
-        lambda: site.durable.start(graph),
-        lambda: site.value("SELECT df.start(%s)", envelope.write(graph)),
-    )
-    for start in starts[::-1]:
+    with Harness.around(site.durable) as workflows:
+        by_sql = site.durable._gateway.default.execute(
+            "SELECT df.start(%s)", [envelope.write(graph)]
+        ).fetchone()[0]
+        workflows.drain()
+        error = site.durable.get(by_sql).info.error
         if problem:
-            with pytest.raises((GraphError, psycopg.Error)) as refused:
-                start()
+            with pytest.raises(GraphError) as refused:
+                site.durable.start(graph)
             assert problem in str(refused.value)
+            assert (error.type, error.message, site.durable.get(by_sql).attempts()) == (
+                "GraphError",
+                str(refused.value),
+                [],
+            )
         else:
-            assert start()
+            assert site.durable.start(graph)
+            assert not error or error.type != "GraphError"
 
 
 CRONS = {

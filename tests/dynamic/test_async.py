@@ -6,8 +6,7 @@ import inspect
 import psycopg
 from celery import Celery
 
-from pgdurable_celery import Durable, Run, child, map_, ref, sleep, task
-from pgdurable_celery.aio import AsyncDurable, AsyncRun
+from pgdurable_celery import AsyncDurable, AsyncRun, Durable, Run, child, map_, ref, sleep, task
 from pgdurable_celery.testing import Harness
 from tests.support import tasks
 
@@ -23,6 +22,39 @@ def test_autoretry_and_soft_time_limits_see_inside_it(fleet, tag):
     assert fleet.result(task("awaiting_retries", tag), attempts=1) == "third time"
     assert fleet.failure(task("awaiting_too_long", tag + "2"), attempts=1)[1].type == "SoftTimeLimitExceeded"
     assert fleet.marks(tag + "2") == ["cleaned up"]
+
+
+LEAVING = """
+import asyncio
+from tests.support.tasks import write_mark
+kept = []
+
+async def later(note):
+    await asyncio.sleep(0.05)
+    write_mark("woke", note)
+
+@app.task(name="leave")
+async def leave(note, fails):
+    kept.append(asyncio.create_task(later(note)))
+    asyncio.get_running_loop().call_later(0.05, write_mark, "woke", note)
+    await asyncio.gather(later(note), boom()) if fails else None
+
+async def boom():
+    raise ValueError("on purpose")
+
+@app.task(name="nap")
+async def nap():
+    await asyncio.sleep(0.2)
+"""
+
+
+def test_what_a_failed_task_has_left_on_the_loop_is_cancelled(own_fleet):
+    fleet = own_fleet()
+    fleet.worker(setup=LEAVING, concurrency=1)
+    fleet.result(task("leave", "a client's", False))
+    fleet.failure(task("leave", "the failed task's", True), attempts=1)
+    fleet.result(task("nap"))
+    assert fleet.marks("woke") == ["a client's"] * 2
 
 
 def test_the_harness_awaits_follows_graphs_and_knows_names(site):

@@ -7,7 +7,7 @@ from celery import Celery
 
 from pgdurable_celery import Durable, race, task, wait_for_signal
 from pgdurable_celery.testing import Harness
-from tests.support.site import Fleet
+from tests.support.site import Fleet, error_of
 from tests.support.waiting import PATIENCE, until
 
 APP = "tests.dynamic.atomic_app"
@@ -117,3 +117,26 @@ def test_the_harness_rolls_back_a_failed_attempt(site):
             assert harness.run(task(write).atomic() >> "SELECT count(*) FROM marks").result() == [
                 {"count": 1}
             ]
+
+
+def test_an_async_task_is_atomic_or_is_refused_before_it_writes(fleet, tag):
+    run = fleet.durable.start(task("upsert_async", tag).atomic())
+    if fleet.driver in {"django", "sqlalchemy"}:
+        error = error_of(run)
+        assert (error.type, "async def" in error.message, fleet.marks(tag)) == ("AtomicError", True, [])
+    else:
+        assert (run.wait(PATIENCE), run.attempts()[0].at_least_once, fleet.marks(tag)) == (
+            "completed",
+            False,
+            ["written"],
+        )
+
+
+def test_an_async_django_task_connects_again(own_fleet):
+    fleet = own_fleet()
+    fleet.worker(app=APP, setup="django", concurrency=1)
+    for _ in range(2):
+        fleet.result(task("upsert_async", "async"), attempts=1)
+        fleet.rows("""SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity
+                      WHERE datname = current_database() AND application_name = '' AND pid <> pg_backend_pid()""")
+    assert fleet.marks("async") == ["written"] * 2

@@ -109,7 +109,10 @@ def test_data_never_becomes_a_graph(fleet, tag):
     ]
     run = fleet.durable.start(wait_for_signal("go"))
     fleet.rows(
-        "SELECT df._signal(%s, df._handle(%s), 'go', %s::json)", run.id, run.id, json.dumps(lookalikes[2])
+        "SELECT df._send(%s, df._handle(%s), 'go', %s::json, NULL, true)",
+        run.id,
+        run.id,
+        json.dumps(lookalikes[2]),
     )
 
     assert fleet.result(map_(ref("input"), tasks.echo.s()), lookalikes) == lookalikes

@@ -15,6 +15,10 @@ from tests.support.waiting import PATIENCE, until
 pytestmark = pytest.mark.parametrize("run_ahead", [0.25])
 
 
+# Before click 8.2, the two streams were mixed unless it was told not to.
+RUNNER = CliRunner(**{"mix_stderr": False} if hasattr(CliRunner(), "mix_stderr") else {})
+
+
 @pytest.fixture
 def cli(fleet, monkeypatch):
     def invoke(*arguments, on=fleet, exits=0, **options):
@@ -23,9 +27,9 @@ def cli(fleet, monkeypatch):
             durable.workflow("echo", task(tasks.echo, ref("input")))
         for module in (runs, actions, doctor):
             monkeypatch.setattr(module, "load_durable", lambda: durable)
-        ran = CliRunner().invoke(main, arguments, catch_exceptions=False, **options)
+        ran = RUNNER.invoke(main, arguments, catch_exceptions=False, **options)
         assert ran.exit_code == exits, ran.output
-        return json.loads(ran.stdout) if "--json" in arguments else ran.output
+        return json.loads(ran.stdout) if "--json" in arguments else ran.stdout + ran.stderr
 
     before = signal.getsignal(signal.SIGTERM)
     yield invoke

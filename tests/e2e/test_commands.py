@@ -97,3 +97,22 @@ def test_dev_runs_the_readme_example_and_leaves_no_process(tmp_path, how):
         assert len(seen) > 5
         dev.send(how)
         until(lambda: are_gone(seen))
+
+
+def test_dev_shows_why_an_app_cannot_be_imported(tmp_path):
+    (tmp_path / "shop.py").write_text("import no_such_module")
+    command = [sys.executable, "-m", "pgdurable_celery", "-A", "shop", "dev"]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert (ran.returncode, "No module named 'no_such_module'" in ran.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("backend", "is_kept"), [("db+sqlite:///results", True), ("redis://localhost:1/1", False)]
+)
+def test_dev_keeps_a_result_backend_that_is_not_the_broker(tmp_path, backend, is_kept):
+    made = f"app = Celery(broker='redis://localhost:1/0', backend={backend!r})\ndurable = Durable(app)"
+    (tmp_path / "shop.py").write_text(
+        f"from celery import Celery\nfrom pgdurable_celery import Durable\n{made}"
+    )
+    with started(tmp_path, "psql", "-A", "shop", "dev", "-c", "1") as dev:
+        assert ("CELERY_RESULT_BACKEND" not in exported_by(dev)) == is_kept

@@ -85,6 +85,26 @@ def test_the_shop_ships_an_approved_order_and_refunds_a_rejected_one(project, em
     assert payments == [(1, 1800), (2, -3250), (2, 3250)]
 
 
+@pytest.mark.parametrize("adopt", ["", "*"])
+def test_the_librarys_own_tests_pass_with_adoption_off_and_on(project, empty_site, tag, adopt):
+    library = project(
+        "adopting", DJANGO_SETTINGS_MODULE="library.settings", PGDURABLE_ADOPT=adopt, C_FORCE_ROOT="1"
+    )
+    library.environment["CELERY_RESULT_BACKEND"] = "django-db"
+    with (library.folder / "library/settings.py").open("a") as settings:
+        settings.write(
+            f"CELERY_BROKER_TRANSPORT_OPTIONS = {servers.key_prefix_settings(tag)['broker_transport_options']}"
+        )
+    library.python("-m", "django", "migrate")
+    library.worker("library")
+    library.server("-m", "celery", "-A", "library", "beat", "--loglevel=INFO", ready="beat: Starting")
+    assert "7 passed" in library.python("-m", "pytest", "-p", "no:django", "test_library.py")
+    started = {
+        run.info.workflow.removeprefix("library.tasks.") for run in empty_site.durable.list(limit=1000)
+    }
+    assert started == ({"archive", "consume", "count_library", "count_words", "export"} if adopt else set())
+
+
 def test_the_ingest_starts_on_its_schedule_and_resumes_after_the_fix(project, empty_site):
     port = processes.free_port()
     ingest = project(
@@ -160,7 +180,7 @@ def test_the_agent_outlives_a_kill_and_refunds_once_it_is_allowed(project, empty
     worker.start()
 
     assert run.result(PATIENCE) == "order 1042 came broken; order 1042 is refunded"
-    assert len(run.attempts()) == 7
+    assert len(run.attempts()) == 5
 
 
 def test_dunning_runs_get_a_new_step_while_they_sleep(project, empty_site):
@@ -170,9 +190,7 @@ def test_dunning_runs_get_a_new_step_while_they_sleep(project, empty_site):
     old = project("dunning").worker("dunning")
     paid, unpaid = durable.start_many("dunning", [{"invoice": 17}, {"invoice": 18}])
     until(
-        lambda: all(
-            len(run.waits()) == 2 and run.value("reminder", None) is not None for run in (paid, unpaid)
-        )
+        lambda: all({each.waits_for for each in run.waits()} == {"signal", "timer"} for run in (paid, unpaid))
     )
     old.kill()
     deployed = project("dunning", DUNNING_VERSION="2")

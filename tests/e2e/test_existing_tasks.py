@@ -10,6 +10,7 @@ from celery import chain
 from pgdurable_celery import ref, task
 from tests.support import tasks
 from tests.support.site import error_of
+from tests.support.versions import needs_celery
 from tests.support.waiting import PATIENCE, until
 
 
@@ -69,12 +70,10 @@ def test_a_base_class_keeps_its_call_and_its_hooks(fleet, tag):
     assert (error.type, error.attempts) == ("PermissionError", 2)
 
 
+@needs_celery(5, 5, because="pydantic=True is new there")
 def test_pydantic_arguments_and_results(fleet):
     order = tasks.Order(id=1, at=datetime(2030, 1, 2, tzinfo=UTC))
-    assert fleet.result(task(tasks.typed, order) >> tasks.typed.s()) == {
-        "id": 3,
-        "at": "2030-01-02T00:00:00Z",
-    }
+    assert fleet.result(task(tasks.typed, order) >> tasks.typed.s()) == {"id": 3, "at": order.at}
 
 
 def test_celerys_signals_fire(fleet, tag):

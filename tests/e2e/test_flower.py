@@ -106,7 +106,8 @@ def test_the_list_filters_searches_and_pages(own_fleet):
     ):
         assert listed(query) == [odd.id]
     first = listed({"workflow": "a & b"})
-    assert first + listed({"workflow": "a & b", "after": first[-1]}) == sorted(run.id for run in many)
+    cursor = fleet.durable.get(first[-1]).info.cursor
+    assert first + listed({"workflow": "a & b", "after": cursor}) == sorted(run.id for run in many)
     assert "<strong>60</strong> pending" in httpx.get(base).text
 
 

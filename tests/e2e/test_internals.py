@@ -8,8 +8,9 @@ import pytest
 from celery import Celery, states
 
 import pgdurable_celery
-from pgdurable_celery import internals
+from pgdurable_celery import DurableError, internals
 from tests.support import tasks
+from tests.support.versions import CELERY
 from tests.support.waiting import PATIENCE, until
 
 # A remote control command runs in the main process, and a task in a child.
@@ -60,8 +61,10 @@ def test_what_a_task_says_of_itself():
     assert internals.options_of(tasks.hard_limited)["time_limit"] == 0.5
     with pytest.raises(TypeError, match="missing 1 required"):
         internals.signature_of(tasks.add)(1)
+    assert [internals.takes_models(task) for task in (tasks.typed, tasks.add)] == [CELERY >= (5, 5), False]
     order = tasks.Order(id=1, at="2030-01-02T00:00:00Z")
-    assert list(internals.dump_models(tasks.typed, [order], {})[0]) == [order.model_dump(mode="json")]
+    sent = order.model_dump(mode="json") if CELERY >= (5, 7) else order
+    assert list(internals.dump_models(tasks.typed, [order], {})[0]) == [sent]
 
 
 def test_the_tracer():
@@ -121,16 +124,19 @@ def test_a_child_and_its_limits(probed):
 
 def test_a_request_for_a_task_that_the_pool_was_not_given(probed):
     task = {"id": "late", "task": "add", "args": [1, 2], "kwargs": {}, "delivery_info": {"priority": 3}}
-    probed.main(f"internals.known_requests().update(late=internals.request_of(consumer, {task}, 7, 1.5))")
+    probed.main(f"internals.known_requests().update(late=internals.request_of(app, {task}, 'w0', None))")
     _, info = probed.app.control.inspect(limit=1, timeout=PATIENCE).query_task("late")["w0@test"]["late"]
-    assert (info["args"], info["worker_pid"], info["time_start"], info["delivery_info"]["priority"]) == (
-        [1, 2],
-        7,
-        1.5,
-        3,
-    )
+    assert (info["args"], info["delivery_info"]["priority"]) == ([1, 2], 3)
+    probed.main("internals.on_hard_limit(lambda request, seconds: write_mark(f'{request.id} {seconds}'))")
     probed.main("internals.known_requests()['late'].on_timeout(False, 3)")
-    assert probed.heard("failed", id="late", error="TimeLimitExceeded")
+    assert probed.marks("late 3")
+
+
+def test_a_worker_names_what_its_celery_lacks(own_fleet):
+    with pytest.raises(
+        DurableError, match=r"supports Celery 5.4 to 5.7, and needs celery.worker.state.reserved_requests"
+    ):
+        own_fleet().worker(setup="from celery.worker import state; del state.reserved_requests")
 
 
 def test_another_current_app_and_a_watched_backend():

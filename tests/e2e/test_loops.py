@@ -1,7 +1,9 @@
 """Loops that outlive their failures."""
 
-from pgdurable_celery import break_, fail, if_, loop, ref, sql, task, wait_for_signal
-from tests.support.site import wait_until_running
+import functools
+
+from pgdurable_celery import break_, child, fail, if_, loop, ref, sql, task, wait_for_signal
+from tests.support.site import statuses, wait_until_running
 from tests.support.tasks import add, boom, give_up, mark
 from tests.support.waiting import PATIENCE, until
 
@@ -16,7 +18,7 @@ def counts(run):
     )
 
 
-def test_a_failed_iteration_is_absorbed_its_names_discarded_and_its_condition_not_tested(fleet, tag):
+def test_a_failed_iteration_is_absorbed_keeps_its_names_and_tests_its_condition(fleet, tag):
     body = (
         task(add, ref("page", default=0), 1).named("page")
         >> task(mark, tag, ref("page"))
@@ -26,9 +28,9 @@ def test_a_failed_iteration_is_absorbed_its_names_discarded_and_its_condition_no
         loop(body, task(mark, f"test {tag}", ref("page") < 3), min_interval=0), attempts=1
     )
     run.result(PATIENCE)
-    assert fleet.marks(tag) == ["1", "2", "2", "3"]
+    assert fleet.marks(tag) == ["1", "2", "3"]
     assert len(fleet.marks(f"test {tag}")) == 3
-    assert counts(run) == (4, 3, 1, 0)
+    assert counts(run) == (3, 2, 1, 0)
 
 
 def test_ten_failures_in_a_row_stop_it_and_a_success_resets_the_count(fleet, celery_setup):
@@ -94,8 +96,41 @@ def test_an_optional_reference_is_null_until_its_step_has_run(fleet):
 
 
 def test_an_iteration_whose_call_cannot_be_filled_in_is_absorbed_in_the_middle_of_a_slice(fleet):
-    body = if_(ref("loop.index") == 0, task("echo", {}).named("x")) >> task("echo", ref("x.id"))
-    run = fleet.durable.start(
-        task("echo", {"id": 1}).named("x") >> loop(body, ref("loop.index") < 1, min_interval=0)
+    body = if_(ref("loop.index") == 0, task("echo", {}), task("echo", {"id": 1})).named("x") >> task(
+        "echo", ref("x.id")
     )
-    assert (run.result(PATIENCE), run.loop_metrics()[0].total_failures) == (1, 1)
+    run = fleet.durable.start(loop(body, ref("loop.index") < 1, min_interval=0))
+    assert (run.result(PATIENCE), counts(run)) == (1, (2, 1, 1, 0))
+
+
+def test_a_failed_iteration_serves_its_signal_and_keeps_what_it_binds(fleet, tag):
+    charge = (task(mark, tag).named("charged") >> task(boom)) & task(add, 1, 2).named("sum")
+    body = charge >> wait_for_signal("next").named("next") >> task(mark, tag, "skipped")
+    run = fleet.durable.start(
+        loop(body, ref("next.data"), min_interval=0) >> task(add, ref("sum"), 1), attempts=1
+    )
+
+    def has_failed_and_waits(times):
+        return "signal" in [each.waits_for for each in run.waits()] and counts(run)[2] == times
+
+    for count, goes_on in enumerate([True, False], 1):
+        until(functools.partial(has_failed_and_waits, count))
+        assert fleet.marks(tag) == [None] * count
+        run.signal("next", goes_on)
+    assert (run.result(PATIENCE), run.value("next")["data"]) == (4, False)
+
+
+def test_it_serves_the_wait_of_a_branch_whose_failure_was_saved_before(fleet, tag):
+    body = (task(boom).named("boom") >> wait_for_signal("go").named("go")) & wait_for_signal("other")
+    run = fleet.durable.start(loop(body, ~ref("go.data")), attempts=1)
+    until(lambda: statuses(run)["boom"] == "failed")
+    run.signal("other")
+    until(lambda: statuses(run)["go"] == "running")
+    run.signal("go", True)
+    assert (run.wait(PATIENCE), counts(run)) == ("completed", (1, 0, 1, 1))
+
+
+def test_a_retry_resumes_its_failed_child(fleet, tag):
+    steps = task(mark, tag, "charge") >> task("flaky", f"ship {tag}", 2)
+    run = fleet.durable.start(loop(child(steps) >> break_(), min_interval=0), attempts=1)
+    assert (run.wait(PATIENCE), counts(run), fleet.marks(tag)) == ("completed", (3, 1, 2, 0), ["charge"])

@@ -91,7 +91,7 @@ def test_the_django_recipe_migrates_and_works_inside_pytest_django(project, empt
     )
     (folder / "test_django.py").write_text(DJANGO_TEST)
     python("django", "migrate", "--settings=django_settings")
-    assert empty_site.durable.migrate().before == 3
+    assert empty_site.durable.migrate().before == 4
     assert "2 passed" in python("pytest", "--ds=django_settings", "test_django.py")
 
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from pgdurable_celery import join, loop, ref, sleep, task, wait_for_signal
+from pgdurable_celery import join, loop, ref, seq, sleep, task, wait_for_signal
 from tests.support.site import wait_until_running
 from tests.support.tasks import gated, mark
 from tests.support.waiting import PATIENCE, until
@@ -142,3 +142,22 @@ def test_a_start_follows_its_task_to_a_new_queue(own_fleet, tag):
     fleet.rows("UPDATE df._workers SET expires_at = now()")
     fleet.worker(concurrency=1)
     assert run.wait(PATIENCE) == "completed"
+
+
+@pytest.mark.parametrize("strategy", ["round_robin", "priority", "sorted"])
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_workers_queues_are_served_as_the_broker_would(own_fleet, tag, strategy, steps):
+    fleet = own_fleet(transport={"queue_order_strategy": strategy}, run_ahead=0.001)
+    fleet.worker("--queues=urgent,celery,bulk", concurrency=1)
+    graphs = {name: seq(*[task("mark", tag, name).set(queue=name)] * steps) for name in ("bulk", "urgent")}
+    for graph in graphs.values():
+        fleet.result(graph)
+    fleet.durable.start(task("gated", tag + " busy"))
+    until(lambda: fleet.marks(tag + " busy"))
+    runs = [run for graph in graphs.values() for run in fleet.durable.start_many(graph, range(6))]
+    fleet.open_gate(tag + " busy")
+    assert {run.wait(PATIENCE) for run in runs} == {"completed"}
+
+    first = fleet.marks(tag)[2 * steps :][: 6 * steps]
+    expected = {"round_robin": range(2 * steps, 4 * steps + 1), "priority": [6 * steps], "sorted": [0]}
+    assert first.count("urgent") in expected[strategy]

@@ -122,6 +122,7 @@ def test_errors_that_are_not_retried(fleet):
     ]
 
 
+@pytest.mark.needs_control
 def test_a_long_backoff_is_a_row_and_not_a_message(fleet, tag):
     run = fleet.durable.start(task(flaky, tag, 1).retry(delay=3600, max_delay=30))
     until(run.attempts)

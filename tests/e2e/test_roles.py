@@ -109,13 +109,13 @@ def test_a_role_sees_and_touches_only_its_own(fleet, new_role):
         with pytest.raises(psycopg.Error, match="not found or access denied"):
             bob.rows(f"SELECT df.{call}", run.id)
     assert bob.rows(
-        "SELECT df._signal(%s, gen_random_uuid(), 'go', '{}'), df._request_cancel(%s, NULL, '', true)",
+        "SELECT df._send(%s, gen_random_uuid(), 'go', '{}', NULL, true), df._request_cancel(%s, NULL, '', true)",
         run.id,
         run.id,
     ) == [(False, None)]
     with pytest.raises(InsufficientPrivilege, match="row-level security"):
         bob.rows(
-            "SELECT df._start(df.sql('SELECT 1')::jsonb, NULL, NULL, NULL, NULL, false, 1, NULL, NULL, "
+            "SELECT df._start_in(df.sql('SELECT 1')::jsonb, NULL, NULL, NULL, NULL, false, 1, NULL, NULL, "
             "%s::regrole)",
             alice.quoted,
         )

@@ -107,7 +107,7 @@ def test_no_failure_reveals_a_secret(observed, web, hang, pool):
         web.answer(body=echo * 2**17)
         fails("over max_result_bytes")
         web.answer(body=echo, content_encoding="gzip")
-        fails("decompressing")
+        fails("not compressed")
         web.answer(body=lambda stream: stream.write(echo[:8] + b"\r\n\r\n"))
         fails("illegal status line")
         fails("refused", f"http://127.0.0.1:{free_port()}{QUERY}")

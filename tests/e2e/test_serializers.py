@@ -8,6 +8,7 @@ import trustme
 from celery import signature
 
 from pgdurable_celery import ref, sql, task
+from tests.support.versions import needs_celery
 
 SHOWS = "@app.task(name='show')\ndef show(*args): return repr(args)"
 
@@ -38,6 +39,7 @@ def test_an_argument_that_its_serializer_lacks_fails_with_the_true_error(own_fle
     assert (error.type, error.attempts) == ("EncodeError", 1)
 
 
+@needs_celery(5, 5, because="it cannot read a certificate's dates with today's cryptography")
 def test_signed_messages(own_fleet, run_ahead, tmp_path, tag):
     issued = trustme.CA(key_type=trustme.KeyType.RSA).issue_cert("worker", key_type=trustme.KeyType.RSA)
     issued.private_key_pem.write_to_path(str(key := tmp_path / "key"))

@@ -4,6 +4,9 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
+
+import pytest
 
 from pgdurable_celery import task
 from tests.support import tasks
@@ -46,3 +49,15 @@ def test_a_tasks_log_lines_carry_the_run_and_node(fleet):
     run = fleet.durable.start(task(tasks.chatty))
     until(lambda: f"[run {run.id} node 00000001] 100% of it" in fleet.log())
     until(lambda: f"[run {run.id} node 00000001] Task chatty[" in fleet.log())
+
+
+@pytest.mark.parametrize(("ratio", "fewest", "most"), [(0, 0, 0), (0.3, 5, 60)])
+def test_the_sampler_decides_on_a_run_that_no_span_started(own_fleet, tmp_path, ratio, fewest, most):
+    fleet = own_fleet(spans=(file := tmp_path / "spans"))
+    sampler = f"import os; os.environ.update(OTEL_TRACES_SAMPLER='parentbased_traceidratio', OTEL_TRACES_SAMPLER_ARG='{ratio}')"
+    fleet.worker(setup=sampler + TRACING, concurrency=1)
+    fleet.rows("SELECT df.start('SELECT 1' ~> 'SELECT 2') FROM generate_series(1, 100)")
+    until(lambda: fleet.count("completed") == 100 and fleet.is_idle())
+    spans = Counter(json.loads(line)["context"]["trace_id"] for line in file.read_text().splitlines())
+    assert fewest <= len(spans) <= most
+    assert set(spans.values()) <= {2}

@@ -9,7 +9,7 @@ import psycopg
 import pytest
 
 from pgdurable_celery import join, seq, sleep, task
-from pgdurable_celery.worker.watchdog import Watchdog
+from pgdurable_celery.worker.slot.watchdog import Watchdog
 from tests.support import tasks
 from tests.support.site import error_of, insert, sized, wait_until_running
 from tests.support.waiting import PATIENCE, until
@@ -32,7 +32,7 @@ def crash(body, headers, **_):
 
 FREEZE_BEFORE_READING_ANSWER = """
 import os, signal, time
-from pgdurable_celery.store.connections import Session
+from pgdurable_celery.store.database.connections import Session
 from tests.support.tasks import write_mark
 
 call, awaited = Session.call, os.environ["PGDURABLE_FREEZE_AT"]

@@ -1,5 +1,9 @@
 """Celery's other ways of running a worker."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from pgdurable_celery import join, seq, sleep, task
@@ -9,7 +13,8 @@ from tests.support.waiting import PATIENCE, until
 
 
 @pytest.mark.parametrize(
-    "option", ["--max-tasks-per-child=3", "--pool=threads", "--pool=solo", "--pool=gevent", "spawn"]
+    "option",
+    ["--max-tasks-per-child=3", "--pool=threads", "--pool=solo", "--pool=gevent", "spawn"],
 )
 def test_nothing_is_lost(own_fleet, tag, option):
     is_spawned = option == "spawn"
@@ -44,3 +49,12 @@ def test_without_chords_a_worker_says_what_to_set_and_still_works(own_fleet, bac
     fleet.worker(concurrency=1)
     assert "Set result_backend" in fleet.log()
     assert fleet.result(task(tasks.add, 1, 2) & task(tasks.add, 3, 4)) == [3, 7]
+
+
+def test_eventlet_is_refused_at_the_start(own_fleet):
+    command = [sys.executable, "-m", "celery", "-A", "tests.support.worker_app", "worker", "--pool=eventlet"]
+    environment = os.environ | own_fleet().environment()
+    ran = subprocess.run(
+        command, env=environment, capture_output=True, text=True, check=False, timeout=PATIENCE
+    )
+    assert (ran.returncode, "--pool=gevent" in ran.stderr) == (1, True)

@@ -39,15 +39,17 @@ RATES = {
 @pytest.mark.parametrize("name", NESTINGS)
 def test_a_nesting_that_could_deadlock_is_refused(site, name):
     graph, culprit = NESTINGS[name]
+    if not culprit:
+        assert site.durable.start(graph)
+        return
+    mistake = f"the limit '{culprit}' is taken inside itself"
+    with pytest.raises(GraphError, match=mistake):
+        site.durable.start(graph)
     unchecked = json.dumps(envelope._Writer().write(graph, "root"))
-    for start in (lambda: site.durable.start(graph), lambda: site.value("SELECT df.start(%s)", unchecked)):
-        if culprit:
-            with pytest.raises(
-                (GraphError, psycopg.Error), match=f"the limit '{culprit}' is taken inside itself"
-            ):
-                start()
-        else:
-            assert start()
+    with Harness.around(site.durable) as workflows:
+        by_sql = site.durable._gateway.default.execute("SELECT df.start(%s)", [unchecked]).fetchone()[0]
+        workflows.drain()
+        assert mistake in site.durable.get(by_sql).info.error.message
 
 
 def test_a_rate_reads_the_same_in_python_and_in_sql(site):

@@ -1,14 +1,16 @@
 """Tasks that note each call in Redis, under the key that their `log` argument names."""
 
 import json
+import os
 
 import redis
+from celery.exceptions import Ignore
 from celery.result import AsyncResult
 
 from pgdurable_celery import current_step
 from tests.support.worker_app import app
 
-store = redis.Redis.from_url(app.conf.result_backend)
+store = redis.Redis.from_url(os.environ["TEST_REDIS"])
 
 
 class Declined(Exception):
@@ -115,3 +117,23 @@ patient.max_retries = None
 @app.task(name="step_key")
 def step_key(*_):
     return current_step().idempotency_key
+
+
+@app.task(name="once_more", bind=True)
+def once_more(self, *args, log, name):
+    note(log, name, self.request.retries, len(self.request.chain or ()), bool(self.request.chord))
+    if not self.request.retries:
+        raise self.retry(countdown=0)
+    return name
+
+
+@app.task(name="reports", bind=True)
+def reports(self, *, log, name):
+    self.update_state(state="PROGRESS", meta={"done": 1})
+    note(log, name, self.AsyncResult(self.request.id).info)
+    raise Ignore
+
+
+@app.task(name="ping", durable=False)
+def ping():
+    pass

@@ -7,8 +7,7 @@ import pytest
 import redis as redis_client
 from celery import signature
 
-from pgdurable_celery import RunFailed, from_canvas, internals
-from pgdurable_celery.durable import Durable
+from pgdurable_celery import Durable, RunFailed, from_canvas, internals
 from tests.support.site import Fleet
 from tests.support.waiting import PATIENCE, until
 

@@ -8,17 +8,18 @@ import greenlet
 from celery import Celery
 
 from pgdurable_celery import Durable, engine
-from pgdurable_celery.store import functions
-from pgdurable_celery.store.connections import Database
-from pgdurable_celery.store.work import Slot
-from pgdurable_celery.worker import guard, tasks
-from pgdurable_celery.worker.coordinator import Coordinator, advance
+from pgdurable_celery.store.database.connections import Database
+from pgdurable_celery.store.workers import functions
+from pgdurable_celery.store.workers.work import Slot
+from pgdurable_celery.worker import tasks
 from pgdurable_celery.worker.runtime import Profile, Runtime
-from pgdurable_celery.worker.watchdog import Watchdog
+from pgdurable_celery.worker.slot import guard
+from pgdurable_celery.worker.slot.coordinator import Coordinator, advance
+from pgdurable_celery.worker.slot.watchdog import Watchdog
 from tests.support import random_graphs
 
 SCHEMA = "CREATE TABLE effects (id serial, key text)"
-PROFILE = Profile(queues=frozenset({"celery"}))
+PROFILE = Profile(queues=("celery",))
 #: What a slot does: its next transaction. What can happen to it: it dies, it loses its lease and goes on, or its
 #: watchdog finds its node slow.
 TROUBLES = ("crash", "lose lease", "fold")
@@ -40,14 +41,14 @@ class _Paused(Database):
     _depth = 0
 
     @contextlib.contextmanager
-    def session(self, *login):
+    def session(self, *login, **options):
         if not (self._depth or self.is_dead) and greenlet.getcurrent().parent:
             greenlet.getcurrent().parent.switch()
         if self.is_dead:
             raise greenlet.GreenletExit
         self._depth += 1
         try:
-            with super().session(*login) as session:
+            with super().session(*login, **options) as session:
                 yield session
         finally:
             self._depth -= 1
@@ -100,9 +101,9 @@ class _Slot(Runtime):
 
 
 class Stage:
-    def __init__(self, site):
+    def __init__(self, site, run_ahead=3600):
         self.app = app = Celery("proof", broker="memory://", set_as_current=False)
-        self.client = Durable(database_url=site.url, run_ahead=3600, max_deaths=100)
+        self.client = Durable(database_url=site.url, run_ahead=run_ahead, max_deaths=100)
         self.database = site.connect(autocommit=True)
         self.database.execute(SCHEMA)
         self.slots = [_Slot(app, self.client.settings) for _ in range(2)]
@@ -115,7 +116,8 @@ class Stage:
 
         @app.task(name="work", shared=False)
         def work(*seen):
-            self.calls.append(guard.IN_SLOT.get().step.idempotency_key)
+            attempt = guard.IN_SLOT.get()  # A loop that tries again repeats the key.
+            self.calls.append((attempt.step.idempotency_key, attempt.work.generation))
             if (value := random_graphs.work(*seen)) is None:
                 raise ValueError("no luck")
             return value
@@ -148,7 +150,9 @@ class Stage:
         )
         idle = [n for n in range(2) if n not in busy][:1]  # Two idle slots are alike.
         moves = [("step", n) for n in busy + idle * is_ready]
-        waiting = [row for row in rows if row[0] == "waiting" and row[1] not in {"signal", "child"}]
+        waiting = [
+            row for row in rows if row[0] not in {"ready", "claimed"} and row[1] not in {"signal", "child"}
+        ]
         is_quiet = not moves
         if any(not row[2] for row in waiting) and (is_quiet or self.troubles):
             moves.append(("relay", is_quiet))

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from pgdurable_celery.worker import attempts
+from pgdurable_celery.worker.slot import attempts
 from tests.chaos.faults import sabotage
 from tests.proof import cases, search
 from tests.proof.stage import Stage

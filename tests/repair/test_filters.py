@@ -96,3 +96,8 @@ def test_bulk_actions_go_in_batches_and_can_be_tried_first(fleet, tag):
     assert len(durable.delete(tags={tag: 1})) == 230
     assert cli(fleet.url, "signal", "--tag", f"{tag}=2", "paid", "5").output == f"Signalled {other.id}\n"
     assert other.result(PATIENCE)["data"] == 5
+
+
+def test_a_resume_with_no_filter_is_refused(site):
+    with pytest.raises(BadValue, match="the filter is empty, so this would resume every run"):
+        site.durable.resume()

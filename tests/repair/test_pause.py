@@ -8,7 +8,8 @@ from tests.support.waiting import PATIENCE, until
 def is_parked(fleet, run):
     """Nothing of it is ready, nor ever will be by itself."""
     return not fleet.rows(
-        "SELECT FROM df._due WHERE instance_id = %s AND (state <> 'waiting' OR due_at IS NOT NULL)", run.id
+        "SELECT FROM df._due WHERE instance_id = %s AND (state IN ('ready', 'claimed', 'sent') OR due_at IS NOT NULL)",
+        run.id,
     )
 
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from pgdurable_celery import Refused
 from pgdurable_celery.engine.state import Resumed
-from pgdurable_celery.graph.builders import constant
+from pgdurable_celery.graph.builders import value
 from tests.support import random_graphs
 from tests.support.random_graphs import drive, random_case, to_graph
 from tests.support.simulator import Simulator
@@ -64,7 +64,7 @@ def test_steps_added_all_round_a_run_leave_its_result_alone(block):
         drive(simulator, rng, steps=rng.randint(0, 6))
         if is_movable(simulator):
             try:
-                simulator.upgrade((constant("before") >> to_graph(tree)).timeout(1e6).named("whole"))
+                simulator.upgrade((value("before") >> to_graph(tree)).timeout(1e6).named("whole"))
             except Refused as refusal:
                 assert "no telling" in str(refusal), seed  # noqa: PT017 - its constants are all alike
                 continue

@@ -24,10 +24,9 @@ from pgdurable_celery import (
     task,
     wait_for_signal,
 )
-from pgdurable_celery.store.coordination import StoredRun
-from pgdurable_celery.store.work import Verdict
+from pgdurable_celery.store.workers.work import Taken, Verdict
 from pgdurable_celery.testing import Harness
-from pgdurable_celery.worker.attempts import Attempt
+from pgdurable_celery.worker.slot.attempts import Attempt
 from tests.e2e.test_roles import Role
 from tests.support import tasks
 from tests.support.site import insert
@@ -43,9 +42,12 @@ class Stepper(Harness):
         """Its last step's outcome is recorded, and not yet advanced."""
         run = self._durable.start(graph, attempts=1)
         for _ in range(steps):
-            self._advance(StoredRun(run.id))
-            self._perform(StoredRun(run.id), self.work_of(run), 1, 0)
+            self.advance(run)
+            self._perform(Attempt.by_message(self._runtime, self.work_of(run), 1, 0))
         return run
+
+    def advance(self, run):
+        self._act(Taken(run=run.id), self._runtime.new_slot())
 
     def work_of(self, run):
         return next(wait.task_id for wait in run.waits() if wait.task_id)
@@ -98,7 +100,7 @@ def test_a_limit_that_is_no_longer_the_whole_runs_is_given_back(steps):
 
 def test_work_that_was_sent_gives_back_a_limit_that_it_no_longer_has(steps):
     run = steps.start(insert("t").limit(ONE) >> "SELECT 1", steps=0)
-    steps._advance(StoredRun(run.id))
+    steps.advance(run)
     Attempt.by_message(steps._runtime, steps.work_of(run), 1, 0).settle(Verdict("send"))
     run.upgrade(insert("t").limit(Limit("other", concurrency=1)) >> "SELECT 1")
     steps.finish(run)

@@ -105,3 +105,50 @@ def test_doctor_and_check_say_what_the_code_lacks(fleet):
         ["task", "echo"],
         ["workflow", "gone"],
     ]
+
+
+MONTHLY = "durable.workflow('bill', 'SELECT 1', schedule={!r})"
+LONG_AGO = "UPDATE df._schedules SET last_tick = now() - interval '70 days'"
+
+
+def test_a_cron_that_is_changed_in_code_begins_at_the_deploy(own_fleet):
+    fleet = own_fleet()
+    old = fleet.worker(setup=MONTHLY.format("0 0 1 * *"), concurrency=1)
+    until(fleet.durable.schedules)
+    old.kill()
+    fleet.rows(LONG_AGO)
+    fleet.worker(setup=MONTHLY.format("0 0 5 * *"), concurrency=1)
+    until(lambda: [each for each in fleet.durable.schedules() if each.next_tick and each.next_tick.day == 5])
+    assert fleet.durable.count(workflow="bill") == 0
+
+
+def test_during_a_deploy_the_newer_cron_holds(own_fleet):
+    fleet = own_fleet()
+    fleet.worker(setup=MONTHLY.format("*/2 * * * * *"), concurrency=1)
+    until(fleet.durable.schedules)
+    fleet.worker(setup=MONTHLY.format("1-59/2 * * * * *"), concurrency=1)
+    odd = "SELECT extract(second FROM (input ->> 'tick')::timestamptz) % 2 = 1 FROM df.runs ORDER BY created_at DESC LIMIT 3"
+    until(lambda: fleet.rows(odd) == [(True,)] * 3)
+
+
+def test_a_schedule_that_a_deploy_has_dropped_misses_no_ticks(own_fleet):
+    fleet = own_fleet(retention=1)
+    old = fleet.worker(setup=MONTHLY.format("0 0 1 * *"), concurrency=1)
+    until(fleet.durable.schedules)
+    old.kill()
+    fleet.rows(f"{LONG_AGO}; UPDATE df._workers SET expires_at = now()")
+    fleet.worker(setup=MONTHLY.format(None), concurrency=1)
+    until(lambda: fleet.value("SELECT last_tick > now() - interval '1 day' FROM df._schedules"))
+
+
+def test_a_key_that_is_both_in_code_and_stored_pauses_both_and_runs_neither(own_fleet):
+    fleet = own_fleet()
+    fleet.worker(setup=MONTHLY.format("0 0 1 * *"), concurrency=1)
+    until(fleet.durable.schedules)
+    fleet.durable.schedule("bill", "@weekly", input={"stored": True})
+    assert fleet.durable.pause_schedule("bill")
+    assert [each.paused for each in fleet.durable.schedules()] == [True, True]
+    with pytest.raises(DurableError, match="schedule it under a key of its own"):
+        fleet.durable.run_schedule("bill")
+    assert fleet.durable.unschedule("bill")
+    assert fleet.durable.run_schedule("bill").wait(PATIENCE) == "completed"

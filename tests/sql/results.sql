@@ -20,14 +20,14 @@ CREATE TEMP TABLE cases AS SELECT df.start_with(graph, label => $$it's$$, attemp
      '"Loop terminated: 2 consecutive failures exceeded limit of 2. Last error: SQL execution failed: error returned from database: division by zero"'),
     ('SELECT 1' & df.fail('no'), '"JOIN branch 2 failed: no"'),
     (df.sleep(600) | df.fail('no'), '"RACE right branch failed: no"'),
-    (df.break(), '"df.break() was called outside of a loop; it can only end a df.loop() around it"'),
+    (df.break(), '"Invalid durable function graph: root: a break is outside of a loop; it can only end a loop around it"'),
     (df.if('SELECT false', 'SELECT 1' |=> 'r', 'SELECT 2') ~> df.if_rows('r', 'a', 'b'), $$"if_rows: result 'r' not found"$$),
     (df.sleep(0) |=> 'r' ~> df.if_rows('r', 'a', 'b'), $$"if_rows: result 'r' is not a SQL result"$$),
     ('SELECT 1 WHERE false' |=> 'r' ~> 'SELECT $r', '"$r has no rows; write $r? to get NULL instead"'),
     ('SELECT NULL AS c' |=> 'r' ~> 'SELECT $r.c', '"$r.c is NULL; write $r.c? to get NULL instead"'),
     ('SELECT 1 AS c' |=> 'r' ~> 'SELECT $r.d', $$"$r: result has no field 'd' (available: c); write $r.d? to get NULL instead"$$),
     ('SELECT 1 AS c WHERE false' |=> 'r' ~> $$SELECT '$r.c'$$, '"$r has no rows; write $r.c? to get NULL instead"'),
-    ('COMMIT', '"a SQL node cannot control its transaction: it is one statement, which the engine commits"'),
+    ('COMMIT', '"Invalid durable function graph: root: a SQL node cannot control its transaction: it is one statement, which the engine commits"'),
     ($$SELECT df.setvar('a', 'b')$$, '"SQL execution failed: error returned from database: df.setvar() cannot be called inside a workflow"'),
     ('{"node_type":"SIGNAL","query":"{}"}', '"Invalid durable function graph: root: signal_name is not valid: Field required"')
 ) c(graph, expected);

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import sys
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -22,6 +23,7 @@ class Route(NamedTuple):
     #: Its URL, and that of the Redis that it watches.
     sentinel: tuple[str, str] | None = None
     backend: str | None = None
+    sqs_port: int | None = None
 
     def celery(self, redis_url, prefix, folder):
         """The settings that lead there."""
@@ -39,6 +41,10 @@ class Route(NamedTuple):
             settings["broker_url"] = settings["result_backend"] = self.sentinel[0]
             for role in ("broker", "result_backend"):
                 settings[f"{role}_transport_options"]["master_name"] = "main"
+        if self.sqs_port:
+            settings["broker_url"] = f"sqs://any:any@127.0.0.1:{self.sqs_port}"
+            names = {"queue_name_prefix": prefix.replace(":", "-"), "region": "us-east-1", "is_secure": False}
+            settings["broker_transport_options"] = names | {"wait_time_seconds": 1, "polling_interval": 0.05}
         if self.backend:
             backends = {"db": f"db+sqlite:///{folder}/results", "django-db": "django-db", "none": None}
             settings["result_backend"] = backends[self.backend]
@@ -52,13 +58,14 @@ DIRECT = Route()
 
 
 @contextlib.contextmanager
-def pgbouncer(url, size=20, idle_timeout=2):
+def pgbouncer(url, size=20, idle_timeout=2, connect_query=None):
     """In transaction mode. Yields its port."""
     server, port = conninfo_to_dict(url), free_port()
+    connects = f" connect_query='{connect_query}'" if connect_query else ""
     with servers.scratch_folder() as folder:
         (folder / "users").write_text(f'"{server["user"]}" ""\n')
         (folder / "ini").write_text(
-            f"[databases]\n* = host={server['host']} port={server['port']}\n"
+            f"[databases]\n* = host={server['host']} port={server['port']}{connects}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\npool_mode = transaction\n"
             f"auth_type = trust\nauth_file = users\nauth_user = {server['user']}\nserver_idle_timeout = {idle_timeout}\n"
             f"max_client_conn = 1000\ndefault_pool_size = {size}\n"
@@ -82,6 +89,18 @@ def sentinel(redis_url):
         command = [binaries.redis(), config, "--sentinel"]
         with Process(command, folder / "log", is_ready=lambda: is_listening(port), cwd=folder):
             yield f"sentinel://:{watched.password}@127.0.0.1:{port}/0", redis_url
+
+
+@contextlib.contextmanager
+def sqs():
+    """moto's server. Yields its port."""
+    port = free_port()
+    command = [sys.executable, "-m", "moto.server", "--host=127.0.0.1", f"--port={port}"]
+    with (
+        servers.scratch_folder() as folder,
+        Process(command, folder / "log", is_ready=lambda: is_listening(port)),
+    ):
+        yield port
 
 
 @contextlib.contextmanager

@@ -16,7 +16,9 @@ def program(site, name):
 def dump_schema(site):
     command = [program(site, "pg_dump"), "--schema-only", "--exclude-table=marks*", site.url]
     printed = subprocess.run(command, capture_output=True, text=True, check=True)
-    return re.sub(r"\\(un)?restrict .*", "", printed.stdout)
+    # The tests' own trigger is no part of the schema.
+    parts = (each for each in re.split(r"(?=--\n-- )", printed.stdout) if "check_transition" not in each)
+    return re.sub(r"\\(un)?restrict .*", "", "".join(parts))
 
 
 def psql(site, *scripts, user=None):

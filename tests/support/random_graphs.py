@@ -24,10 +24,11 @@ from pgdurable_celery import (
     task,
     wait_for_signal,
 )
-from pgdurable_celery.graph.builders import constant
+from pgdurable_celery.graph import builders
 from pgdurable_celery.graph.nodes import as_node
 
 NAMES = ("a", "b")
+WAITS = ["sleep", "signal"]
 MAX_FAILURES = 2
 TIMED_OUT = {"signal_name": "never", "timed_out": True, "data": None}
 
@@ -38,30 +39,45 @@ def work(*seen):
     return None if digest % 9 == 0 else digest % 1000 * (digest % 4 > 0)
 
 
-def random_tree(rng, depth, *, in_loop=False, labels=None, timeouts=True):
+def random_tree(rng, depth, *, in_loop=False, labels=None, timeouts=True, exits=True, names=True):
+    """A loop has one wait at the end of its body, or none. tests/unit/test_loops.py has those with waits anywhere."""
     labels = labels or itertools.count()
+    around = {"in_loop": in_loop, "labels": labels, "timeouts": timeouts, "exits": exits, "names": names}
 
     def sub(**where):
-        return random_tree(
-            rng, depth - 1, **{"in_loop": in_loop, "labels": labels, "timeouts": timeouts} | where
+        return random_tree(rng, depth - 1, **around | where)
+
+    def cut_short():
+        """A loop keeps the names that an abandoned branch had bound, and the reference does not list how far one got."""
+        return sub(names=names and not in_loop)
+
+    def a_join(fail_fast):
+        return "join", [cut_short() if fail_fast else sub() for _ in range(rng.randint(1, 3))], fail_fast
+
+    def a_loop(is_paced):
+        body = sub(in_loop=True, exits=exits and not is_paced)
+        return (
+            "loop",
+            ("seq", [body, (rng.choice(WAITS), next(labels))]) if is_paced else body,
+            rng.randint(1, 3),
         )
 
-    leaves = ["work"] * 12 + ["sleep", "signal", "child", "fail"] + ["break"] * in_loop
+    leaves = ["work"] * 12 + ["child"] + WAITS * (not in_loop) + (["fail"] + ["break"] * in_loop) * exits
     structures = ["seq"] * 4 + ["join", "join", "race", "if", "loop", "loop", "map", "catch"]
     structures += ["timeout"] * timeouts + ["compensate"] * 2 * (not in_loop)
     kind = rng.choice(structures if depth and rng.random() < 0.85 else leaves)
     tree = {
         "seq": lambda: (kind, [sub() for _ in range(rng.randint(2, 3))]),
-        "join": lambda: (kind, [sub() for _ in range(rng.randint(1, 3))], rng.random() < 0.3),
+        "join": lambda: a_join(rng.random() < 0.3),
         "race": lambda: (kind, sub(), sub()),
         "if": lambda: (kind, sub(), sub(), sub()),
-        "loop": lambda: (kind, sub(in_loop=True), rng.randint(1, 3)),
+        "loop": lambda: a_loop(not in_loop and rng.random() < 0.4),
         "map": lambda: (kind, sub(), rng.randint(0, 3), rng.randint(1, 3), rng.random() < 0.4),
         "catch": lambda: (kind, sub(), sub()),
-        "timeout": lambda: (kind, sub()),
+        "timeout": lambda: (kind, cut_short()),
         "compensate": lambda: (kind, sub(), next(labels)),
     }.get(kind, lambda: (kind, next(labels)))()
-    return ("named", tree, rng.choice(NAMES)) if rng.random() < 0.3 else tree
+    return ("named", tree, rng.choice(NAMES)) if names and rng.random() < 0.3 else tree
 
 
 def to_graph(
@@ -75,18 +91,18 @@ def to_graph(
         return {
             "work": lambda: as_node(make_work(*seen)),
             "child": lambda: child(make_work(*(ref(f"input.{n}") for n in range(len(seen)))), list(seen)),
-            "sleep": lambda: seq(sleep(pause), constant("slept")),
+            "sleep": lambda: seq(sleep(pause), builders.value("slept")),
             "signal": lambda: wait_for_signal("never", timeout=pause),
             "fail": lambda: fail(str(tree[1])),
             "break": lambda: break_(tree[1]),
             # Each modifier goes on a node of its own, since their order on one node does not count.
             "named": lambda: (
-                seq(constant(0), sub(tree[1])).named(tree[2])
+                seq(builders.value(0), sub(tree[1])).named(tree[2])
                 if tree[1][0] in {"named", "compensate"}
                 else sub(tree[1]).named(tree[2])
             ),
-            "catch": lambda: seq(constant(0), sub(tree[1])).catch(sub(tree[2])),
-            "compensate": lambda: seq(constant(0), sub(tree[1])).compensate(make_undo(tree[2])),
+            "catch": lambda: seq(builders.value(0), sub(tree[1])).catch(sub(tree[2])),
+            "compensate": lambda: seq(builders.value(0), sub(tree[1])).compensate(make_undo(tree[2])),
             "timeout": lambda: join(sub(tree[1])).timeout(5),
             "seq": lambda: seq(*map(sub, tree[1])),
             "join": lambda: join(*map(sub, tree[1]), fail_fast=tree[2]),
@@ -109,14 +125,14 @@ def to_graph(
             ),
         }[tree[0]]()
 
-    return seq(*(constant(0).named(name) for name in NAMES), build(tree, None, None))
+    return seq(*(builders.value(0).named(name) for name in NAMES), build(tree, None, None))
 
 
 def _without_errors(tree):
     """A collected error names its node, which the reference does not know."""
     if not tree[4]:
-        return constant(ref("_all"))
-    return constant([[ref(f"_all.{index}.ok"), ref(f"_all.{index}.value")] for index in range(tree[2])])
+        return builders.value(ref("_all"))
+    return builders.value([[ref(f"_all.{index}.ok"), ref(f"_all.{index}.value")] for index in range(tree[2])])
 
 
 class TooMany(Exception):
@@ -130,7 +146,10 @@ def possible_ends(tree):
 
 
 class _Reference:
-    """`run` lists `(how, value, names bound)`, where how is ok, break, error or fatal."""
+    """`run` lists `(how, value, names bound)`, where how is ok, break, error or fatal.
+
+    A failure's value is the names that its failed joins and races had bound, which only a loop keeps.
+    """
 
     def __init__(self, index, item):
         self.index, self.item = index, item
@@ -191,7 +210,7 @@ class _Reference:
     def _race(self, names, *trees):
         for tree in trees:
             yield from (
-                (how, value, bound if how in {"ok", "break"} else {})
+                (how, value, bound) if how in {"ok", "break"} else (how, bound | (value or {}), {})
                 for how, value, bound in self.run(tree, names)
             )
 
@@ -200,7 +219,12 @@ class _Reference:
 
     def _join(self, names, trees, fail_fast):
         for ends in itertools.product(*(self.run(tree, names) for tree in trees)):
-            failures = [(how, None, {}) for how, _, _ in ends if how in {"error", "fatal"}]
+            kept = {
+                name: value
+                for how, inner, each in ends
+                for name, value in (each | ((how in {"error", "fatal"} and inner) or {})).items()
+            }
+            failures = [(how, kept, {}) for how, _, _ in ends if how in {"error", "fatal"}]
             breaks = [value for how, value, _ in ends if how == "break"]
             bound = {name: value for _, _, each in ends for name, value in each.items()}
             if failures:
@@ -215,10 +239,19 @@ class _Reference:
             *(_Reference(self.index, item).run(tree, names) for item in range(count))
         ):
             stops = [
-                (how, value, {}) for how, value, _ in ends if how == "break" or (how != "ok" and not collects)
+                (how, value if how == "break" else None, {})
+                for how, value, _ in ends
+                if how == "break" or (how != "ok" and not collects)
             ]
             yield from stops or [
-                ("ok", [[how == "ok", value] if collects else value for how, value, _ in ends], {})
+                (
+                    "ok",
+                    [
+                        [how == "ok", value if how == "ok" else None] if collects else value
+                        for how, value, _ in ends
+                    ],
+                    {},
+                )
             ]
 
     def _loop(self, names, tree, times):
@@ -227,12 +260,14 @@ class _Reference:
             going, before = [], going
             for kept, streak in before:
                 for how, value, bound in _Reference(index, self.item).run(tree, names | kept):
-                    if how == "break" or (how == "ok" and index >= times - 1):
-                        yield "ok", value, kept | bound
-                    elif how == "fatal" or (how == "error" and streak + 1 == MAX_FAILURES):
-                        yield how, None, kept
+                    has_failed = how in {"error", "fatal"}
+                    now = kept | bound | ((has_failed and value) or {})
+                    if how == "fatal" or (has_failed and streak + 1 == MAX_FAILURES):
+                        yield how, None, now
+                    elif how == "break" or index >= times - 1:
+                        yield "ok", None if has_failed else value, now
                     else:
-                        going.append((kept | bound, 0) if how == "ok" else (kept, streak + 1))
+                        going.append((now, streak + 1 if has_failed else 0))
             if len(going) > 60:
                 raise TooMany
             if not going:

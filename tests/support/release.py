@@ -1,4 +1,4 @@
-"""The last release, as it was committed."""
+"""The releases, as they were committed."""
 
 import os
 import subprocess
@@ -6,12 +6,19 @@ import sys
 
 from tests.support.site import ROOT
 
-COMMIT = "870f911"
+#: The commit that released each schema version.
+COMMITS = {1: "870f911", 2: "870f911", 3: "a140667"}
 
 
 class Release:
-    def __init__(self, root):
-        self.root = root
+    def __init__(self, version, folder):
+        self.version, self.root = version, folder
+        command = ["git", "archive", COMMITS[version]]
+        archive = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True)
+        subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+
+    def migrate(self, url):
+        self.python(url, f"durable.migrate({self.version})")
 
     def python(self, url, code):
         """Run a program that has `durable` and all that the release exports, and return what it prints."""
@@ -27,9 +34,3 @@ class Release:
             text=True,
             check=True,
         ).stdout
-
-
-def unpack(folder):
-    archive = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, stdout=subprocess.PIPE, check=True)
-    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
-    return Release(folder)

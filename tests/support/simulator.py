@@ -20,7 +20,7 @@ from pgdurable_celery.engine.state import (
     Waiter,
     Woken,
 )
-from pgdurable_celery.engine.upgrade import upgrade
+from pgdurable_celery.engine.upgrades.upgrade import upgrade
 from pgdurable_celery.graph.envelope import to_envelope
 from pgdurable_celery.graph.plan import Plan, node_id
 from pgdurable_celery.graph.values import Value
@@ -85,6 +85,9 @@ class Simulator:
     def take_signal(self, name, serial):
         return self.inbox[name].pop(serial)
 
+    def leave_shared_steps(self):
+        return ()
+
     def vet(self, data):
         """Memory can hold anything."""
 
@@ -141,7 +144,9 @@ class Simulator:
         self.wakes -= {event for event in events if isinstance(event, Woken)}
         self.returned += changes.returned
         for subtree in self.with_returned(changes.abandoned):
-            self.voided += [each for each in self.waiting if holds(subtree, *each.execution.key)]
+            self.voided += [
+                each for each in self.waiting if holds(subtree, *each.execution.key) and not each.is_put_off
+            ]
             self.waiting = [each for each in self.waiting if not holds(subtree, *each.execution.key)]
         for subtree in changes.cleared:
             self.stored = {key: each for key, each in self.stored.items() if not holds(subtree, *key)}

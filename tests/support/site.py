@@ -16,7 +16,7 @@ from click.testing import CliRunner
 from pgdurable_celery import Durable, RunFailed, sql
 from pgdurable_celery.cli import main
 from pgdurable_celery.local import processes, servers
-from pgdurable_celery.store import operations
+from pgdurable_celery.store.clients import operations
 from tests.support.alternatives import DIRECT
 from tests.support.waiting import PATIENCE, until
 
@@ -102,6 +102,14 @@ def error_of(run):
     return raised.value.error
 
 
+def rows_about(site, run_ids):
+    """The tables of the schema that have a row of any of these runs."""
+    columns = """SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = 'df'
+        AND (column_name IN ('instance_id', 'abandoned_by') OR column_name = 'id' AND table_name IN ('_runs', 'instances'))"""
+    found = "SELECT FROM df.{} WHERE {} = ANY (%s) LIMIT 1"
+    return [table for table, column in site.rows(columns) if site.rows(found.format(table, column), run_ids)]
+
+
 def by_name(run):
     return {node.result_name: node for node in run.nodes() if node.result_name}
 
@@ -156,6 +164,7 @@ class Fleet(Site):
         return named | {
             "TEST_CELERY": json.dumps(self.celery),
             "TEST_SETUP": setup,
+            "TEST_REDIS": self.redis_url,
             "C_FORCE_ROOT": "1",  # Some tests accept pickle, on their private Redis, and CI runs as root.
             "TEST_FOLDER": str(self.folder),
             "PYTHONPATH": str(root),

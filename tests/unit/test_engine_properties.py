@@ -31,8 +31,14 @@ def test_a_run_ends_as_the_reference_says_and_does_nothing_twice(block):
 
         assert end_of(simulator) in ends, seed
         assert not simulator.waiting, seed
-        keys = Counter(each.call.idempotency_key for each in simulator.issued if each.call)
-        assert set(keys.values()) <= {1}, seed
+        calls = [each for each in simulator.issued if each.call]
+        assert set(Counter((each.execution.key, each.execution.generation) for each in calls).values()) <= {
+            1
+        }, seed
+        # Only a loop's retry of one node repeats a key.
+        nodes = {(each.call.idempotency_key, each.execution.key) for each in calls}
+        keys = {key for key, _ in nodes}
+        assert len(keys) == len(nodes if "LOOP" in simulator.plan.kinds else calls), seed
         assert not {node.inferred_status for node in simulator.inferred()} & {"running", "pending"}, seed
 
 

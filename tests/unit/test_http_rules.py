@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from pgdurable_celery import BadValue, ConfigurationError
-from pgdurable_celery.activities.addresses import AddressPolicy
-from pgdurable_celery.activities.http_proxy import Proxy
+from pgdurable_celery.activities.http.addresses import AddressPolicy
+from pgdurable_celery.activities.http.proxy import Proxy
 from pgdurable_celery.graph import http_text
 from pgdurable_celery.graph.values import Value
 

@@ -4,8 +4,8 @@ import pytest
 from celery import Celery, Task
 from msgspec.structs import replace
 
-from pgdurable_celery.worker.routes import Route, Way, way_of
 from pgdurable_celery.worker.runtime import Profile
+from pgdurable_celery.worker.slot.routes import Route, Way, way_of
 
 app = Celery(set_as_current=False)
 

@@ -1,17 +1,15 @@
-"""Upgrading under load, with the release's workers beside today's."""
+"""What the releases stored goes on under today's workers, which also work through the last migration."""
 
 import contextlib
-import functools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pgdurable_celery import WaitTimeout, for_each, join, race, seq, task
-from pgdurable_celery.store import migrations
+from pgdurable_celery import SchemaError, WaitTimeout, join, race, seq, task
 from tests.support import tasks
-from tests.support.site import MARKS, ROOT, error_of, insert
+from tests.support.site import MARKS, error_of, insert
 from tests.support.waiting import PATIENCE, until
 
 # Each leaves the marks that `EXPECTED` lists, under its own name.
@@ -85,95 +83,94 @@ def explained(run):
         raise
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_runs_of_every_kind_go_on_through_an_upgrade(release, empty_site, own_fleet, version):
-    release.python(empty_site.url, f"durable.migrate({version})")
-    fleet = own_fleet(empty_site.url, lease=5)
+def leave_in_flight(release, fleet):
+    """Have a worker of the release bring a run of every kind to its wait, and then kill it."""
     fleet.rows(MARKS)
     old = fleet.worker(root=release.root, setup=TICKING, concurrency=2)
-    runs = {
-        name: fleet.durable.get(id) for name, id in json.loads(release.python(fleet.url, IN_FLIGHT)).items()
-    }
-    until(lambda: fleet.marks("gate") and fleet.marks("flaky") and runs["resume"].status() == "failed")
-    until(lambda: fleet.marks("cancel") and not fleet.count("pending"))
+    ids = json.loads(release.python(fleet.url, IN_FLIGHT))
+    until(lambda: fleet.marks("gate") and fleet.marks("flaky") and fleet.count("failed"))
+    until(lambda: fleet.marks("cancel") and fleet.value(TICKS) and not fleet.count("pending"))
+    old.kill()
+    return ids
 
-    fleet.worker(setup=TICKING, concurrency=2)
-    load, is_over = [], threading.Event()
-    with ThreadPoolExecutor() as pool:
-        starting = pool.submit(keep_starting, fleet, load, is_over)
-        try:
-            until(lambda: len(load) > 20)
-            # From version 2 it takes so long that heartbeats fail, as with many runs in flight.
-            with fleet.connect() as slowly:
-                execute = functools.partial(migrations.first_value, slowly)
-                execute(
-                    (ROOT / "sql/migrations/lock.sql").read_text() + f"SELECT pg_sleep({1.5 * (version - 1)})"
-                )
-                assert migrations.apply(execute).before == version
-            migrated_at, so_far = fleet.value("SELECT clock_timestamp()"), len(load)
-            until(lambda: "upgrade pgdurable-celery" in old.output())
-            late = fleet.durable.start(for_each(range(8), "SELECT 1"))
-            until(lambda: len(load) > so_far + 10 or starting.done(), 30)
-        finally:
-            is_over.set()
-        starting.result()
 
-    # The old worker has kept its lease all this time, and still records the task that it had begun.
-    until(lambda: fleet.value("SELECT now() > %s + interval '6 s'", migrated_at))
+def finish(fleet, ids):
+    runs = {name: fleet.durable.get(key=name) for name in ids}
+    assert {name: run.id for name, run in runs.items()} == ids
     fleet.open_gate("gate")
     fleet.hurry("due_at > now() + interval '1 min' AND node > 1")
     for run in [*runs.values(), *fleet.durable.list(parent=runs["child"])]:
         run.signal("go")
     runs["resume"].resume()
     runs["cancel"].cancel()
-
     assert [error_of(runs.pop(name)).type for name in ("undo", "cancel")] == ["Failed", "Cancelled"]
-    for run in [*runs.values(), *load]:
+    for run in runs.values():
         with explained(run):
             run.result(PATIENCE)
-    assert late.result(PATIENCE) == {"total": 8, "completed": 8, "failed": 0}
     assert {name: fleet.marks(name) for name in EXPECTED} == EXPECTED
-    assert {len(fleet.marks(f"load {number}")) for number in range(len(load))} == {6}
-    assert (runs["claimed"].attempts()[0].worker, len(fleet.marks("gate"))) == ("w0@test", 1)
-    attempts = "SELECT max(started_at) FROM df.instances i, df.node_attempts(i.id) WHERE worker = 'w0@test'"
-    assert fleet.value(attempts) <= migrated_at
     ((ticks, distinct),) = fleet.rows(TICKS)
-    assert ticks == distinct > 6
+    assert ticks == distinct
 
 
-def test_a_claim_that_the_release_gives_back_as_the_migration_commits_is_not_lost(
-    release, empty_site, own_fleet
-):
-    release.python(empty_site.url, "durable.migrate()")
+def test_stored_runs_of_every_kind_go_on_after_the_migration(release, empty_site, own_fleet):
     fleet = own_fleet(empty_site.url, lease=3)
-    fleet.rows(MARKS)
-    fleet.worker(root=release.root, concurrency=1)
-    waiting = """SELECT FROM pg_stat_activity
-        WHERE datname = current_database() AND wait_event = %s AND strpos(query, %s) > 0"""
-    with fleet.connect() as gate, fleet.connect() as migrating:
-        gate.execute("SELECT pg_advisory_xact_lock(7)")
-        run = fleet.durable.start(
-            "INSERT INTO marks (tag) SELECT 'once' FROM pg_advisory_xact_lock(7)", attempts=1
-        )
-        until(lambda: fleet.rows(waiting, "advisory", "marks"))
-        migrations.apply(functools.partial(migrations.first_value, migrating))
-        gate.commit()  # The outcome cannot be recorded, so the worker gives the claim back.
-        until(lambda: fleet.rows(waiting, "relation", "df._release("))
-    fleet.worker(concurrency=1)
-    assert (run.wait(PATIENCE), len(fleet.marks("once"))) == ("completed", 1)
+    ids = leave_in_flight(release, fleet)
+    assert fleet.durable.migrate().before == release.version
+    fleet.worker(setup=TICKING, concurrency=2)
+    finish(fleet, ids)
 
 
-@pytest.mark.parametrize(("pool", "run_ahead"), [("prefork", 0), ("gevent", 0.25)])
-def test_a_task_that_the_release_is_running_keeps_its_claim(release, empty_site, own_fleet, pool, run_ahead):
-    release.python(empty_site.url, "durable.migrate()")
+def test_todays_workers_and_clients_need_no_migration_to_finish_them(previous, empty_site, own_fleet):
+    fleet = own_fleet(empty_site.url, lease=3)
+    ids = leave_in_flight(previous, fleet)
+    fleet.worker(setup=TICKING, concurrency=2)
+    finish(fleet, ids)
+    assert fleet.value("SELECT df._schema_version()") == previous.version
+
+
+def test_todays_workers_go_on_through_the_migration_under_load(previous, empty_site, own_fleet, run_ahead):
     fleet = own_fleet(empty_site.url, lease=5, run_ahead=run_ahead)
     fleet.rows(MARKS)
-    fleet.worker(f"--pool={pool}", root=release.root, concurrency=2)
-    run = fleet.durable.start(task(tasks.gated, "gate"))
-    until(lambda: fleet.marks("gate"))
-    fleet.worker(concurrency=1)
-    fleet.durable.migrate()
-    migrated_at = fleet.value("SELECT now()")
-    until(lambda: fleet.value("SELECT now() > %s + interval '10 s'", migrated_at))  # Two leases.
+    fleet.worker(setup=TICKING, concurrency=3)
+    claimed = fleet.durable.start(task(tasks.gated, "gate"))
+    load, is_over = [], threading.Event()
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(keep_starting, fleet, load, is_over)
+        try:
+            until(lambda: len(load) > 20 and fleet.marks("gate"))
+            assert fleet.durable.migrate().before == previous.version
+            so_far, ticks = len(load), fleet.value(TICKS)
+            until(lambda: (len(load) > so_far + 10 and fleet.value(TICKS) > ticks) or starting.done())
+        finally:
+            is_over.set()
+        starting.result()
     fleet.open_gate("gate")
-    assert (run.wait(PATIENCE), len(fleet.marks("gate"))) == ("completed", 1)
+    for run in [claimed, *load]:
+        with explained(run):
+            run.result(PATIENCE)
+    assert {len(fleet.marks(f"load {number}")) for number in range(len(load))} == {6}
+    assert len(fleet.marks("gate")) == 1
+
+
+def test_a_worker_that_is_older_than_the_schema_stands_aside(previous, empty_site, own_fleet):
+    fleet = own_fleet(empty_site.url)
+    old = fleet.worker(root=previous.root, concurrency=1)
+    fleet.durable.migrate()
+    until(lambda: "upgrade pgdurable-celery" in old.output())
+    run = fleet.durable.start("SELECT 1")
+    fleet.worker(concurrency=1)
+    assert (run.wait(PATIENCE), run.attempts()[0].worker) == ("completed", "w1@test")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_on_an_older_schema_a_worker_waits_and_says_to_migrate(release_of, empty_site, own_fleet, version):
+    release_of(version).migrate(empty_site.url)
+    fleet = own_fleet(empty_site.url)
+    run_id = fleet.value("SELECT df.start('SELECT 1 AS n')")
+    fleet.worker(concurrency=1)
+    until(lambda: "run `pgdurable migrate`" in fleet.log())
+    with pytest.raises(SchemaError, match="run `pgdurable migrate`"):
+        fleet.durable.start("SELECT 1")
+    assert fleet.count("pending") == 1
+    fleet.durable.migrate()
+    assert fleet.durable.get(run_id).result(PATIENCE) == [{"n": 1}]

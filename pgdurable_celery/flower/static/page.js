@@ -82,6 +82,4 @@ byId("filter")?.addEventListener("formdata", ({ formData }) => {
 decorators.push(decorate);
 decorate(byId("live"));
 centre();
-// A link of the first release names its node after a #.
-if (byId("run") && /^#[0-9a-f]{8}$/.test(location.hash)) choose(location.hash.slice(1)).then(centre);
 keepLive();

@@ -6,7 +6,7 @@ from pgdurable_celery.django import MigrateDurable
 class Migration(migrations.Migration):
     initial = True
     operations = [
-        MigrateDurable(to=3),
+        MigrateDurable(to=4),
         migrations.CreateModel(
             "Order",
             [

@@ -1,0 +1,1 @@
+"""The HTTP node. `activity.py` is the way in."""

@@ -1,0 +1,1 @@
+"""Moving a run to another graph, for an upgrade or a fork."""

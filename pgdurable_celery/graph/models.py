@@ -1,0 +1,125 @@
+"""From what pydantic has validated to the plain Python values that a run stores.
+
+Pydantic's own dump would turn a Decimal into text, and would run serializers that were written for other readers.
+So fields are read as they are, and are dumped only where a run has no form for their type.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import numbers
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Set
+from datetime import date, time, timedelta
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+from kombu.utils import json as kombu_json
+from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
+from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+SECRETS = (Secret, SecretStr, SecretBytes)
+
+_KEPT = (type(None), str, int, float, bytes, Decimal, UUID, date, time, timedelta)
+_MASK = "**********"
+
+
+class _NoForm(Exception):
+    """Only its field's own serializer could dump the value."""
+
+
+def plain(given: object, dump: Callable[[], Any] | None = None) -> Any:
+    """What cannot be kept is left in place, for `Value.from_python` to refuse by its path. `dump` gives the JSON form."""
+    try:
+        return _plain(given, is_strict=True)
+    except _NoForm:
+        with contextlib.suppress(PydanticSerializationError):
+            if dump and _MASK not in repr(dumped := dump()):
+                return dumped
+        return _plain(given, is_strict=False)
+
+
+def _plain(given: Any, *, is_strict: bool) -> Any:
+    inner = functools.partial(_plain, is_strict=is_strict)
+    if isinstance(given, enum.Enum):
+        return inner(given.value)
+    if isinstance(given, _KEPT):
+        return given
+    if isinstance(given, BaseModel):
+        return _of_model(given)
+    if isinstance(given, Mapping):
+        return {_key(key): inner(each) for key, each in given.items()}
+    if isinstance(given, list | tuple | Set | deque | Iterator):
+        return (tuple if isinstance(given, tuple) else list)(map(inner, given))
+    if _is_registered(given):
+        return given
+    if dataclasses.is_dataclass(given):
+        names = _stored_names(given) or {each.name: each.name for each in dataclasses.fields(given)}
+        return {key: inner(getattr(given, name)) for name, key in names.items()}
+    # It must not become text, on which arithmetic means something else.
+    if isinstance(given, numbers.Number):
+        return int(given) if isinstance(given, numbers.Integral) else given
+    if not isinstance(given, SECRETS):
+        with contextlib.suppress(PydanticSerializationError):
+            return bytes(given) if isinstance(given, bytearray) else to_jsonable_python(given)
+    if is_strict:
+        raise _NoForm
+    return given
+
+
+def _of_model(model: BaseModel) -> Any:
+    dump = functools.partial(model.model_dump, mode="json", by_alias=True)
+    if isinstance(model, RootModel):
+        return plain(model.root, dump)
+    if type(model).__pydantic_decorators__.model_serializers:  # It has a shape of its own.
+        return plain(model.model_dump(by_alias=True), dump)
+
+    def field(name: str, key: str) -> Any:
+        return plain(getattr(model, name), lambda: dump(include={name})[key])
+
+    fields = {key: field(name, key) for name, key in _stored_names(model).items() if hasattr(model, name)}
+    return fields | {key: plain(each) for key, each in (model.model_extra or {}).items()}
+
+
+def declared_fields(kind: Any) -> dict[str, Any]:
+    """Pydantic's `FieldInfo` for each field of a model, or of one of its dataclasses."""
+    return dict(getattr(kind, "model_fields", None) or getattr(kind, "__pydantic_fields__", {}))
+
+
+def _stored_names(given: object) -> dict[str, str]:
+    """For each attribute, its key: as in the JSON schema that refs are checked against."""
+    fields = declared_fields(type(given)).items()
+    names = {name: each.serialization_alias or name for name, each in fields if each.exclude is not True}
+    computed = getattr(type(given), "model_computed_fields", {})
+    return names | {name: each.alias or name for name, each in computed.items()}
+
+
+def _key(given: object) -> object:
+    key = given.value if isinstance(given, enum.Enum) else given
+    return key if isinstance(key, str | int | float | None) else next(iter(to_jsonable_python({key: None})))
+
+
+def _is_registered(given: object) -> bool:
+    try:
+        kombu_json.JSONEncoder().default(given)
+    except TypeError:
+        return False
+    return True
+
+
+def with_types(dumped: Any, typed: Any) -> Any:
+    """A model's JSON dump, with the values of its Python dump wherever JSON has only turned those into text."""
+    if isinstance(dumped, dict) and isinstance(typed, dict):
+        return {key: with_types(each, typed.get(key)) for key, each in dumped.items()}
+    if isinstance(dumped, list) and isinstance(typed, list | tuple) and len(dumped) == len(typed):
+        return list(map(with_types, dumped, typed))
+    if isinstance(typed, SECRETS) and dumped == _MASK:
+        return typed  # It is then refused by its name.
+    is_text_of_it = (
+        isinstance(dumped, str) and isinstance(typed, _KEPT) and to_jsonable_python(typed) == dumped
+    )
+    return typed if is_text_of_it else dumped

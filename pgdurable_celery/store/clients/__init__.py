@@ -1,0 +1,1 @@
+"""The client's side of the store: the queries behind `Durable`, the commands and the pages."""

@@ -1,0 +1,1 @@
+"""The workers' side of the store: taking work, recording verdicts, and advancing runs."""

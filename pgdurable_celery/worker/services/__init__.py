@@ -1,0 +1,1 @@
+"""What a worker's main process does in threads of its own."""

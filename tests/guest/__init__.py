@@ -1,0 +1,1 @@
+"""Living in a database, and on a broker, that others use too."""

@@ -1,0 +1,84 @@
+"""An adopted app and a plain one make the same calls, and give the same result objects."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.alternatives import Route
+from tests.support.site import ROOT, Fleet, sized
+from tests.support.versions import CELERY
+
+
+@pytest.fixture(scope="module", params=["redis", "django-db", "redis, by the broker"])
+def compare(request, new_database, redis):
+    route = Route(backend="django-db" if request.param == "django-db" else None)
+    settings = {
+        "celery": {"accept_content": ["json", "pickle"], "task_time_limit": 5 if CELERY < (5, 7) else None},
+        "run_ahead": 0 if "broker" in request.param else 0.25,
+    }
+    with contextlib.ExitStack() as held:
+        fleets = [
+            Fleet(held.enter_context(new_database()), redis.url, held, route, adopt=adopt, **settings)
+            for adopt in ("", "*")
+        ]
+        for fleet in fleets:
+            fleet.worker(
+                "--queues=celery,other",
+                "--prefetch-multiplier=1",
+                app="tests.parity.canvas_app",
+                concurrency=1,
+            )
+
+        def send(fleet, names):
+            command = [sys.executable, "-m", "tests.parity.sender", json.dumps(names)]
+            return subprocess.Popen(
+                command, env=os.environ | fleet.environment(), cwd=ROOT, stdout=subprocess.PIPE, text=True
+            )
+
+        def both(names):
+            senders = [held.enter_context(send(fleet, names)) for fleet in fleets]
+            plain, adopted = (json.loads(each.stdout.readlines()[-1]) for each in senders)
+            assert (plain["runs"], adopted["runs"] > len(plain["outcomes"]) / 2) == (0, True)
+            pairs = {name: (adopted["outcomes"][name], theirs) for name, theirs in plain["outcomes"].items()}
+            # django-celery-results and older Celery miscount a header that holds a group. They may then never send the body, or
+            # wait in the one slot until the time limit. A run sends it.
+            miscounts = route.backend or CELERY < (5, 7)
+            return {
+                name: pair
+                for name, pair in pairs.items()
+                if not (miscounts and _has_stuck_chord(pair[1].get("result")))
+            }
+
+        yield both
+
+
+def test_calls_and_canvases(compare):
+    assert {name: pair for name, pair in compare([]).items() if pair[0] != pair[1]} == {}
+
+
+def test_random_canvases(compare):
+    first = int(os.environ.get("TEST_SEED", "0"))
+    pairs = compare([str(seed) for seed in range(first, first + sized(300, 30))])
+    # Celery runs what follows a chord whose body is a group once for each member, and keeps any one's result.
+    comparable = {seed: pair for seed, pair in pairs.items() if not _has_repeats(pair[1])}
+    assert {seed: pair for seed, pair in comparable.items() if pair[0] != pair[1]} == {}
+    assert len(comparable) > len(pairs) / 2
+
+
+def _has_repeats(outcome):
+    steps = [call[0] for call in outcome.get("calls", ()) if call[0].startswith("t")]
+    return len(steps) > len(set(steps))
+
+
+def _has_stuck_chord(result):
+    if not result:
+        return False
+    members, header = result.get("members", ()), (result["parent"] or {}).get("members", ())
+    is_waiting = "PENDING" in [each.get("state") for each in (result, *members)]
+    return (is_waiting and any("members" in each for each in header)) or any(
+        map(_has_stuck_chord, (result["parent"], *members))
+    )

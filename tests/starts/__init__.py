@@ -1,0 +1,1 @@
+"""Every way of starting a run applies the same things."""
