@@ -13,7 +13,7 @@ from bench import finding, guest
 from bench import flow as flow_control
 from bench.contenders import celery_worker, node_of
 from bench.site import sites
-from pgdurable_celery import Durable, join, loop, map_, race, ref, seq, sleep, wait_for_signal
+from pgdurable_celery import Durable, join, loop, map_, race, ref, seq, sleep, steps, wait_for_signal
 from pgdurable_celery.graph.envelope import to_envelope
 from tests.support.history import add_ended_runs
 
@@ -54,13 +54,13 @@ def seconds(call):
     return time.perf_counter() - began
 
 
-def cost_of_runs(site, durable, graph, runs, steps):
+def cost_of_runs(site, durable, graph, runs, each):
     """Milliseconds for each step."""
     flow = durable.workflow(f"flow {len(durable.workflows)}", graph)
-    taken = site.time(lambda: flow.start_many(range(runs)), runs * steps)
+    taken = site.time(lambda: flow.start_many(range(runs)), runs * each)
     while site.value("SELECT count(*) FROM df._due"):
         time.sleep(0.1)
-    return 1000 * taken / (runs * steps)
+    return 1000 * taken / (runs * each)
 
 
 def children(worker):
@@ -110,6 +110,28 @@ def old_snapshot(site, durable):
         first, _, later = (cost(runs, 10) for runs in (400, 1600, 300))
     print(
         f"A step: {before:.2f} ms; under an old snapshot, {first:.2f} ms in the first 4,000 and {later:.2f} ms after 20,000."
+    )
+
+
+def turns(count: int):
+    total = 0
+    for each in range(count):
+        total += each
+        steps.sql("INSERT INTO steps VALUES (0)")
+    return total
+
+
+def long_function(site, durable):
+    run = durable.function(turns)
+    site.time(lambda: run.delay(100_000), 100_000)
+    tenths = """SELECT extract(epoch FROM max(at) - min(at)) / 10 FROM (SELECT at, ntile(10) OVER (ORDER BY at) FROM steps) s
+        GROUP BY ntile ORDER BY ntile"""
+    costs = ", ".join(f"{each:.2f}" for (each,) in site.database.execute(tenths))
+    rows = site.value(
+        "SELECT count(*) FROM df._attempts WHERE instance_id = %s", durable.list(workflow=run)[0].id
+    )
+    print(
+        f"A function's loop of 100,000 turns, in ms a turn for each tenth: {costs}. It keeps {rows} attempts."
     )
 
 
@@ -174,6 +196,7 @@ def main():
                 reading(fresh, "deep", start_deep(fresh, durable))
                 reading(fresh, "wide", durable.start(join(*[STEP] * 9999), 0))
                 sizes(fresh, durable)
+                long_function(fresh, durable)
         history(new_site)
         flow_control.main(new_site)
         finding.main(new_site)

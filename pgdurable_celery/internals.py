@@ -282,6 +282,17 @@ def on_reserved(consumer: Any, heard: Callable[[], None]) -> None:
     consumer.on_task_request = reserved
 
 
+def on_ready(consumer: Any, heard: Callable[[], None]) -> None:
+    """Tell when the consumer has first started. The worker of Celery's test fixtures sends no `worker_ready`."""
+    announce = consumer.init_callback
+
+    def ready(consumer: Any) -> None:
+        heard()
+        announce(consumer)
+
+    consumer.init_callback = ready
+
+
 def reserved_count() -> int:
     return len(state.reserved_requests)
 

@@ -156,7 +156,11 @@ class Durable(BaseDurable[Run], Blocking):
         return made
 
     def _check_name(self, name: object) -> None:
-        if not isinstance(name, str) or not name or name in self.workflows:
+        if isinstance(name, str) and name in self.workflows:
+            raise GraphError(
+                f"a workflow needs a name of its own, and another is called {name!r}: give this one another name="
+            )
+        if not isinstance(name, str) or not name:
             raise GraphError(f"a workflow needs a name of its own, and {name!r:.60} is not one")
 
     def on_end(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import ast
 import difflib
+import enum
 import functools
 import inspect
 import sys
@@ -17,15 +18,16 @@ import celery
 
 from pgdurable_celery import internals
 from pgdurable_celery.compiler import constants
-from pgdurable_celery.compiler.expressions import SET_CURE, Expressions
+from pgdurable_celery.compiler.expressions import Expressions
 from pgdurable_celery.compiler.frame import apply, local, node, whole, with_source
-from pgdurable_celery.compiler.source import UNKNOWN, Callee, is_inline, is_sent, is_step
-from pgdurable_celery.compiler.variables import CHANGES
+from pgdurable_celery.compiler.source import UNKNOWN, Callee, Source, is_inline, is_sent, is_step
+from pgdurable_celery.compiler.variables import CHANGES, Variables
 from pgdurable_celery.errors import classes_of
 from pgdurable_celery.graph import library
 from pgdurable_celery.graph.envelope import child
 from pgdurable_celery.graph.nodes import Node
 from pgdurable_celery.graph.refs import Expression, Ref, literal
+from pgdurable_celery.graph.schemas import annotations_of
 
 _METHODS = {name for names in library.METHODS.values() for name in names}
 _IO = {
@@ -44,7 +46,7 @@ _CURES: list[tuple[object, str]] = [
     ),
     *((each, "does I/O: move it into a task") for each in (print, open, input)),
     *((each, "does not compile: write a comprehension") for each in (map, filter)),
-    *((each, f"does not compile, since {SET_CURE}") for each in (set, frozenset)),
+    (frozenset, "does not compile: write set()"),
 ]
 
 
@@ -60,6 +62,14 @@ class Calls(Expressions):
         with self.at(node):
             if is_step(called):
                 return self.step(called, node)
+            if is_sent(called):
+                self.note_types(
+                    [
+                        annotations_of(
+                            called.run if isinstance(called, celery.Task) else called.function
+                        ).get("return")
+                    ]
+                )
             if isinstance(called, celery.Task):
                 return self.work(self.task(called, self.arguments(called, node)), node)
             if is_sent(called):
@@ -126,6 +136,13 @@ class Calls(Expressions):
 
     def _child(self, callee: Callee, call: ast.Call) -> Node:
         given = self._values_for(callee.function, call)
+        changed = Variables(Source(callee.function), owns_arguments=True).changed_arguments
+        for name, each in self.bound(callee.function, call).items():
+            if name in changed and isinstance(each, ast.Name | ast.Attribute | ast.Subscript):
+                cure = f"pass {ast.unparse(each)}.copy(), and have it return the new value"
+                raise self.refusal(
+                    each, f"`{callee.name}` changes `{name}`, and a child run has only a copy: {cure}"
+                )
         # Functions that call each other have no graph to put inside the other's, so one is found by its name.
         is_known = not (callee.is_deferred or self.output.is_deferred)
         pairs = (part for name, each in given.items() for part in (literal(name), each))
@@ -147,6 +164,13 @@ class Calls(Expressions):
             return special
         if name := next((name for name, each in library.FUNCTIONS.items() if _is_same(called, each)), None):
             return self.applied(name, [], call)
+        if isinstance(called, enum.EnumType) and len(call.args) == 1 and not call.keywords:
+            return apply(
+                "member",
+                self.constant([*called], call),
+                self.value(call.args[0]),
+                literal(called.__qualname__),
+            )
         function = call.func
         if not isinstance(function, ast.Attribute):
             raise self._refused(called, call)
@@ -163,14 +187,9 @@ class Calls(Expressions):
 
     def applied(self, name: str, first: list[Callable[[], Expression]], call: ast.Call) -> Expression:
         self._refuse_stars(call)
-        argument = (
-            self.unordered
-            if name in {"len", "sorted"} and not any(each.arg == "key" for each in call.keywords)
-            else self.expression
-        )
         parts: list[Callable[[], Expression]] = [
             *first,
-            *(functools.partial(argument, each) for each in call.args),
+            *(functools.partial(self.expression, each) for each in call.args),
             *(
                 functools.partial(self._key if each.arg == "key" else self.expression, each.value)
                 for each in call.keywords
@@ -215,7 +234,7 @@ class Calls(Expressions):
         if not all(each in library.TYPES.values() for each in kinds):
             raise self.refusal(
                 wanted,
-                f"a run stores only {', '.join(sorted(library.TYPES))}, and a model as a dict: test a field",
+                f"a run stores only {', '.join(sorted(library.TYPES))}, and a model's fields: test a field",
             )
         return apply("is of type", self.value(given), literal([each.__name__ for each in kinds]))
 
@@ -269,11 +288,14 @@ def _is_same(called: object, listed: object) -> bool:
 def _about_method(function: ast.Attribute) -> str:
     owner, name = ast.unparse(function.value), function.attr
     if name in CHANGES and isinstance(function.value, ast.Name):
-        return f"`{owner}.{name}` changes `{owner}`, so it must be a statement: read what you need first, as in x = {owner}[-1]"
+        how = f", or the whole of one such as x = {owner}.pop()" if name == "pop" else ""
+        return f"`{owner}.{name}` changes `{owner}`, so it must be a statement{how}"
     if name in CHANGES and isinstance(function.value, ast.Call):
         return f"what `{owner}` gives cannot be changed in place: set it anew, as in d[key] = [*d.get(key, []), x]"
     if name in CHANGES:
         return f"`{owner}` is inside another value, and cannot be changed in place: write {owner} = [*{owner}, x]"
+    if name in {"model_dump", "dict", "_asdict"}:
+        return f"a run keeps only the fields of `{owner}`, so it needs no {name}(): pass it as it is"
     close = difflib.get_close_matches(name, _METHODS, n=1, cutoff=0.8)
     cure = (
         "write an f-string"

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import enum
 from datetime import datetime, time, timezone
 from typing import Any
 
 from pgdurable_celery.compiler.frame import apply
 from pgdurable_celery.errors import BadValue, GraphError
+from pgdurable_celery.graph import models
 from pgdurable_celery.graph.refs import Expression, literal
 
 
@@ -29,14 +29,12 @@ def check_storable(expression: Expression) -> None:
 
 
 def _plain(given: Any) -> Any:
-    if isinstance(given, enum.Enum):
-        return _plain(given.value)
     if isinstance(given, datetime | time) and not isinstance(given.tzinfo, timezone | None):
         raise GraphError(
             "a run keeps a time's offset, and not its zone: convert it to UTC, or work with it in a task"
         )
     if not isinstance(given, list | tuple | dict):
-        return given
+        return models.with_standins(given)
     if type(given) not in {list, tuple, dict}:
         raise GraphError(
             f"a run cannot keep a {type(given).__name__}: make a plain list, tuple or dict of it"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import ast
+import enum
 import functools
 import types
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ from pgdurable_celery.compiler.frame import (
 )
 from pgdurable_celery.compiler.source import UNKNOWN, Refusal, names_in
 from pgdurable_celery.errors import BadValue, GraphError
+from pgdurable_celery.graph import models
 from pgdurable_celery.graph.nodes import Node
 from pgdurable_celery.graph.refs import Expression, literal
 
@@ -34,10 +36,7 @@ SYMBOLS: dict[type[ast.AST], str] = {
     ast.Is: "is", ast.IsNot: "is not", ast.In: "in", ast.NotIn: "not in",
 }  # fmt: skip
 _CONVERSIONS = {ord("s"): "str", ord("r"): "repr", ord("a"): "ascii"}
-SET_CURE = "a set has no order that a run could keep: use one only after `in`, or in len() or sorted()"
 _CURES: dict[type[ast.AST], str] = {
-    ast.Set: SET_CURE,
-    ast.SetComp: SET_CURE,
     ast.Lambda: "a lambda can only be the key= of sorted, min or max: for more, write a helper with @steps.inline",
     ast.Await: "a workflow does not await: call an async task as any other",
     **dict.fromkeys((ast.Yield, ast.YieldFrom), "a workflow cannot yield: return a list"),
@@ -92,6 +91,12 @@ class Expressions(Frame, abc.ABC):
                 return self.listed(members, node)
             case ast.Tuple(members):
                 return apply("tuple", self.listed(members, node))
+            case ast.Set(members):
+                return apply("set", self.listed(members, node))
+            case ast.SetComp(member, generators):
+                return apply(
+                    "set", self._comprehension(ast.copy_location(ast.ListComp(member, generators), node))
+                )
             case ast.Dict():
                 return self._dict(node)
             case ast.JoinedStr(parts):
@@ -116,8 +121,6 @@ class Expressions(Frame, abc.ABC):
         )
 
     def constant(self, given: object, node: ast.expr) -> Expression:
-        if isinstance(given, set | frozenset):
-            raise self.refusal(node, SET_CURE)
         try:
             if callable(given) or isinstance(given, types.ModuleType):
                 raise GraphError("it is not a value")
@@ -175,7 +178,12 @@ class Expressions(Frame, abc.ABC):
         assert isinstance(node, ast.Attribute)
         if node.attr.startswith("__"):
             raise self.refusal(node, f"an expression cannot reach `{node.attr}`: do this in a task")
-        return apply("field", self.value(node.value), literal(node.attr))
+        owner = self.value(node.value)
+        kept = {kind: models.is_stored(kind, node.attr) for kind in self.output.classes}
+        if True not in kept.values() and (lacking := [kind.__name__ for kind in kept if kept[kind] is False]):
+            cure = "make it a field or a computed_field, or read it in a task"
+            raise self.refusal(node, f"a run does not keep `{min(lacking)}.{node.attr}`: {cure}")
+        return apply("field", owner, literal(node.attr))
 
     def _either(self, word: str, operands: list[ast.expr], of: ast.expr) -> Expression:
         first = self.value(operands[0])
@@ -208,14 +216,15 @@ class Expressions(Frame, abc.ABC):
         for index, symbol in enumerate(symbols):
             pair = operands[index : index + 2]
             is_singleton = any(
-                isinstance(each, ast.Constant) and isinstance(each.value, bool | None) for each in pair
+                (isinstance(each, ast.Constant) and isinstance(each.value, bool | None))
+                or isinstance(self.resolve(each), enum.Enum)
+                for each in pair
             )
             if symbol.startswith("is") and not is_singleton:
                 raise self.refusal(
-                    node, "a run keeps values, not objects, so `is` needs None, True or False: write == or !="
+                    node,
+                    "a run keeps values, not objects, so `is` needs None, True, False or an enum's member: write == or !=",
                 )
-        if symbols[-1].endswith("in"):
-            parts[-1] = functools.partial(self.unordered, operands[-1])
         if not self.collect(lambda: [each() for each in parts[2:]])[0]:
             first_two = self.in_order(parts[:2], node)
             return apply("compare", *first_two, *(each() for each in parts[2:]), names=symbols)
@@ -234,26 +243,6 @@ class Expressions(Frame, abc.ABC):
             )
 
         return chain(parts[0], 0)
-
-    def unordered(self, node: ast.expr) -> Expression:
-        """An operand whose order does not matter, and so may be a set."""
-        match node:
-            case ast.Set(members):
-                return apply("distinct", self.listed(members, node))
-            case ast.SetComp(member, generators):
-                return apply(
-                    "distinct", self.expression(ast.copy_location(ast.ListComp(member, generators), node))
-                )
-            case ast.Call(function, [given], []) if any(
-                self.resolve(function) is kind for kind in (set, frozenset)
-            ):
-                return apply("distinct", self.expression(given))
-        found = self.resolve(node)
-        return (
-            self.constant(sorted(found, key=repr), node)
-            if isinstance(found, set | frozenset)
-            else self.expression(node)
-        )
 
     def member(self, node: ast.expr) -> Expression:
         """One of a list or of a call's arguments. A starred one gives a list."""

@@ -7,13 +7,13 @@ import contextlib
 import dataclasses
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pgdurable_celery.compiler.source import Refusal, Source
 from pgdurable_celery.errors import GraphError
-from pgdurable_celery.graph import configs
+from pgdurable_celery.graph import configs, models
 from pgdurable_celery.graph.nodes import Node
 from pgdurable_celery.graph.plan import COMPILED_NAME
 from pgdurable_celery.graph.refs import Expression, literal
@@ -103,6 +103,8 @@ class Output:
     is_deferred: bool = False
     nodes: list[Node] = field(default_factory=list)
     around: Around = Around()
+    #: The models and enums in its parameters, and in the results of what it has called so far.
+    classes: set[type] = field(default_factory=set)
     #: The list of what the present outermost loop has to undo, and how often each such name has been given.
     duties: str = ""
     duty_names: Counter[str] = field(default_factory=Counter)
@@ -150,6 +152,10 @@ class Frame:
             raise
         except GraphError as error:
             raise self.refusal(where, str(error)) from None
+
+    def note_types(self, annotations: Iterable[object]) -> None:
+        for each in annotations:
+            models.classes_in(each, self.output.classes)
 
     def refusal(self, where: ast.AST, problem: str) -> Refusal:
         return self.source.refusal(where, problem)

@@ -11,10 +11,10 @@ from pgdurable_celery.graph.schemas import Model
 
 def validator_of(kind: Any) -> Any:
     """A worker has it because it imports the function that names the type."""
-    model = Model(kind, "the signal's data", is_exact=True)
+    model = Model(kind, "the signal's data")
 
     def validate(data: object) -> object:
-        return model.store(model.validate(data)).to_python(exact=True)
+        return model.validate(data)
 
     name = f"{kind.__module__}.{kind.__qualname__}" if isinstance(kind, type) else repr(kind).replace(" ", "")
     return celery.shared_task(name=f"pgdurable_celery.validate.{name}")(validate)

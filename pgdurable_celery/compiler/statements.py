@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import decimal
 import functools
 from types import FunctionType
 
@@ -23,11 +24,13 @@ from pgdurable_celery.compiler.frame import (
     with_source,
 )
 from pgdurable_celery.compiler.source import UNKNOWN, Source
-from pgdurable_celery.compiler.variables import CHANGES, Variables
+from pgdurable_celery.compiler.variables import CHANGES, Variables, popped_from
 from pgdurable_celery.errors import classes_of
+from pgdurable_celery.graph.evaluation import DECIMALS
 from pgdurable_celery.graph.nodes import Node
 from pgdurable_celery.graph.plan import WORK
 from pgdurable_celery.graph.refs import Expression, literal
+from pgdurable_celery.graph.schemas import annotations_of
 
 _RETURN = "return"
 _CURES: dict[type[ast.AST], str] = {
@@ -51,7 +54,10 @@ def compile_function(function: FunctionType, *, is_deferred: bool = False) -> No
     frame = Statements(source, Output(source.variables, is_deferred))
     # A parameter that is called `input` hides the run's, so it is bound last.
     names = sorted(source.signature.parameters, key=lambda name: name == "input")
-    return frame.body({name: apply("item", read("input"), literal(name)) for name in names})
+    frame.note_types(annotations_of(function).values())
+    whole = frame.body({name: apply("item", read("input"), literal(name)) for name in names})
+    decimals = (context := decimal.getcontext()).prec, context.rounding
+    return node("BLOCK", *whole.children, label=_RETURN, decimals=None if decimals == DECIMALS else decimals)
 
 
 class Statements(Blocks):
@@ -100,6 +106,8 @@ class Statements(Blocks):
                 self.assign(owner, changed, ast.unparse(statement))
             case ast.Expr(given):
                 self._bind(None, self.value(given), ast.unparse(statement))
+            case ast.Assign([target], ast.Call() as call) if variable := popped_from(call):
+                self._pop(target, variable, call, ast.unparse(statement))
             case ast.Assign([target], given) | ast.AnnAssign(target, _, ast.expr() as given):
                 compile = self.expression if isinstance(target, ast.Tuple | ast.List) else self.value
                 self.assign(target, compile(given), f"{_text(target)} = {_text(given)}")
@@ -199,6 +207,13 @@ class Statements(Blocks):
                 )
                 self.assign(owner, apply("with item", whole, at, given), source)
 
+    def _pop(self, target: ast.expr, owner: ast.Name, call: ast.Call, source: str) -> None:
+        whole, *args = self.applied("popped", [lambda: self.value(owner)], call).operands
+        args = [self.keep(each, f"{index} of {source}") for index, each in enumerate(args)]
+        popped = self.keep(apply("popped", whole, *args), call)
+        self.assign(owner, apply("changed", whole, literal("pop"), *args), "")
+        self.assign(target, popped, source)
+
     def _item(self, target: ast.expr) -> tuple[ast.expr, ast.expr]:
         name = ast.unparse(getattr(target, "value", target))
         if isinstance(target, ast.Attribute):
@@ -279,7 +294,10 @@ class Statements(Blocks):
         )
 
     def _new_error(self, kind: type[Exception], args: list[ast.expr], statement: ast.stmt) -> Node:
-        given = self.values(args, statement)
+        caught = (
+            self.caught(args[0], "message") if len(args) == 1 and not issubclass(kind, KeyError) else None
+        )
+        given = [caught] if caught else self.values(args, statement)
         if len(given) == 1:
             message = apply("repr" if issubclass(kind, KeyError) else "str", *given)
         else:

@@ -109,6 +109,7 @@ class StepCalls(Calls):
 
     def _validated(self, event: Expression, kind: Any, call: ast.Call) -> Expression:
         """Only Python can apply a type, so a task does."""
+        self.note_types([kind])
         arguments = apply(
             "list of", apply("list of", apply("item", event, literal("data"))), apply("dict of")
         )

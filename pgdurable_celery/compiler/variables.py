@@ -13,10 +13,11 @@ from pgdurable_celery import steps
 from pgdurable_celery.compiler.source import COMPREHENSIONS, Source, is_sent, is_step, names_in
 from pgdurable_celery.graph import library
 
-#: What holds on every path to a point: that a variable is "set", and that it is the "only" name of its value.
+#: What holds on every path to a point: that a variable is "set", is the "only" name of its value, or has been "assigned".
 #: It is None where no path leads.
 Facts = frozenset[tuple[str, str]] | None
 
+_Display = ast.List | ast.ListComp | ast.Dict | ast.DictComp | ast.Set | ast.SetComp
 CHANGES = {name for names in library.CHANGES.values() for name in names}
 #: These keep no hold of their positional arguments, and nor do these methods.
 _READERS = (
@@ -40,6 +41,13 @@ _READERS = (
 _READING_METHODS = {"extend", "update", "join", "index", "count", "remove"}
 
 
+def popped_from(value: ast.expr) -> ast.Name | None:
+    match value:
+        case ast.Call(ast.Attribute(ast.Name() as owner, "pop")):
+            return owner
+    return None
+
+
 def _meet(*paths: Facts) -> Facts:
     reached = [each for each in paths if each is not None]
     return frozenset.intersection(*reached) if reached else None
@@ -60,6 +68,8 @@ class Variables:
         self._source = source
         #: The augmented assignments whose variable may not be its value's only name.
         self.shared: set[ast.AugAssign] = set()
+        #: The parameters whose values it may change in place.
+        self.changed_arguments: set[str] = set()
         self._loops: list[_Loop] = []
         #: For each `try` around, the facts at every point so far, since an exception may come at any.
         self._tries: list[list[Facts]] = []
@@ -87,6 +97,8 @@ class Variables:
         match node:
             case ast.Assign(targets, value):
                 self._read(value)
+                if owner := popped_from(value):
+                    self._change(owner)
                 for target in targets:
                     self._assign(target, value if len(targets) == 1 else None)
             case ast.AnnAssign(target, _, ast.expr() as value):
@@ -97,9 +109,9 @@ class Variables:
             case ast.Delete(targets):
                 for target in targets:
                     self._assign(target, None) if isinstance(target, ast.Subscript) else None
-            case ast.Expr(ast.Call(ast.Attribute(ast.Name() as owner, name)) as call) if name in CHANGES:
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name() as changed, name)) as call) if name in CHANGES:
                 self._read(call)
-                self._change(owner)
+                self._change(changed)
             case ast.If(test, body, orelse):
                 holds, fails = self._test(test)
                 self._facts = _meet(self._block(body, holds), self._block(orelse, fails))
@@ -127,7 +139,9 @@ class Variables:
     def _assign(self, target: ast.expr, value: ast.expr | None) -> None:
         match target, value:
             case ast.Name(name), _:
-                self._note(name, ("set", "only") if value and self._is_new(value) else ("set",), ("only",))
+                self._note(
+                    name, ("set", "assigned", *["only"] * bool(value and self._is_new(value))), ("only",)
+                )
             case ast.Starred(inner), _:
                 self._assign(inner, ast.List([]))
             case ast.Tuple(targets) | ast.List(targets), _:
@@ -152,8 +166,10 @@ class Variables:
             self._read(node.value, keeps=False)
             if not self._holds("only", target.id) or any(target.id in each.iterates for each in self._loops):
                 self.shared.add(node)
-        if node in self.shared and isinstance(node.value, ast.List | ast.ListComp | ast.Dict | ast.DictComp):
-            name = ast.unparse(target)
+        if not isinstance(node.value, _Display):
+            return
+        self._note_change(name := ast.unparse(target))
+        if node in self.shared:
             raise self._source.refusal(
                 node,
                 f"`{name}` may have another name, which would not see the change: write {name} = {name} + ...",
@@ -168,10 +184,18 @@ class Variables:
         elif any(name in each.iterates for each in self._loops):
             cure = f"`{name}` is changed while a loop goes through it: have the loop go through list({name})"
         elif not self._holds("only", name):
-            cure = f"`{name}` may have another name, which would not see the change: copy it first, with {name} = {name}.copy()"
+            cure = (
+                f"`{name}` may have another name, which would not see the change: "
+                f"write {name} = {name}.copy() first, and return or store `{name}` if the others need it"
+            )
         else:
+            self._note_change(name)
             return
         raise self._source.refusal(owner, cure)
+
+    def _note_change(self, name: str) -> None:
+        if name in self._source.signature.parameters and not self._holds("assigned", name):
+            self.changed_arguments.add(name)
 
     def _is_new(self, value: ast.expr) -> bool:
         """Whether nothing else can have the object that it makes."""
@@ -183,13 +207,13 @@ class Variables:
             case ast.Call(function):
                 called = self._source.resolve(function)
                 return is_sent(called) or any(
-                    called is each for each in (list, dict, sorted, steps.sql, steps.parallel)
+                    called is each for each in (list, dict, set, sorted, steps.sql, steps.parallel)
                 )
             case ast.Subscript(_, key):
                 return isinstance(key, ast.Slice)
         return isinstance(
             value,
-            ast.List | ast.Dict | ast.ListComp | ast.DictComp | ast.BinOp | ast.Constant | ast.JoinedStr,
+            _Display | ast.BinOp | ast.Constant | ast.JoinedStr,
         )
 
     def _loop(self, node: ast.While | ast.For) -> None:

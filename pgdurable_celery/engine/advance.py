@@ -33,7 +33,7 @@ from pgdurable_celery.engine.state import (
 from pgdurable_celery.engine.workspace import Workspace, encloses
 from pgdurable_celery.errors import GraphError, NodeError
 from pgdurable_celery.graph.evaluation import Raised
-from pgdurable_celery.graph.library import BUDGET
+from pgdurable_celery.graph.meter import BUDGET
 from pgdurable_celery.graph.plan import RETURNED, WAITS, WORK
 from pgdurable_celery.graph.values import NULL, Value, ascii_text, storable_text
 

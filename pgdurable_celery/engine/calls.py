@@ -10,7 +10,7 @@ from msgspec.structs import force_setattr, replace
 
 from pgdurable_celery.engine.retry import Retry
 from pgdurable_celery.errors import BadValue, NodeError
-from pgdurable_celery.graph import codec, configs, http_text, sql_text
+from pgdurable_celery.graph import codec, configs, http_text, models, sql_text
 from pgdurable_celery.graph.plan import Place
 from pgdurable_celery.graph.refs import Scope
 from pgdurable_celery.graph.values import PLAIN, Value
@@ -88,7 +88,7 @@ class TaskCall(Call, frozen=True, kw_only=True):
     canvas: configs.Membership | None = None
     has_intervals: bool = False
     is_atomic: bool = False
-    #: Its result goes to a function, and keeps its tuples and keys.
+    #: A function calls it, so its arguments and its result keep their tuples, keys, sets and enums.
     is_exact: bool = False
     #: Set when the task first calls `self.retry`.
     retries_itself: bool = False
@@ -139,7 +139,7 @@ def http_call(place: Place, scope: Scope, **common: Any) -> HttpCall:
     content_type = next((text for name, text in headers.items() if name.lower() == "content-type"), "")
     body = config.body and http_text.body(config.body, content_type, scope)
     if config.json_body:
-        body = codec.dumps(Value.from_python(config.json_body.resolve(scope).to_python()).data)
+        body = codec.dumps(Value.from_python(models.plain(config.json_body.resolve(scope).to_python())).data)
         headers |= {} if content_type else {"Content-Type": "application/json"}
     parts = [
         FormPart(

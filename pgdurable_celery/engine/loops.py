@@ -11,7 +11,7 @@ from pgdurable_celery.engine.state import Execution, Progress, Pruned
 from pgdurable_celery.engine.workspace import encloses
 from pgdurable_celery.errors import NodeError
 from pgdurable_celery.graph import configs
-from pgdurable_celery.graph.library import BUDGET
+from pgdurable_celery.graph.meter import BUDGET
 from pgdurable_celery.graph.plan import Place
 from pgdurable_celery.graph.values import NULL
 

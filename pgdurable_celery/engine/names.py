@@ -156,9 +156,12 @@ class Names:
         return None
 
     def _for_expression(self, name: str) -> Value | None:
-        """`@now`, or `@error 0` for the nearest handler's error. No result can have such a name."""
+        """`@now`, `@decimals`, or `@error 0` for the nearest handler's error. No result can have such a name."""
         if name == "@now":
             return Value.from_python(datetime.fromtimestamp(self.workspace.run.now, UTC))
+        if name == "@decimals":
+            blocks = self.place.plan.by_kind.get("BLOCK")
+            return Value(own) if blocks and (own := blocks[0].settings(configs.Block).decimals) else None
         if not (error := self.caught(int(name.removeprefix("@error ")))):
             return None
         message = error.original_message or error.message

@@ -60,7 +60,7 @@ class Workspace:
         self._written_after: dict[Key | NameKey, int] = {}
         #: What goes on as it was before an upgrade, with the key that it had.
         self.carried: dict[Key, Key] = {}
-        #: What its expressions and loops have cost. See `library.BUDGET`.
+        #: What its expressions and loops have cost. See `meter.BUDGET`.
         self.spent = 0
         self._returned: dict[int, Place] = {}
         #: The executions that have begun to wait for a signal, each with its address, until the mailbox has seen them.

@@ -241,6 +241,10 @@ class Break(Config):
 
 class Block(Config):
     label: str
+    #: For a whole function: the precision and the rounding that its module has set for `Decimal`, if any.
+    decimals: tuple[Annotated[int, Field(ge=1, le=1000)], Annotated[str, Field(pattern="^ROUND_")]] | None = (
+        None
+    )
 
 
 class Fail(Config):

@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from pgdurable_celery.errors import BadValue, NodeError, classes_of
-from pgdurable_celery.graph.library import Meter
+from pgdurable_celery.graph.meter import Meter
 from pgdurable_celery.graph.values import Value, storable_text
 
 if TYPE_CHECKING:
     from pgdurable_celery.graph.refs import Expression, Scope
 
-#: What a step through the tree costs, in the units of `library.BUDGET`.
+#: What a step through the tree costs, in the units of `meter.BUDGET`.
 _STEP = 10
+#: The precision and the rounding that Python begins with.
+DECIMALS = (28, decimal.ROUND_HALF_EVEN)
 #: The variables of the comprehensions and lambdas around an expression.
 _Locals = Mapping[str, Any]
 
@@ -33,10 +35,7 @@ class Raised(BadValue):
 def evaluate(expression: Expression, scope: Scope) -> Value:
     evaluation = _Evaluation(scope)
     try:
-        # A task in this thread may have changed the context.
-        with decimal.localcontext(
-            decimal.Context(28, decimal.ROUND_HALF_EVEN, -999_999, 999_999, 1, 0, [], _TRAPS)
-        ):
+        with decimal.localcontext(_context_of(scope)):
             result = evaluation.of(expression, {})
         evaluation.meter.weigh(result)
     except BadValue:
@@ -50,7 +49,11 @@ def evaluate(expression: Expression, scope: Scope) -> Value:
     return replace(Value.from_python(result, exact=True), is_exact=True)
 
 
-_TRAPS: list[Any] = [decimal.InvalidOperation, decimal.DivisionByZero, decimal.Overflow]
+def _context_of(scope: Scope) -> decimal.Context:
+    """The function's own, since a task in this thread may have changed the thread's."""
+    digits, rounding = given.data if (given := scope.lookup("@decimals")) else DECIMALS
+    traps: list[Any] = [decimal.InvalidOperation, decimal.DivisionByZero, decimal.Overflow]
+    return decimal.Context(digits, rounding, -999_999, 999_999, 1, 0, [], traps)
 
 
 class _Evaluation:
@@ -64,12 +67,12 @@ class _Evaluation:
         if expression.op != "apply":
             key = expression.path if expression.op == "ref" and expression.value is None else id(expression)
             if key not in self._values:
-                self._values[key] = self._read(lambda: expression.evaluate(self._scope)).to_python(exact=True)
+                self._values[key] = self._read(lambda: expression.evaluate(self._scope)).to_operand()
             return self._values[key]
         if form := _FORMS.get(expression.path):
             return form(self, expression, names)
         if (quick := self._of_stored_list(expression, names)) is not None:
-            return quick.to_python(exact=True)
+            return quick.to_operand()
         args = [self.of(each, names) for each in expression.operands]
         count = len(args) - len(expression.names)
         return self.meter.call(
@@ -92,7 +95,8 @@ class _Evaluation:
         ):
             return None
         whole, *index = expression.operands
-        if not isinstance((stored := self._read(lambda: whole.evaluate(self._scope))).data, list):
+        stored = self._read(lambda: whole.evaluate(self._scope))
+        if not isinstance(stored.data, list) or stored.shape.is_set:
             return None
         if not index:
             return Value(len(stored.data))

@@ -62,7 +62,9 @@ class Model:
         def dump() -> Any:
             return self._adapter.dump_python(valid, mode="json", by_alias=True)
 
-        return Value.from_python(models.plain(valid, dump), "input", exact=self._is_exact)
+        return Value.from_python(
+            models.plain(valid, dump, standins=self._is_exact), "input", exact=self._is_exact
+        )
 
     def has(self, key: str) -> bool:
         try:
@@ -183,11 +185,29 @@ class _Checker:
         return model.fields if model else _UNKNOWN
 
 
+def annotations_of(function: Any) -> dict[str, Any]:
+    """Annotations that cannot be read say nothing."""
+    try:
+        return typing.get_type_hints(inspect.unwrap(function))
+    except (NameError, TypeError):
+        return {}
+
+
+@functools.lru_cache(1024)
+def parameter_models(task: Any) -> dict[str, Model]:
+    """For those of a task's parameters that are to be given a model, a dataclass or an enum."""
+    found = {}
+    for name, kind in annotations_of(task.run).items():
+        if name != "return" and models.classes_in(kind):
+            with contextlib.suppress(GraphError):
+                found[name] = Model(kind, f"the argument {name}")
+    return found
+
+
 @functools.lru_cache(1024)
 def result_model(task: Any) -> Model | None:
-    """No annotation, or one that cannot be read, says nothing."""
-    with contextlib.suppress(KeyError, NameError, TypeError, GraphError):
-        result = typing.get_type_hints(inspect.unwrap(task.run))["return"]
+    with contextlib.suppress(KeyError, TypeError, GraphError):
+        result = annotations_of(task.run)["return"]
         if Node not in (result, *typing.get_args(result)):
             return Model(result, "the result")
     return None

@@ -25,6 +25,7 @@ from pydantic import BaseModel
 
 from pgdurable_celery.errors import BadValue
 from pgdurable_celery.graph import codec, models, sizes
+from pgdurable_celery.graph.standins import Member, MemberName, Members, Record
 
 #: A column's name and its PostgreSQL type, written as in a cast.
 Column = tuple[str, str]
@@ -49,6 +50,11 @@ class Shape(msgspec.Struct, frozen=True, omit_defaults=True):
     # What JSON loses and a serializer such as pickle keeps. They are restored only when a value is read with `exact`.
     is_tuple: bool = False
     keys: tuple[str, ...] = ()  # those that were not strings
+    # Only a function's values have these. See `standins`.
+    is_set: bool = False
+    member: MemberName | None = None
+    member_keys: dict[str, MemberName] | None = None
+    attributes: dict[str, str | int] | None = None
 
 
 PLAIN = Shape()
@@ -97,11 +103,10 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def to_python(self, *, exact: bool = False) -> Any:
         data, shape, exact = self.data, self.shape, exact or self.is_exact
-        if exact and shape.is_tuple:
-            return tuple(member.to_python(exact=True) for member in self.members())
-        if exact and shape.keys:
-            fields, keys = Value(data, Shape(fields=shape.fields)).to_python(exact=True), set(shape.keys)
-            return {json.loads(key) if key in keys else key: each for key, each in fields.items()}
+        if exact and (shape.is_tuple or shape.keys or shape.is_set or shape.member or shape.member_keys):
+            return self._exactly(
+                lambda each: each.to_python(exact=True), lambda name, value: name.find() or value, set
+            )
         if shape.rows is not None:
             rows = Rows(row.to_python() for row in self.members())
             rows.affected = data.get("rows_affected", data["row_count"])
@@ -122,6 +127,38 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True):
         if shape.fields:
             return {key: self._field(key, each).to_python(exact=exact) for key, each in data.items()}
         return _plain(data)
+
+    def to_operand(self) -> Any:
+        """As an expression has it."""
+        shape = self.shape
+        if (
+            shape is PLAIN
+            or shape.type
+            or shape.kombu_type
+            or shape.rows is not None
+            or shape.row is not None
+        ):
+            return self.to_python()
+        given = (
+            self.to_python() if shape.is_response else self._exactly(Value.to_operand, Member.make, Members)
+        )
+        return given if shape.attributes is None else Record.make(given, shape.attributes)
+
+    def _exactly(
+        self, convert: Callable[[Value], Any], member: Callable[[MemberName, Any], Any], a_set: Any
+    ) -> Any:
+        data, shape = self.data, self.shape
+        if shape.member:
+            return member(shape.member, convert(Value(data, replace(shape, member=None))))
+        if isinstance(data, list):
+            return (a_set if shape.is_set else tuple if shape.is_tuple else list)(
+                map(convert, self.members())
+            )
+        if not isinstance(data, dict):
+            return _plain(data)
+        keys: dict[str, Any] = {key: json.loads(key) for key in shape.keys}
+        keys |= {key: member(name, keys.get(key, key)) for key, name in (shape.member_keys or {}).items()}
+        return {keys.get(key, key): convert(self._field(key, each)) for key, each in data.items()}
 
     def to_validate(self) -> Any:
         """Like `to_python`, but a fraction from SQL that no float holds stays a Decimal, for a type to decide on."""
@@ -317,6 +354,8 @@ def _encode(given: object, depth: int, exact: bool = False) -> tuple[Any, Shape]
     match given:
         case None | bool():
             return given, PLAIN
+        case Member() | Members() | Record():
+            return _encode_standin(given, depth, exact)
         case str() if _UNSTORABLE.search(given):
             raise _Unstorable("PostgreSQL text cannot hold a NUL or a lone surrogate; use bytes")
         case str():
@@ -339,12 +378,31 @@ def _encode(given: object, depth: int, exact: bool = False) -> tuple[Any, Shape]
                 _encode_key(key): _encode_member(key, each, depth, exact) for key, each in given.items()
             }
             shape = _fields((key, shape) for key, (_, shape) in fields.items())
-            keys = tuple(_encode_key(key) for key in given if not isinstance(key, str)) if exact else ()
-            return {key: data for key, (data, _) in fields.items()}, replace(
-                shape, keys=keys
-            ) if keys else shape
+            return {key: data for key, (data, _) in fields.items()}, _with_keys(
+                shape, given
+            ) if exact else shape
         case _:
             return _encode_object(given, depth, exact)
+
+
+def _with_keys(shape: Shape, given: dict[Any, Any]) -> Shape:
+    if not (others := [key for key in given if type(key) is not str]):
+        return shape
+    keys = tuple(_encode_key(key) for key in others if not isinstance(getattr(key, "value", key), str))
+    members = {_encode_key(key): key.stored for key in others if isinstance(key, Member)}
+    return replace(shape, keys=keys, member_keys=members or None)
+
+
+def _encode_standin(given: Any, depth: int, exact: bool) -> tuple[Any, Shape]:
+    mark: dict[str, Any]
+    if isinstance(given, Member):
+        inner, mark = given.value, {"member": given.stored}
+    elif isinstance(given, Record):
+        inner, mark = given.fields, {"attributes": given.attributes}
+    else:
+        inner, mark = list(given), {"is_set": True}
+    data, shape = _encode(inner, depth, exact)
+    return data, replace(shape, **mark) if exact else shape
 
 
 def _encode_member(key: object, member: object, depth: int, exact: bool) -> tuple[Any, Shape]:
@@ -356,6 +414,7 @@ def _encode_member(key: object, member: object, depth: int, exact: bool) -> tupl
 
 
 def _encode_key(key: object) -> str:
+    key = key.value if isinstance(key, Member) else key
     if not isinstance(key, str | int | float | None):
         raise _Unstorable(f"the key {key!r} is not a string or a number")
     data, _ = _encode(key, 0)

@@ -117,7 +117,7 @@ def _task(attempt: Attempt, call: TaskCall, stub: Mock | None) -> object:
 
     signals.task_retry.connect(retried_itself, sender=task)
     try:
-        args, kwargs = arguments.unpacked(call, (args, kwargs))
+        args, kwargs = arguments.as_declared(task, call, *arguments.unpacked(call, (args, kwargs)))
         args = errbacks.prepare(task, call, args, kwargs)
         headers = Headers.of(attempt.runtime.app).given(attempt.work, "")
         ended = task.apply(args, kwargs, task_id=attempt.work.celery_id, headers=headers, throw=False)

@@ -179,7 +179,7 @@ class _Step(bootsteps.StartStopStep):
         signals.task_unknown.connect(self.unknown)
         # This stops later than the other steps, since the lease must last until the pool has finished its tasks.
         signals.worker_shutdown.connect(self.shut_down)
-        signals.worker_ready.connect(self.ready)
+        internals.on_ready(worker.consumer, self.ready)
         internals.on_reserved(worker.consumer, self.runtime.backlog.update)
         worker.timer.call_repeatedly(INTERVAL, self.runtime.backlog.update)
         service.start(self.heartbeat)
@@ -194,7 +194,7 @@ class _Step(bootsteps.StartStopStep):
     def forked(self, **_: object) -> None:
         self.runtime.child_limits = internals.ChildLimits()
 
-    def ready(self, **_: object) -> None:
+    def ready(self) -> None:
         self.takes_tasks = True
 
     def close(self, worker: Any) -> None:

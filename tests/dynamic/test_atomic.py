@@ -5,7 +5,7 @@ import contextlib
 import pytest
 from celery import Celery
 
-from pgdurable_celery import Durable, race, task, wait_for_signal
+from pgdurable_celery import Durable, race, steps, task, wait_for_signal
 from pgdurable_celery.testing import Harness
 from tests.support.site import Fleet, error_of
 from tests.support.waiting import PATIENCE, until
@@ -36,6 +36,19 @@ def test_its_writes_take_effect_once(fleet, tag, trouble):
     assert [each.at_least_once for each in run.attempts()] == [False] * 3
     assert len(fleet.marks(f"{tag} hook")) == (fleet.driver == "django")
     until(lambda: fleet.marks(f"{tag}2 started"))
+
+
+@Celery(set_as_current=False).task(name="upsert", shared=False)
+def the_workers_upsert(tag, then):
+    """Only its name is sent."""
+
+
+def test_in_a_function(fleet, tag):
+    def writes(tag):
+        with steps.atomic():
+            return the_workers_upsert(tag, "raise")
+
+    assert (fleet.result(Durable().function(writes), {"tag": tag}), fleet.marks(tag)) == (tag, ["written"])
 
 
 def test_a_lost_connection_does_not_use_up_an_attempt(fleet, tag):

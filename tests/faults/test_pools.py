@@ -58,3 +58,26 @@ def test_eventlet_is_refused_at_the_start(own_fleet):
         command, env=environment, capture_output=True, text=True, check=False, timeout=PATIENCE
     )
     assert (ran.returncode, "--pool=gevent" in ran.stderr) == (1, True)
+
+
+EMBEDDED = """
+from celery.contrib.testing.worker import start_worker
+from tests.support.tasks import add
+from tests.support.worker_app import app
+
+with start_worker(app, perform_ping_check=False):
+    print(add.delay(1, 2).get(40), app.pgdurable.list()[0].wait(40), file=__import__("sys").__stdout__)
+"""
+
+
+def test_the_worker_of_celerys_own_fixtures_runs_adopted_calls(own_fleet):
+    environment = os.environ | own_fleet(adopt="*").environment()
+    ran = subprocess.run(
+        [sys.executable, "-c", EMBEDDED],
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=False,
+        timeout=2 * PATIENCE,
+    )
+    assert ran.stdout.split() == ["3", "completed"], ran.stderr

@@ -19,7 +19,7 @@ from tests.functions.test_oracle import simulated
 from tests.support.simulator import Simulator
 from tests.support.site import ROOT
 
-HEAD = """import httpx, os, random, time
+HEAD = """import httpx, json, os, random, time
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pgdurable_celery import steps
@@ -62,9 +62,10 @@ REFUSED = {
     "for b in a:\n    a.remove(b)": "go through list(a)",
     "a.setdefault(1, []).append(2)": "d[key] = [*d.get(key, []), x]",
     "b = float('inf')": "use None or a Decimal",
-    "b = a.pop()": "must be a statement",
+    "return a.pop()": "must be a statement",
+    "b = a\nc = a.pop()": "`a` may have another name",
+    "return a.model_dump()": "pass it as it is",
     "a.b = 1": "a field cannot be set",
-    "return list({1, 2})": "a set has no order",
     "b = range(3)": "put list() around it",
     "return a is KNOWN": "write == or !=",
     "return a.__class__": "cannot reach `__class__`",
@@ -101,6 +102,10 @@ def test_it_is_refused_with_its_line_and_the_cure(body, tmp_path):
         "return (Decimal('1.005') * a).quantize(Decimal('0.01')), 0.1 + 0.2, 2.0, 1e22, 7 // -2, 2**70, {1: (), None: b'x'}, isinstance(a, int | str)",
         "d = {'b': 1, 'a': 2, **{'c': 0}}\ndel d['c']\nd.update(z=3)\nreturn d, sorted(d, key=d.get), max(['b', 'C'], key=str.lower), [*d.items()]",
         "return [[echo(x * y) for x in range(y)] for y in (1, 2)], [(x, [x for x in 'ab']) for x in (1, 2)]",
+        "b, d = [1, 2, 3], {'k': 1}\nc = b.pop(0)\ne = d.pop('x', c)\nb[0] = b.pop()\nreturn b, c, d, e",
+        "return sorted({1, 2} - {a}), {a} <= {1, 2}, next((n for n in (1, 2) if n > a), None), json.loads(json.dumps([a], indent=1))",
+        "b = set()\nfor n in (3, 1, 3):\n    b.add(n)\nb |= {echo(n) for n in (2, 4)}\nb.discard(4)\nreturn b, [*b], b.issuperset([a]), f'{b}'",
+        "try: raise Own(3)\nexcept Own as e: raise RuntimeError(e)",
         "try:\n    return echo(1)\nfinally:\n    return echo(2)",
     ],
 )
@@ -116,7 +121,7 @@ def test_it_means_what_it_does_in_python(body, tmp_path):
         "9 ** 9 ** 9", "1 << 10 ** 12", "'ab' * 10 ** 12", "str([[[0] * 1000] * 1000] * 1000)", "sum(range(10 ** 15))", "f'{1:>{10 ** 11}}'",
         "'%099999999999d' % 1", "[0 for _ in range(10 ** 4) for _ in range(10 ** 4) if False]", "int(Decimal('1e999999'))",
         "round(1, -10 ** 9)", "'x'.zfill(10 ** 11)", "('x' * 10 ** 5).replace('x', 'y' * 10 ** 5)", "('x' * 10 ** 5).join('y' * 10 ** 5)",
-        "0.5 in range(10 ** 15)", "str(zip())", "'a'.encode('punycode')", "datetime(2030, 1, 1).timestamp()",
+        "0.5 in range(10 ** 15)", "str(zip())", "'a'.encode('punycode')", "json.dumps([[1]], indent=10 ** 10)", "datetime(2030, 1, 1).timestamp()",
     ],
 )  # fmt: skip
 def test_an_expression_is_bounded_and_the_same_on_every_worker(expression, tmp_path):

@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
+import enum
+import functools
+import inspect
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 from kombu import serialization
+from msgspec.structs import astuple
 
 from pgdurable_celery import internals
 from pgdurable_celery.engine.calls import AnyCall, TaskCall
 from pgdurable_celery.errors import BadValue
+from pgdurable_celery.graph.schemas import parameter_models
+from pgdurable_celery.graph.standins import Member, MemberName
 from pgdurable_celery.graph.values import depth_of
 from pgdurable_celery.worker.imitation import errbacks
 
 #: A worker pickles arguments for its pool, and exits if they are nested about 470 deep.
 _MAX_DEPTH = 400
-#: Only pickle carries a timedelta, so it travels under this key, and the guard puts it back.
-_INTERVAL = "pgdurable_interval"
+_STARRED = {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD}
+#: What only pickle would carry travels under these keys, and the guard puts it back.
+_UNPACK: dict[str, Callable[[Any], Any]] = {
+    "pgdurable_interval": lambda parts: timedelta(*parts),
+    "pgdurable_tuple": tuple,
+    "pgdurable_set": set,
+    "pgdurable_dict": dict,
+    "pgdurable_member": lambda parts: MemberName(*parts[1:]).find() or parts[0],
+}
 
 
 def of(call: TaskCall) -> tuple[list[Any], dict[str, Any]]:
@@ -34,19 +47,43 @@ def are_whole(call: AnyCall) -> bool:
 
 def packed(call: TaskCall, given: Any) -> Any:
     """The arguments as they are sent to a worker with this package."""
+    args, kwargs = given
+    pack = functools.partial(_packed, is_exact=call.is_exact)
+    return (list(map(pack, args)), pack(kwargs)) if call.has_intervals or call.is_exact else given
 
-    def pack(each: Any) -> Any:
-        is_interval = isinstance(each, timedelta)
-        return {_INTERVAL: [each.days, each.seconds, each.microseconds]} if is_interval else each
 
-    return _mapped(given, pack) if call.has_intervals else given
+def _packed(given: Any, *, is_exact: bool) -> Any:
+    pack = functools.partial(_packed, is_exact=is_exact)
+    match given:
+        case timedelta():
+            return {"pgdurable_interval": [given.days, given.seconds, given.microseconds]}
+        case enum.Enum():
+            return {"pgdurable_member": [pack(given.value), *astuple(Member.name_of(given))]}
+        case tuple() | set() if is_exact:
+            return {f"pgdurable_{type(given).__name__}": list(map(pack, given))}
+        case dict() if is_exact and any(type(key) is not str for key in given):
+            return {"pgdurable_dict": [[pack(key), pack(each)] for key, each in given.items()]}
+    return _with_members(given, pack)
 
 
 def unpacked(call: TaskCall, given: Any) -> Any:
     def unpack(each: Any) -> Any:
-        return timedelta(*each[_INTERVAL]) if isinstance(each, dict) and each.keys() == {_INTERVAL} else each
+        each = _with_members(each, unpack)
+        is_packed = isinstance(each, dict) and len(each) == 1 and (key := next(iter(each))) in _UNPACK
+        return _UNPACK[key](each[key]) if is_packed else each
 
-    return _mapped(given, unpack) if call.has_intervals else given
+    return unpack(given) if call.has_intervals or call.is_exact else given
+
+
+def as_declared(task: Any, call: TaskCall, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """A function has only a model's fields. Give the task the model again, if its annotation names one."""
+    if not (call.is_exact and (wanted := parameter_models(task))):
+        return args, kwargs
+    bound = inspect.signature(task.run).bind(*args, **kwargs)
+    for name in wanted.keys() & bound.arguments.keys():
+        if bound.signature.parameters[name].kind not in _STARRED:
+            bound.arguments[name] = wanted[name].validate(bound.arguments[name])
+    return bound.args, bound.kwargs
 
 
 def as_received(task: Any, call: AnyCall, args: Any, kwargs: Any, serializer: str) -> tuple[Any, Any]:
@@ -60,10 +97,10 @@ def as_received(task: Any, call: AnyCall, args: Any, kwargs: Any, serializer: st
     return args, kwargs
 
 
-def _mapped(given: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(given := change(given), dict):
-        return {key: _mapped(each, change) for key, each in given.items()}
+def _with_members(given: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(given, dict):
+        return dict(zip(given, map(change, given.values()), strict=True))
     if isinstance(given, list | tuple):
-        members = [_mapped(each, change) for each in given]
+        members = list(map(change, given))
         return tuple(members) if isinstance(given, tuple) else members
     return given

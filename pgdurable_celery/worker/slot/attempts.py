@@ -246,7 +246,7 @@ class Attempt:
     def value_of(self, result: object) -> Value:
         # A canvas's steps get what Celery would give them.
         if isinstance(self.call, TaskCall) and not self.call.canvas:
-            result = verdicts.with_types(self.runtime.app.tasks.get(self.call.name), result)
+            result = verdicts.with_types(self.runtime.app.tasks.get(self.call.name), self.call, result)
         return verdicts.value_of(self.work, result, self.settings, exact=self.runtime.keeps_types)
 
     def judge(self, ended: Value | BaseException | NodeError) -> Verdict:

@@ -23,6 +23,7 @@ from pgdurable_celery import internals, tracing
 from pgdurable_celery.activities.failures import GivenBack
 from pgdurable_celery.adoption.outbox import OUTBOX
 from pgdurable_celery.engine.calls import TaskCall
+from pgdurable_celery.graph import models
 from pgdurable_celery.graph.nodes import Node
 from pgdurable_celery.store.workers.work import Verdict
 from pgdurable_celery.worker.imitation import arguments, errbacks, locks, rewiring
@@ -114,7 +115,7 @@ def _run(runtime: Runtime, task: Any, body: Callable[..., Any], args: Any, kwarg
     try:
         attempt.begin()
         if isinstance(call := attempt.call, TaskCall):
-            args, kwargs = arguments.unpacked(call, (args, kwargs))
+            args, kwargs = arguments.as_declared(task, call, *arguments.unpacked(call, (args, kwargs)))
             args = errbacks.prepare(task, call, args, kwargs)
         span = tracing.span(task.name, call.trace, run=call.run, node=call.node, attempt=attempt.work.attempt)
         with span, wiring.shown():
@@ -130,6 +131,8 @@ def _run(runtime: Runtime, task: Any, body: Callable[..., Any], args: Any, kwarg
         attempt.close()
     if isinstance(result, Node):  # The run has stored the graph, and Celery's serializers could not carry it.
         result = f"a graph, which run {attempt.call.run} goes on with"
+    elif isinstance(attempt.call, TaskCall) and attempt.call.is_exact and not request.ignore_result:
+        result = models.plain(result)
     if attempt.verdict and attempt.verdict.kind == "release":
         request.chord = None  # The task's hooks still run, but its chord must not count this attempt.
     elif ignores_result and not request.ignore_result:

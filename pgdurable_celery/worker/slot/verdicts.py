@@ -56,6 +56,7 @@ def value_of(work: Work, result: object, settings: Settings, *, exact: bool = Fa
     else:
         _check_size(sizes.at_least(result), settings)
         is_exact = isinstance(work.call, TaskCall) and work.call.is_exact
+        result = models.with_standins(result) if is_exact else result
         value = Value.from_python(result, "the result", exact=exact or is_exact)
         value = replace(value, is_exact=True) if is_exact else value
     if isinstance(work.call, TaskCall):
@@ -70,12 +71,13 @@ def _check_size(size: int, settings: Settings) -> None:
         )
 
 
-def with_types(task: Any, result: object) -> object:
+def with_types(task: Any, call: TaskCall, result: object) -> object:
     """With `pydantic=True`, Celery has dumped the model that a task returned as JSON. This gives its fields their types again."""
     if isinstance(result, dict) and internals.takes_models(task) and (model := result_model(task)):
         # Its validators are the user's code, and may not take its own dump.
         with contextlib.suppress(Exception):
-            return models.with_types(result, model.validate(result).model_dump())
+            valid = model.validate(result)
+            return valid if call.is_exact else models.with_types(result, valid.model_dump())
     return result
 
 
@@ -140,7 +142,8 @@ def _own_retry(work: Work, call: TaskCall, retry: Any) -> Verdict:
     changes: dict[str, Any] = {"attempt": work.attempt, "retries": work.retries + 1}
     if again is not None and not call.failure:
         with contextlib.suppress(BadValue):
-            arguments = Value.from_python([list(again.args), again.kwargs], exact=True)
+            given = [list(again.args), again.kwargs]
+            arguments = Value.from_python(models.with_standins(given) if call.is_exact else given, exact=True)
             call = replace(call, arguments=arguments, is_abridged=False)
     return Verdict(
         "retry",
