@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import click
 
-from bench import cpu, step
+from bench import cpu, step, streams
 from bench.contenders import CONTENDERS, ONLY_SEQUENCES, baseline
 from bench.site import sites
 
@@ -127,6 +127,7 @@ def main(rounds, only):
                 written[name] = writes(site, name)
             with new_site() as site:
                 slow[name] = slow_steps(site, name)
+        streams.main(new_site)
         if "adopted" in names:
             with new_site() as site:
                 print(f"A kept run of an adopted call takes {kept_bytes(site):,.0f} bytes.")

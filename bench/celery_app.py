@@ -35,6 +35,13 @@ def next_chord(run, widths):
 
 
 if os.environ.get("PGDURABLE_DATABASE_URL"):
-    from pgdurable_celery import Durable
+    from pgdurable_celery import Durable, current_step
 
     durable = Durable(app)
+
+    @app.task(name="emit_times")
+    def emit_times(count, pause):
+        for _ in range(count):
+            current_step().emit(time.time())
+            if pause:
+                time.sleep(pause)

@@ -4,9 +4,11 @@ from pgdurable_celery import steps
 from pgdurable_celery.client.durable import AsyncDurable, Durable
 from pgdurable_celery.client.functions import Function
 from pgdurable_celery.client.runs import AsyncRun, Run
-from pgdurable_celery.client.starts import Workflow
+from pgdurable_celery.client.starts import Signal, Workflow
+from pgdurable_celery.client.streams import StreamEvent
 from pgdurable_celery.engine.loop_metrics import LoopMetrics
 from pgdurable_celery.errors import (
+    AskFailed,
     BadValue,
     ConfigurationError,
     DatabaseUnavailable,
@@ -15,6 +17,7 @@ from pgdurable_celery.errors import (
     NodeError,
     NonRetryable,
     Refused,
+    RetryAfter,
     RunFailed,
     RunNotFound,
     SchemaError,
@@ -22,6 +25,7 @@ from pgdurable_celery.errors import (
 )
 from pgdurable_celery.graph.builders import (
     break_,
+    emit,
     fail,
     for_each,
     http,
@@ -31,6 +35,7 @@ from pgdurable_celery.graph.builders import (
     loop,
     map_,
     race,
+    reply,
     seq,
     sleep,
     sql,
@@ -49,6 +54,7 @@ from pgdurable_celery.reporting.reports import AttemptReport, LoopReport, MapRep
 from pgdurable_celery.worker.slot.attempts import current_step
 
 __all__ = [
+    "AskFailed",
     "AsyncDurable",
     "AsyncRun",
     "AttemptReport",
@@ -69,16 +75,20 @@ __all__ = [
     "NonRetryable",
     "Ref",
     "Refused",
+    "RetryAfter",
     "Run",
     "RunFailed",
     "RunNotFound",
     "Schedule",
     "SchemaError",
+    "Signal",
+    "StreamEvent",
     "WaitTimeout",
     "Workflow",
     "break_",
     "child",
     "current_step",
+    "emit",
     "fail",
     "for_each",
     "from_canvas",
@@ -90,6 +100,7 @@ __all__ = [
     "map_",
     "race",
     "ref",
+    "reply",
     "seq",
     "sleep",
     "sql",

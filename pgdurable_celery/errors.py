@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from datetime import timedelta
 from typing import Any
 
 import msgspec
@@ -112,6 +113,31 @@ class Refused(DurableError):
 
 class NonRetryable(DurableError):
     """Raise this from a task to fail its node at once, and any loop around it."""
+
+
+class RetryAfter(DurableError):
+    """Raise this from a task to have it run again after so long. That spends no attempt, and holds back all work on its rates."""
+
+    def __init__(self, seconds: float | timedelta | str) -> None:
+        self.seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else float(seconds)
+        if not abs(self.seconds) < 1e9:
+            raise BadValue(f"RetryAfter takes the seconds to wait, not {seconds!r}")
+        super().__init__(self.seconds)
+
+    def __str__(self) -> str:
+        return f"it is to be tried again in {self.seconds:g} s"
+
+
+class AskFailed(DurableError):
+    """No answer will come: the work before the reply has failed, or the run has ended."""
+
+    def __init__(self, run_id: str, error: NodeError) -> None:
+        super().__init__(run_id, error)
+        self.run_id = run_id
+        self.error = error
+
+    def __str__(self) -> str:
+        return f"run {self.run_id} did not answer: {self.error}"
 
 
 class RunFailed(DurableError):

@@ -92,6 +92,16 @@ def wait_for_signal(
     _only_compiled()
 
 
+def reply(event: Event[Any], data: object = None) -> None:
+    """Answer the `Run.ask` that sent this signal. For a plain signal it does nothing."""
+    _only_compiled()
+
+
+def emit(data: object, *, name: str = "default") -> None:
+    """Add an event to one of the run's streams, exactly once."""
+    _only_compiled()
+
+
 def wait_for_schedule(cron: str, tz: str | None = None) -> None:
     _only_compiled()
 
@@ -168,7 +178,8 @@ def timeout(seconds: Seconds) -> Block:
     _only_compiled()
 
 
-def limit(*limits: Limit) -> Block:
+def limit(*limits: Limit, cost: float | None = None) -> Block:
+    """Take `cost` permits of each limit, or else one."""
     _only_compiled()
 
 

@@ -10,14 +10,17 @@ from typing import Any
 from msgspec import Struct
 
 from pgdurable_celery.client.runs import LIVE, Run
+from pgdurable_celery.errors import SchemaError
+from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.refs import Expression
 from pgdurable_celery.reporting import explain
 from pgdurable_celery.reporting.inference import NodeReport, children, config_of, infer
 from pgdurable_celery.reporting.reports import LoopReport, MapReport
-from pgdurable_celery.store.clients import filters, operations, queries
+from pgdurable_celery.store.clients import filters, operations, queries, streams
 from pgdurable_celery.store.clients.operations import Overview, Wait
 
 _MAX_ROWS = 2000
+_MAX_STREAMS, _MAX_EVENTS, _MAX_TEXT = 10, 1000, 4000
 
 
 class Branch(Struct):
@@ -47,6 +50,13 @@ class StepView(Struct, omit_defaults=True):
         return f"{self.text} as {self.name}" if self.name else self.text
 
 
+class StreamView(Struct):
+    name: str
+    count: int
+    #: Its end, without what has been superseded by another attempt. Text is joined, and anything else has a line of its own.
+    text: str
+
+
 class RunView(Struct):
     id: str
     status: str
@@ -58,6 +68,7 @@ class RunView(Struct):
     #: Sequences are flattened into their steps.
     steps: list[StepView]
     loops: list[LoopReport] = []
+    streams: list[StreamView] = []
 
     @property
     def state(self) -> str:
@@ -111,7 +122,31 @@ def view(run: Run) -> RunView:
     )
     steps = _Tree(nodes, waits, loops, maps).steps(root)
     overview, info = ask(operations.overview(run.id)), ask(filters.state(run.id))
-    return RunView(run.id, status, label, output and output[:2000], overview, info, waits, steps, loops)
+    return RunView(
+        run.id, status, label, output and output[:2000], overview, info, waits, steps, loops, _streams_of(run)
+    )
+
+
+def _streams_of(run: Run) -> list[StreamView]:
+    try:
+        lengths = sorted(run._found(run._gateway.ask(streams.lengths(run.id, _MAX_STREAMS))))
+    except SchemaError:  # The previous version has none.
+        return []
+    wanted = [streams.Wanted(run.id, name, max(last - _MAX_EVENTS, 0)) for name, last in lengths]
+    pages = run._gateway.ask(streams.read(wanted)) if wanted else []
+    return [_stream_view(each, page) for each, page in zip(wanted, pages, strict=True) if page]
+
+
+def _stream_view(wanted: streams.Wanted, page: streams.Page) -> StreamView:
+    # What is followed by nothing stays, to show how far the task had come.
+    replaced = {each.attempt for each in page.events[:-1] if each.superseded in {"retried", "failed"}}
+    text = ""
+    for event in (each for each in page.events if each.attempt not in replaced):
+        data = event.value.data
+        line = f"[{event.superseded}]" if event.superseded else codec.dumps(data)
+        text += data if isinstance(data, str) else "\n" * (text[-1:] not in {"", "\n"}) + f"{line}\n"
+    is_cut = wanted.after > 0 or len(text) > _MAX_TEXT
+    return StreamView(wanted.name, page.last, "…" * is_cut + text[-_MAX_TEXT:].rstrip("\n"))
 
 
 class _Tree:

@@ -72,6 +72,12 @@ CREATE POLICY own ON df._tasks FOR SELECT USING ((SELECT true FROM df._runs WHER
 GRANT SELECT ON df._tasks TO PUBLIC;
 GRANT INSERT (keep_for) ON df._runs TO PUBLIC;
 
+ALTER TABLE df._streams ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._stream_events ENABLE ROW LEVEL SECURITY;
+CREATE POLICY own ON df._streams FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
+CREATE POLICY own ON df._stream_events FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
+GRANT SELECT ON df._streams, df._stream_events TO PUBLIC;
+
 REVOKE EXECUTE ON FUNCTION
     df.http, df.http_multipart, df.task, df.metrics, df.grant_usage, df.grant_tasks, df.revoke_usage
 FROM PUBLIC;

@@ -2,7 +2,7 @@
 -- with a leading underscore belong to the engine.
 --
 -- Lock order, everywhere: an advance's advisory lock on its run, df.instances (a parent before its children),
--- df._runs, df._due, df._executions, df.nodes. No engine row is locked while a node runs.
+-- df._runs, df._due, df._executions, df.nodes, df._streams. No engine row is locked while a node runs.
 --
 -- Every table has a primary key, without which a publication of it would refuse each DELETE.
 
@@ -321,6 +321,8 @@ CREATE TABLE df._due (
     was_turned_away boolean NOT NULL DEFAULT false,  -- One of its buckets has called it while another was full.
 
     abandoned_by text,  -- the run that no longer waits for it: see functions/engine/abandoned.sql
+    cost integer NOT NULL DEFAULT 1,  -- how many permits it needs of the bucket that it waits for
+    emitted jsonb,  -- for a claim whose task has emitted: its last batch, and the offset of its first event in each stream
 
     CONSTRAINT due_state_chk CHECK (CASE state
         WHEN 'ready' THEN due_at IS NULL AND kind NOT IN ('signal', 'child')
@@ -409,7 +411,9 @@ CREATE TABLE df._buckets (
     -- A due row for which a permit is kept while it waits for another bucket: see df._admit.
     reserved_for uuid,
     reserved_until double precision,
-    check_at timestamptz DEFAULT now()  -- when to see whether it can be forgotten
+    check_at timestamptz DEFAULT now(),  -- when to see whether it can be forgotten
+    reserved_cost integer,
+    unmet_cost integer NOT NULL DEFAULT 0  -- that of its first waiter, if there is some room, but not enough
 ) WITH (fillfactor = 50);
 CREATE INDEX buckets_by_name ON df._buckets (submitted_by, namespace, name);
 CREATE INDEX buckets_to_check ON df._buckets (namespace, check_at) WHERE key IS NOT NULL AND check_at IS NOT NULL;
@@ -577,6 +581,32 @@ CREATE TABLE df._revoked (
     revoked_at timestamptz NOT NULL DEFAULT now()
 );
 CREATE INDEX revoked_by_id ON df._revoked (task_id);
+
+-- A run's streams. Locking a row here, after any due row, makes its events commit in the order of their offsets.
+CREATE TABLE df._streams (
+    instance_id text NOT NULL,
+    name text NOT NULL,  -- An answer to an ask is a stream too: see df._answer_stream.
+    namespace text NOT NULL,
+    last bigint NOT NULL,
+    written_by xid8 NOT NULL DEFAULT pg_current_xact_id(),  -- so that idle readers can see that nothing is new
+    oldest_at timestamptz DEFAULT now(),  -- of the events that it still has
+    PRIMARY KEY (instance_id, name)
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000);
+CREATE INDEX streams_by_writer ON df._streams (written_by);
+CREATE INDEX streams_by_age ON df._streams (namespace, oldest_at) WHERE oldest_at IS NOT NULL;
+
+CREATE TABLE df._stream_events (
+    instance_id text NOT NULL,
+    name text NOT NULL,
+    "offset" bigint NOT NULL,
+    attempt bigint NOT NULL,  -- the offset of the first event of the attempt that emitted it
+    node integer NOT NULL,
+    item integer[] NOT NULL,
+    emitted_at timestamptz NOT NULL DEFAULT now(),
+    superseded text CHECK (superseded IN ('retried', 'failed', 'stopped')),  -- It says why its attempt was given up.
+    value json NOT NULL,
+    PRIMARY KEY (instance_id, name, "offset")
+);
 
 -- Counters for the metrics. Sequences, because rows would be locked until each commit.
 CREATE SEQUENCE df._retries;

@@ -9,7 +9,7 @@ import pytest
 from pytest_celery import CeleryTestBackend, CeleryTestBroker, CeleryTestWorker
 
 from pgdurable_celery.local import servers
-from tests.support import alternatives, states
+from tests.support import alternatives, examples, states
 from tests.support import web as web_server
 from tests.support.containers import LocalContainer
 from tests.support.site import MARKS, Fleet, Site
@@ -169,6 +169,12 @@ def own_redis():
 @pytest.fixture
 def tag():
     return secrets.token_hex(4)
+
+
+@pytest.fixture
+def project(empty_site, redis, tmp_path, tag):
+    with examples.copied(empty_site, redis, tmp_path, tag) as make:
+        yield make
 
 
 @pytest.fixture

@@ -8,11 +8,11 @@ from typing import Any
 import click
 import psycopg
 
-from pgdurable_celery.cli import actions, doctor, limits, runs, schedules, setup
-from pgdurable_celery.errors import DurableError, RunFailed, RunNotFound, WaitTimeout
+from pgdurable_celery.cli import actions, doctor, limits, runs, schedules, setup, streams
+from pgdurable_celery.errors import AskFailed, DurableError, RunFailed, RunNotFound, WaitTimeout
 from pgdurable_celery.local.processes import NotStarted
 
-EXIT_CODES = {RunFailed: 3, RunNotFound: 4, WaitTimeout: 5}
+EXIT_CODES = {RunFailed: 3, AskFailed: 3, RunNotFound: 4, WaitTimeout: 5}
 
 
 class _Commands(click.Group):
@@ -43,7 +43,7 @@ def main(ctx: click.Context, app: str | None) -> None:
     ctx.obj = app
 
 
-for module in (setup, runs, actions, schedules, limits, doctor):
+for module in (setup, runs, actions, streams, schedules, limits, doctor):
     for command in vars(module).values():
         if isinstance(command, click.Command):
             main.add_command(command)

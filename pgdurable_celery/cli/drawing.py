@@ -13,6 +13,7 @@ from pgdurable_celery.store.clients.queries import RunState
 from pgdurable_celery.views import RunView, StepView
 
 _NOT_TAKEN_UP = "No worker has taken it up yet. `pgdurable doctor` says whether one is running."
+_STREAM_LINES = 20
 _COLOURS = {"completed": "green", "failed": "red", "running": "blue", "cancelled": "yellow"}
 _FILLS = {
     "completed": "#d3f0d8",
@@ -66,7 +67,11 @@ def tree(run: RunView) -> str:
         *map(printable, run.notices),
         "",
     ]
-    return "\n".join([*lines, *_lines(run.steps, "")])
+    lines += _lines(run.steps, "")
+    for stream in run.streams:
+        lines += ["", click.style(f"Stream {printable(stream.name)}, {stream.count:,} event(s):", bold=True)]
+        lines += [f"  {printable(line)}" for line in stream.text.split("\n")[-_STREAM_LINES:]]
+    return "\n".join(lines)
 
 
 def _lines(steps: list[StepView], indent: str) -> Iterator[str]:

@@ -13,6 +13,7 @@ from pgdurable_celery.cli import drawing
 from pgdurable_celery.cli.context import Json, json_option, load_durable, print_json
 from pgdurable_celery.cli.options import filter_options, find, graph_of, tag_option
 from pgdurable_celery.client.runs import LIVE, Run
+from pgdurable_celery.client.starts import Signal
 from pgdurable_celery.errors import RunFailed, WaitTimeout
 from pgdurable_celery.store.clients.queries import RunState
 from pgdurable_celery.views import RunView, view
@@ -28,6 +29,9 @@ from pgdurable_celery.views import RunView, view
 @click.option("--attempts", type=click.IntRange(1, 100), help="For nodes with no retry policy.")
 @click.option("--priority", type=int, help="Lower goes first.")
 @tag_option
+@click.option(
+    "--signal", type=(str, Json()), metavar="NAME DATA", help="Send this to the run too, new or not."
+)
 @click.option("--wait", is_flag=True, help="Show progress until the run ends, then its result.")
 @click.option("--timeout", type=float, metavar="SECONDS", help="Stop waiting after so long.")
 @json_option
@@ -36,6 +40,7 @@ def start(
 ) -> None:
     """Start TARGET: a workflow's name, a SQL statement, or an expression such as "'a' ~> 'b'"."""
     durable = load_durable()
+    options["signal"] = options["signal"] and Signal(*options["signal"])
     run = durable.start(graph_of(durable, target), given, **options)
     report: dict[str, object] = {"id": run.id, "created": run.created}
     if not as_json:
@@ -118,7 +123,8 @@ def show(run: str, watch: bool, mermaid: bool, as_json: bool) -> None:
         if as_json and not (watch and seen.status in LIVE):
             print_json({"id": seen.id, "status": seen.status, "label": seen.label, "output": seen.output}
                        | {"paused": seen.info.paused, "tags": seen.info.tags}
-                       | {"error": seen.overview.error, "nodes": found.nodes(), "waits": seen.waits})  # fmt: skip
+                       | {"error": seen.overview.error, "nodes": found.nodes(), "waits": seen.waits}
+                       | {"streams": seen.streams})  # fmt: skip
         elif not as_json and (drawing_now := (drawing.mermaid if mermaid else drawing.tree)(seen)) != drawn:
             if watch:
                 click.clear()

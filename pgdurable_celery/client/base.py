@@ -12,7 +12,7 @@ from pgdurable_celery.client.calls import call
 from pgdurable_celery.client.many import ManyRuns, R
 from pgdurable_celery.client.origins import origin_of
 from pgdurable_celery.client.runs import as_key
-from pgdurable_celery.client.starts import Published, StartManyOptions, Workflow, start_query
+from pgdurable_celery.client.starts import Published, Signal, StartManyOptions, Workflow, start_query
 from pgdurable_celery.errors import RunNotFound
 from pgdurable_celery.graph.definitions import Definition
 from pgdurable_celery.graph.envelope import is_name
@@ -34,6 +34,7 @@ class BaseDurable(ManyRuns[R]):
         graph: Workflow | Published | NodeLike,
         inputs: Iterable[object],
         connection: object = None,
+        signal: Signal | None = None,
         **options: Any,
     ) -> builtins.list[R]:
         for name in options.keys() - StartManyOptions.__annotations__:
@@ -41,9 +42,17 @@ class BaseDurable(ManyRuns[R]):
                 f"a start has no option {name!r}; pass the input as one value, as in start({{{name!r}: ...}})"
             )
         graph = self._resolve(graph)
-        started = await self._ask(start_query(self._gateway, graph, inputs, **options), connection)
+        if not isinstance(signal, Signal | None):
+            raise TypeError(f"signal= is a Signal, such as Signal('paid', data), not {signal!r:.60}")
+        query = start_query(self._gateway, graph, inputs, **options)
+        started = await self._ask(signal.after(query) if signal else query, connection)
         model = graph.result_model if isinstance(graph, Workflow) else None
-        return [self._run_class(self._gateway, id, created=is_new, model=model) for id, is_new in started]
+        return [
+            self._run_class(
+                self._gateway, each.id, created=each.is_new, signalled=each.is_signalled, model=model
+            )
+            for each in started
+        ]
 
     def _resolve(self, graph: Workflow | Published | NodeLike) -> Workflow | Published | NodeLike:
         if isinstance(graph, str) and graph in self.workflows:

@@ -6,6 +6,7 @@ import asyncio
 import functools
 import time
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from pgdurable_celery.store.clients.queries import Query
@@ -29,6 +30,10 @@ class Client:
     async def _block(self, work: Callable[[], T]) -> T:
         raise NotImplementedError
 
+    async def _result_of(self, future: Future[T], timeout: float | None) -> T:
+        """Raises `TimeoutError`."""
+        raise NotImplementedError
+
 
 class Blocking(Client):
     """A client whose methods never suspend, so that a call runs to its end with no event loop."""
@@ -42,6 +47,9 @@ class Blocking(Client):
     async def _block(self, work: Callable[[], T]) -> T:
         return work()
 
+    async def _result_of(self, future: Future[T], timeout: float | None) -> T:
+        return future.result(timeout)
+
 
 class Awaited(Client):
     async def _ask(self, query: Query[T], connection: object = None) -> T:
@@ -52,6 +60,9 @@ class Awaited(Client):
 
     async def _block(self, work: Callable[[], T]) -> T:
         return await asyncio.to_thread(work)
+
+    async def _result_of(self, future: Future[T], timeout: float | None) -> T:
+        return await asyncio.wait_for(asyncio.wrap_future(future), timeout)
 
 
 def run_to_end(body: Coroutine[Any, Any, T]) -> T:

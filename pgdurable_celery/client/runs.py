@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 import warnings
+from collections.abc import AsyncIterator, Iterator
 from datetime import timedelta
 from typing import Any, Generic, Self
 
@@ -11,8 +12,9 @@ from msgspec.structs import replace
 from typing_extensions import TypeVar
 
 from pgdurable_celery import context
-from pgdurable_celery.client import upgrades
-from pgdurable_celery.client.calls import Awaited, Blocking, Client, call
+from pgdurable_celery.client import streams, upgrades
+from pgdurable_celery.client.calls import Awaited, Blocking, Client, call, run_to_end
+from pgdurable_celery.client.streams import StreamEvent
 from pgdurable_celery.client.upgrades import UpgradeReport
 from pgdurable_celery.errors import (
     BadValue,
@@ -30,14 +32,16 @@ from pgdurable_celery.graph.flow import text_of
 from pgdurable_celery.graph.nodes import NodeLike
 from pgdurable_celery.graph.schemas import Model
 from pgdurable_celery.graph.sizes import MAX_SIGNAL
+from pgdurable_celery.graph.streams import DEFAULT
 from pgdurable_celery.graph.values import NULL, Input, Value
 from pgdurable_celery.reporting import explain, inference
 from pgdurable_celery.reporting.inference import NodeReport
 from pgdurable_celery.reporting.reports import AttemptReport, LoopReport, MapReport
 from pgdurable_celery.store.clients import filters, moves, queries
+from pgdurable_celery.store.clients import streams as stream_queries
 from pgdurable_celery.store.clients.operations import Wait
 from pgdurable_celery.store.clients.queries import Query, RunEnd, Status
-from pgdurable_celery.store.database.gateway import Gateway
+from pgdurable_celery.store.database.gateway import OWN, Gateway
 from pgdurable_celery.store.workers import tasks
 from pgdurable_celery.worker.slot.attempts import CURRENT_ATTEMPT
 
@@ -58,6 +62,10 @@ def as_match(given: object) -> str | None:
     return None if given is None else text_of(Value.from_python(given, "match"))
 
 
+def _seconds(timeout: Timeout) -> float | None:
+    return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+
+
 class BaseRun(Client, Generic[Out]):
     """`connection=`, wherever it is taken, makes the call part of that connection's transaction."""
 
@@ -67,6 +75,7 @@ class BaseRun(Client, Generic[Out]):
         run_id: str,
         *,
         created: bool = False,
+        signalled: bool = False,
         known: queries.RunState | None = None,
         model: Model | None = None,
     ) -> None:
@@ -75,6 +84,8 @@ class BaseRun(Client, Generic[Out]):
         self.id = run_id
         #: Whether the call that returned this started the run, as opposed to finding its key.
         self.created = created
+        #: Whether the start that returned this has sent its `signal`.
+        self.signalled = signalled
         #: What `get()`, `list()` or `refresh()` last read of it.
         self.info = known
 
@@ -134,6 +145,27 @@ class BaseRun(Client, Generic[Out]):
         value = Value.from_python(data, "the signal's data", limit=MAX_SIGNAL)
         signal = queries.signal(self.id, name, value, as_match(match), as_key(key, "the key"), keep)
         return await self._read(signal, connection)
+
+    @call
+    async def ask(
+        self,
+        name: str,
+        data: object = None,
+        *,
+        timeout: Timeout = None,
+        match: object = None,
+        key: object = None,
+    ) -> Any:
+        """Send a signal, and return the workflow's reply to it. A repeat with the same `key` gets the same answer.
+
+        The signal commits at once, outside any transaction of the caller's. Raises `AskFailed` or `WaitTimeout`.
+        """
+        self._refuse_in_node()
+        value = Value.from_python(data, "the signal's data", limit=MAX_SIGNAL)
+        ask = await self._read(
+            stream_queries.ask(self.id, name, value, as_match(match), as_key(key, "the key")), OWN
+        )
+        return await streams.answer_to(self, ask, _seconds(timeout))
 
     @call
     async def cancel(
@@ -281,18 +313,26 @@ class BaseRun(Client, Generic[Out]):
         began = time.monotonic()
         while (end := await self._read(queries.end(self.id))).status in LIVE:
             interval = self._interval(end, began, timeout)
-            if CURRENT_ATTEMPT.get():
-                raise NonRetryable(
-                    f"a node cannot wait for the run {self.id}: it would keep its slot, and enough of those stop the fleet. "
-                    "Return child(workflow, input) from the task instead"
-                )
+            self._refuse_in_node()
             await self._sleep(interval)
         return end
+
+    def _refuse_in_node(self) -> None:
+        if CURRENT_ATTEMPT.get():
+            raise NonRetryable(
+                f"a node cannot wait for the run {self.id}: it would keep its slot, and enough of those stop the fleet. "
+                "Return child(workflow, input) from the task instead"
+            )
+
+    def _cursor(self, name: str, after: int | str | None, follow: bool, timeout: Timeout) -> streams.Cursor:
+        if follow:
+            self._refuse_in_node()
+        return streams.Cursor(self, name, after, follows=follow, timeout=_seconds(timeout))
 
     def _interval(self, end: RunEnd, began: float, timeout: Timeout) -> float:
         """How long to sleep before asking again."""
         waited = time.monotonic() - began
-        limit = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        limit = _seconds(timeout)
         if end.is_uncommitted and end.status == "pending":
             raise DurableError(
                 f"run {self.id} begins when this transaction commits: commit before waiting for it"
@@ -314,6 +354,35 @@ class BaseRun(Client, Generic[Out]):
 class Run(BaseRun[Out], Blocking):
     """One run."""
 
+    def stream(
+        self,
+        name: str = DEFAULT,
+        *,
+        after: int | str | None = None,
+        follow: bool = True,
+        timeout: Timeout = None,
+    ) -> Iterator[StreamEvent]:
+        """The events after an offset, until the run ends. Without `follow`, only those that are stored already.
+
+        Raises `WaitTimeout` if no event comes for `timeout`.
+        """
+        cursor = self._cursor(name, after, follow, timeout)
+        while (events := run_to_end(cursor.read())) is not None:
+            yield from events
+
 
 class AsyncRun(BaseRun[Out], Awaited):
     """A `Run` whose methods are awaited."""
+
+    async def stream(
+        self,
+        name: str = DEFAULT,
+        *,
+        after: int | str | None = None,
+        follow: bool = True,
+        timeout: Timeout = None,
+    ) -> AsyncIterator[StreamEvent]:
+        cursor = self._cursor(name, after, follow, timeout)
+        while (events := await cursor.read()) is not None:
+            for event in events:
+                yield event

@@ -3,27 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, Protocol, TypedDict, Unpack, overload
 
 from typing_extensions import TypeVar
 
 from pgdurable_celery import context, tracing
 from pgdurable_celery.client.origins import origin_of, step_key
-from pgdurable_celery.client.runs import Out, Run, as_key
+from pgdurable_celery.client.runs import Out, Run, as_key, as_match
 from pgdurable_celery.errors import BadValue, GraphError
 from pgdurable_celery.graph.definitions import Definition
 from pgdurable_celery.graph.envelope import to_envelope
 from pgdurable_celery.graph.flow import Tags
 from pgdurable_celery.graph.nodes import DurationLike, NodeLike, as_node
 from pgdurable_celery.graph.schemas import Model
-from pgdurable_celery.graph.values import Input
+from pgdurable_celery.graph.sizes import MAX_SIGNAL
+from pgdurable_celery.graph.values import Input, Value
 from pgdurable_celery.store.clients import queries
 from pgdurable_celery.store.clients.queries import Query
 from pgdurable_celery.store.database.gateway import Gateway
 
 In = TypeVar("In", default=Any, contravariant=True)  # noqa: PLC0105 - users read this name
 NO_INPUT: Any = None
+
+
+@dataclass(frozen=True)
+class Signal:
+    """What a start is to send to its run, new or not, in the same commit. The fields are as for `Run.signal`."""
+
+    name: str
+    data: object = None
+    _: KW_ONLY
+    match: object = None
+    key: object = None
+
+    def after(self, start: Query[queries.Started]) -> Query[queries.Started]:
+        value = Value.from_python(self.data, "the signal's data", limit=MAX_SIGNAL)
+        return queries.with_signal(start, self.name, value, as_match(self.match), as_key(self.key, "the key"))
 
 
 class _Options(TypedDict, total=False):
@@ -36,6 +52,7 @@ class _Options(TypedDict, total=False):
     priority: int | None
     #: Tags to find the run by, in addition to its workflow's. Its children have them too.
     tags: Tags | None
+    signal: Signal | None
     connection: object
 
 

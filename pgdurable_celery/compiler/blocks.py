@@ -275,7 +275,7 @@ class Blocks(StepCalls):
         self, block: Callable[..., Any], call: ast.Call, inside: Callable[..., tuple[list[Node], None]]
     ) -> None:
         given, settings = (
-            self.given(block, call, "seconds", *configs.Options.CELERY),
+            self.given(block, call, "seconds", "cost", *configs.Options.CELERY),
             self.output.around.settings,
         )
         sample, source = node("TASK", task="sample"), f"with {ast.unparse(call)}"
@@ -283,7 +283,9 @@ class Blocks(StepCalls):
             (timeout,) = sample.timeout(**given).wrappers
             self.emit(_around(timeout, sequence(inside(stopped_by="steps.timeout")[0]), source))
         elif block is steps.limit:
-            (limit,), (nodes, _) = sample.limit(*given.get("limits", ())).wrappers, inside()
+            if isinstance(cost := given.get("cost"), Ref):
+                cost = Ref(self.keep(cost.expression, f"cost {source}"))
+            (limit,), (nodes, _) = sample.limit(*given.get("limits", ()), cost=cost).wrappers, inside()
             # One call takes its limits for each attempt, as a node does.
             is_one = (
                 len(active := _active(nodes)) == 1

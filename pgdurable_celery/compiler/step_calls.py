@@ -28,7 +28,7 @@ from pgdurable_celery.compiler.frame import (
     with_source,
 )
 from pgdurable_celery.compiler.source import UNKNOWN, names_in
-from pgdurable_celery.graph import builders, envelope
+from pgdurable_celery.graph import builders, envelope, streams
 from pgdurable_celery.graph.checks import check
 from pgdurable_celery.graph.nodes import Node, as_node
 from pgdurable_celery.graph.plan import Plan
@@ -66,7 +66,7 @@ class StepCalls(Calls):
             return tuple(map(self.static, written))
         return self.known(written) if is_data else self.static(written)
 
-    def _wait(self, made: Node, call: ast.Call) -> Expression:
+    def _without_result(self, made: Node, call: ast.Call) -> Expression:
         self.emit(with_source(made, ast.unparse(call)))
         return NONE
 
@@ -75,10 +75,24 @@ class StepCalls(Calls):
         return self.keep(_NOW, call)
 
     def _sleep(self, call: ast.Call) -> Expression:
-        return self._wait(builders.sleep(**self.given(steps.sleep, call, "seconds", "until")), call)
+        return self._without_result(builders.sleep(**self.given(steps.sleep, call, "seconds", "until")), call)
 
     def _wait_for_schedule(self, call: ast.Call) -> Expression:
-        return self._wait(builders.wait_for_schedule(**self.given(steps.wait_for_schedule, call)), call)
+        return self._without_result(
+            builders.wait_for_schedule(**self.given(steps.wait_for_schedule, call)), call
+        )
+
+    def _emit(self, call: ast.Call) -> Expression:
+        written = self.bound(steps.emit, call)
+        data, name = map(
+            Ref, self.values([written["data"], written.get("name", ast.Constant(streams.DEFAULT))], call)
+        )
+        return self._without_result(builders.emit(data, name=name), call)
+
+    def _reply(self, call: ast.Call) -> Expression:
+        written = self.bound(steps.reply, call)
+        event, data = map(Ref, self.values([written["event"], written.get("data")], call))
+        return self._without_result(builders.reply(event, data), call)
 
     def _wait_for_signal(self, call: ast.Call) -> Expression:
         given = self.given(steps.wait_for_signal, call, "timeout", "until", "match")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from pgdurable_celery.engine import leaves, loops, resume, skipping, structures, undo
+from pgdurable_celery.engine import asks, leaves, loops, resume, skipping, structures, undo
 from pgdurable_celery.engine.behaviour import Behaviour
 from pgdurable_celery.engine.calls import AnyCall
 from pgdurable_celery.engine.lineage import Generation
@@ -49,6 +49,8 @@ BEHAVIOURS: dict[str, type[Behaviour]] = {
     "BREAK": leaves.Break,
     "FAIL": leaves.Fail,
     "VALUE": leaves.Constant,
+    "EMIT": leaves.Emit,
+    "REPLY": leaves.Reply,
     "THEN": structures.Then,
     "IF": structures.If,
     "JOIN": structures.Join,
@@ -85,7 +87,9 @@ def follow(run: Situation, state: State, event: Outcome | Woken) -> Changes | No
     except _NotLocal:
         return None
     match changes.commands:
-        case [command] if command.call and not (command.call.is_abridged or command.due_at):
+        case [command] if command.call and not (
+            command.call.is_abridged or command.due_at or changes.emitted
+        ):
             return changes
     return None
 
@@ -134,6 +138,7 @@ class Advance:
         # This comes after all the events, since any of them may complete a step that must be undone.
         if self.ending:
             self.stop = None
+            asks.fail_all(workspace, self.ending.error)
             undo.begin(workspace, self.ending)
             self._settle()
             self._deliver_signals()
@@ -318,6 +323,8 @@ class Advance:
             execution = workspace.remember(execution, is_skipping=is_skipping, has_failed=has_failed)
         if place.kind in _WAITS and not is_carried:
             execution = workspace.remember(execution, waiting_since=workspace.run.now, waited_until=None)
+        if workspace.progress.asks and not (place.children or is_carried):
+            asks.note_entry(workspace, execution)
         workspace.write(execution)
         if execution.key in self.supplied:
             workspace.complete(execution, self.supplied.pop(execution.key))
@@ -326,6 +333,8 @@ class Advance:
 
     def _report(self, ended: Execution) -> None:
         workspace, place = self.workspace, self.workspace.place(ended.node)
+        if workspace.progress.asks and not workspace.is_halted:
+            asks.note_end(workspace, ended)
         if place.parent is None:
             if workspace.is_halted:
                 return

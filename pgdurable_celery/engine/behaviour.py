@@ -9,7 +9,7 @@ from typing import Any
 from pgdurable_celery.engine.names import Names
 from pgdurable_celery.engine.state import Execution, Key, Limits, Need
 from pgdurable_celery.engine.workspace import Workspace
-from pgdurable_celery.errors import BadValue, NodeError
+from pgdurable_celery.errors import BadValue, NodeError, SchemaError
 from pgdurable_celery.graph import configs, flow
 from pgdurable_celery.graph.plan import WRAPPERS, Place
 from pgdurable_celery.graph.refs import Expression
@@ -81,6 +81,7 @@ class Behaviour:
 
     def limits_of(self, place: Place) -> Limits:
         """The limits of a LIMIT node, which is this node or an ancestor."""
+        rules = place.settings(configs.Limits).limits
         needs = tuple(
             Need(
                 rule.name,
@@ -89,11 +90,18 @@ class Behaviour:
                 rule.rate_count,
                 rule.rate_period,
             )
-            for rule in place.settings(configs.Limits).limits
+            for rule in rules
         )
         self.workspace.vet(needs)
         is_first = all(up.kind in WRAPPERS and up.children[0].contains(place) for up in place.ancestors())
-        return Limits(needs, is_first, None if place.limited_work else place.last, place.limits_run)
+        costs = tuple(self._cost(rule.cost) for rule in rules) if any(rule.cost for rule in rules) else None
+        return Limits(needs, is_first, None if place.limited_work else place.last, place.limits_run, costs)
+
+    def _cost(self, cost: Expression | None) -> int:
+        if not self.workspace.run.takes_costs:
+            raise BadValue(f"a limit cannot have a cost yet: {SchemaError.unmigrated()}")
+        value = cost.evaluate(self.names) if cost else Value(1)
+        return flow.permits_for((value.first_cell() or value).to_python())
 
     def enter_child(self, child: Place) -> None:
         self.workspace.enter(self.execution, child)

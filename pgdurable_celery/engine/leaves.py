@@ -10,13 +10,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from pgdurable_celery.engine import calls
+from pgdurable_celery.engine import asks, calls
 from pgdurable_celery.engine.behaviour import Behaviour, seconds_of
-from pgdurable_celery.engine.state import ChildRun, Execution, Limits
+from pgdurable_celery.engine.state import ChildRun, Emitted, Execution, Limits
 from pgdurable_celery.errors import BadValue, GraphError, NodeError
-from pgdurable_celery.graph import codec, configs, cron, flow, http_text, placeholders, secrets
+from pgdurable_celery.graph import codec, configs, cron, flow, http_text, placeholders, secrets, streams
 from pgdurable_celery.graph.plan import MAX_RECURSION
-from pgdurable_celery.graph.values import NULL, Input, Shape, Value
+from pgdurable_celery.graph.values import NULL, Input, Shape, SignalData, Value
 
 _BUILDERS = {"HTTP": "df.http()", "HTTP_MULTIPART": "df.http_multipart()", "TASK": "df.task()"}
 
@@ -170,7 +170,7 @@ class Child(Behaviour):
                 each.retries and each.metrics and each.metrics.consecutive_failures for each in loops
             ),
         )
-        self.workspace.wait(self.execution, child=child, race=self.race)
+        self.workspace.wait(self.execution, child=child, race=self.race, deadline=self.deadline)
 
 
 class Sleep(Behaviour):
@@ -219,16 +219,20 @@ class Signal(Behaviour):
             if len(match := flow.text_of(config.match.resolve(self.names))) > _MAX_MATCH:
                 raise BadValue(f"match is over the limit of {_MAX_MATCH} characters")
             self.workspace.vet(address := f"{address}\x1f{match}")  # As `df._address` writes it.
-        self.workspace.wait(self.execution, signal=address, due_at=self.execution.progress.until)
+        self.workspace.wait(
+            self.execution, signal=address, due_at=self.execution.progress.until, race=self.race
+        )
 
     def receive(self, data: Value | BadValue | None) -> None:
         self.abandon()  # Its own wait.
         if isinstance(data, BadValue):
             raise data
         name = Value(self.place.settings(configs.Signal).signal_name)
-        self.complete(
-            Value.from_dict({"signal_name": name, "timed_out": Value(data is None), "data": data or NULL})
-        )
+        event = {"signal_name": name, "timed_out": Value(data is None), "data": data or NULL}
+        if isinstance(data, SignalData) and data.ask:
+            event["ask"] = Value(data.ask)
+            asks.take(self.workspace, data.ask, self.execution)
+        self.complete(Value.from_dict(event))
 
     def timer_fired(self) -> None:
         self.receive(None)
@@ -268,6 +272,32 @@ class Fail(Behaviour):
 class Constant(Behaviour):
     def enter(self) -> None:
         self.complete(self.place.settings(configs.Constant).value.resolve(self.names))
+
+
+class Emit(Behaviour):
+    def enter(self) -> None:
+        config = self.place.settings(configs.Emit)
+        name, value = (
+            streams.checked_name(config.stream.resolve(self.names).data),
+            config.value.resolve(self.names),
+        )
+        streams.check_size(codec.size(value))
+        self.workspace.vet(name)
+        self.complete(value)
+        self.workspace.changes.emitted.append(Emitted(name, value, *self.execution.key))
+
+
+class Reply(Behaviour):
+    """Nobody waits for an answer to a plain signal, or to a wait that has timed out."""
+
+    def enter(self) -> None:
+        config = self.place.settings(configs.Reply)
+        event, value = config.event.resolve(self.names).data, config.value.resolve(self.names)
+        if not (isinstance(event, dict) and "signal_name" in event):
+            raise BadValue(f"a reply needs the whole result of a wait_for_signal, not {event!r:.60}")
+        self.complete(value)
+        if isinstance(ask := event.get("ask"), str):
+            asks.answer(self.workspace, ask, value, self.execution)
 
 
 def _option(name: str, value: Value) -> object:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from pgdurable_celery.engine import skipping
+from pgdurable_celery.engine import asks, skipping
 from pgdurable_celery.engine.behaviour import Behaviour
 from pgdurable_celery.engine.loop_metrics import HISTORY, LoopMetrics
 from pgdurable_celery.engine.state import Execution, Progress, Pruned
@@ -81,11 +81,15 @@ class Loop(Behaviour):
             )
         else:
             self.workspace.changes.absorbed += 1
+            asks.fail_inside(self.workspace, self.execution, body.error)
             self.remember(failure=body.error, is_resumed=True)
             super().enter() if self._has_wait else self._test()  # See `skipping`.
 
     def _waits_served(self, body: Execution) -> None:
         self._keep_names()
+        failure = self.execution.progress.failure
+        assert failure
+        asks.fail_inside(self.workspace, self.execution, failure)  # Those that its waits have just taken.
         if body.error and body.error.type != "Timeout":
             self.fail(skipping.last_straw(self.execution, body.error))
         elif body.progress.broke:

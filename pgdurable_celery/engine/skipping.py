@@ -77,7 +77,7 @@ def _treat_exit(workspace: Workspace, execution: Execution, place: Place) -> Tre
 
 
 def _has_work(place: Place) -> bool:
-    return any(each.kind in WORK or each.kind == "CHILD" for each in place.subtree())
+    return any(each.kind in {*WORK, "CHILD", "EMIT", "REPLY"} for each in place.subtree())
 
 
 def _exits_of(place: Place) -> Iterable[Place]:

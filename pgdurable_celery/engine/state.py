@@ -115,11 +115,22 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     undo_failed: bool = False
 
 
+class OpenAsk(Struct, frozen=True, omit_defaults=True):
+    """An ask that this node has taken, and that has no answer yet."""
+
+    id: str
+    node: int
+    item: Item
+    #: The last failure since then, which a handler may yet answer for.
+    error: NodeError | None = None
+
+
 class RunProgress(Struct, frozen=True, omit_defaults=True):
     clock: int = 0  # orders the steps that can be undone
     undo_begun: Ending | None = None  # how the run will end once they are
     upgrades: int = 0
     last_node: int = MAX_NODES  # the last number that a returned graph has been given
+    asks: tuple[OpenAsk, ...] = ()
 
 
 class Facts(Struct, frozen=True):
@@ -177,6 +188,8 @@ class Situation(Struct, frozen=True):
     has_shared_steps: bool = False
     #: It has started child runs. This is known only if it has undo steps.
     has_children: bool = False
+    #: Schema version 3 would ignore them.
+    takes_costs: bool = True
 
 
 class State(Protocol):
@@ -310,6 +323,8 @@ class Limits(Struct, frozen=True, omit_defaults=True):
     #: For a structure: its last node, and whether it is held until the run ends.
     last: int | None = None
     lasts: bool = False
+    #: For each need, unless they are all one.
+    costs: tuple[int, ...] | None = None
 
 
 #: Where the store keeps the permits that are held until the run ends.
@@ -353,6 +368,17 @@ class Returned(Struct, frozen=True):
     plan: Plan
 
 
+class Emitted(Struct, frozen=True):
+    """An event for one of the run's streams."""
+
+    stream: str
+    value: Value
+    node: int
+    item: Item
+    #: It tells an ask why no answer will come.
+    is_failure: bool = False
+
+
 class Changes(Struct):
     """To be saved in one transaction, removals first."""
 
@@ -365,6 +391,7 @@ class Changes(Struct):
     executions: dict[Key, Execution] = {}
     bindings: dict[NameKey, Binding] = {}
     commands: list[Command] = []
+    emitted: list[Emitted] = []
     progress: RunProgress | None = None
     ending: Ending | None = None
     iterations: list[tuple[str, LoopMetrics]] = []  # to log, by loop id

@@ -13,7 +13,7 @@ from celery.canvas import Signature
 
 from pgdurable_celery import internals
 from pgdurable_celery.errors import GraphError
-from pgdurable_celery.graph import configs
+from pgdurable_celery.graph import configs, streams
 from pgdurable_celery.graph.nodes import DurationLike, Node, NodeLike, as_node, duration, signature_node
 from pgdurable_celery.graph.refs import NAME, Ref
 from pgdurable_celery.graph.templates import Template
@@ -149,6 +149,21 @@ def fail(reason: str) -> Node:
 def value(given: object) -> Node:
     """A result that the engine works out itself, with no slot. It may hold refs."""
     return _node("VALUE", value=Template.of(given, "the value"))
+
+
+def emit(data: object, *, name: str | Ref = streams.DEFAULT) -> Node:
+    """Add an event to one of the run's streams, exactly once. It may hold refs, and is the node's result too."""
+    stream = name if isinstance(name, Ref) else streams.checked_name(name)
+    return _node("EMIT", value=Template.of(data, "the event"), stream=Template.of(stream, "the name"))
+
+
+def reply(event: Ref, data: object = None) -> Node:
+    """Answer the `Run.ask` that sent a signal. `event` is the result of its `wait_for_signal`."""
+    if not isinstance(event, Ref):
+        raise GraphError(
+            f'reply() takes the result of a wait_for_signal, such as ref("message"), not {event!r:.60}'
+        )
+    return _node("REPLY", event=Template.of(event, "the event"), value=Template.of(data, "the answer"))
 
 
 def seq(*nodes: NodeLike) -> Node:

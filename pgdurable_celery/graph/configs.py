@@ -260,6 +260,16 @@ class Constant(Config):
     value: Template
 
 
+class Emit(Config):
+    value: Template
+    stream: Template
+
+
+class Reply(Config):
+    event: Template
+    value: Template
+
+
 class Conditional(Config):
     condition: Expression | None = None
 
@@ -335,6 +345,8 @@ class Rule(Model):
     rate_count: int | None = Field(None, ge=0, lt=2**31)
     rate_period: float | None = Field(None, gt=0, lt=1e12)
     per: Expression | None = None
+    #: How many permits the node takes. By default, one.
+    cost: Expression | None = None
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -348,7 +360,8 @@ class Limits(Config):
 
     def paths(self) -> Iterator[str]:
         for rule in self.limits:
-            yield from rule.per.paths() if rule.per else ()
+            for read in filter(None, (rule.per, rule.cost)):
+                yield from read.paths()
 
 
 class Compensate(Config):
@@ -380,4 +393,6 @@ BY_KIND: dict[str, type[Config]] = {
     "COMPENSATE": Compensate,
     "LIMIT": Limits,
     "BLOCK": Block,
+    "EMIT": Emit,
+    "REPLY": Reply,
 }

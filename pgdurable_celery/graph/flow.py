@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from decimal import Decimal
 from typing import Any
 
 from pgdurable_celery.errors import BadValue, GraphError
 from pgdurable_celery.graph import configs, placeholders
-from pgdurable_celery.graph.refs import Expression, Ref, Scope, name_in
+from pgdurable_celery.graph.refs import Expression, Ref, Scope, literal, name_in
 from pgdurable_celery.graph.values import Value
 
 #: `"10/s"`, `"100/m"`, `"5/30s"`, a number for each second, or a count and a period.
@@ -46,6 +47,13 @@ class Limit:
             rate_count=count,
             rate_period=period,
             per=_expression(per, "per"),
+        )
+
+    def rule_at(self, cost: float | Ref | None) -> configs.Rule:
+        if cost is None:
+            return self.rule
+        return self.rule.model_copy(
+            update={"cost": cost.expression if isinstance(cost, Ref) else literal(permits_for(cost))}
         )
 
     def __repr__(self) -> str:
@@ -133,6 +141,17 @@ def checked_tags(given: Tags | None) -> dict[str, object]:
     ):
         raise BadValue(f'tags are names with plain values, such as {{"customer": 7}}, not {given!r:.80}')
     return tags or {}
+
+
+def permits_for(cost: object) -> int:
+    """A fraction is rounded up."""
+    if (
+        isinstance(cost, bool)
+        or not isinstance(cost, int | float | Decimal)
+        or not 0 <= float(cost) < 2**31 - 1
+    ):
+        raise BadValue(f"a cost is a number from 0 to two billion, and cannot be {cost!r:.60}")
+    return math.ceil(cost)
 
 
 def text_of(key: Value) -> str:

@@ -130,8 +130,11 @@ class Node(BaseModel):
             Node(kind="TIMEOUT", config=configs.Timeout.checked({"seconds": duration(seconds)}))
         )
 
-    def limit(self, *limits: Limit) -> Node:
-        """Wait until all of these have room. Work holds them while an attempt runs, and a structure until it ends."""
+    def limit(self, *limits: Limit, cost: float | Ref | None = None) -> Node:
+        """Wait until all of these have room. Work holds them while an attempt runs, and a structure until it ends.
+
+        It takes `cost` permits of each, or else one.
+        """
         if not limits or not all(isinstance(each, Limit) for each in limits):
             raise GraphError(
                 f'limit() takes one or more Limits, such as Limit("crm", rate="10/s"), not {limits!r:.80}'
@@ -142,7 +145,7 @@ class Node(BaseModel):
             if isinstance(each.config, configs.Limits)
             for rule in each.config.limits
         ]
-        config = configs.Limits.checked({"limits": [*earlier, *(each.rule for each in limits)]})
+        config = configs.Limits.checked({"limits": [*earlier, *(each.rule_at(cost) for each in limits)]})
         return self._wrapped(Node(kind="LIMIT", config=config))
 
     def catch(self, handler: NodeLike, *, on: Errors = (), reraise: bool = False) -> Node:

@@ -241,6 +241,11 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True):
 NULL = Value(None)
 
 
+class SignalData(Value, frozen=True, omit_defaults=True):
+    #: The id of the `Run.ask` that waits for an answer to it.
+    ask: str | None = None
+
+
 class Unchecked(msgspec.Struct, frozen=True):
     """A run was started without its workflow's Python code, so a worker has yet to apply that. See `df._with_settings`."""
 

@@ -7,6 +7,7 @@ import difflib
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, cast
 from unittest.mock import Mock
@@ -24,7 +25,10 @@ from pgdurable_celery.graph import configs
 from pgdurable_celery.graph.nodes import NodeLike
 from pgdurable_celery.graph.plan import WRAPPERS, Place, Plan
 from pgdurable_celery.store import migrations
-from pgdurable_celery.store.clients.operations import TaskProgress
+from pgdurable_celery.store.clients import streams
+from pgdurable_celery.store.clients.queries import Query
+from pgdurable_celery.store.clients.streams import Page, Wanted
+from pgdurable_celery.store.clients.watching import Watcher
 from pgdurable_celery.store.database.connections import Database
 from pgdurable_celery.store.workers import functions
 from pgdurable_celery.store.workers.advancing import AdvanceTransaction, Filing
@@ -75,7 +79,7 @@ WHERE instance_id IN (TABLE runs) OR kind = 'errand' AND written_by >= pg_curren
 
 
 class _Runtime(Runtime):
-    worker_id = uuid.uuid4()
+    worker_id, has_threads = uuid.uuid4(), False
     #: The seconds that the test has skipped.
     skipped = 0.0
 
@@ -95,9 +99,6 @@ class _Runtime(Runtime):
         """The test is the one slot of every queue."""
         return routes.file(self, call)._replace(queue="", is_in_order=True)
 
-    def report_progress(self, work: uuid.UUID, token: uuid.UUID, progress: TaskProgress) -> None:
-        self.database.call(functions.report_progress([{"id": work, "token": token, "progress": progress}]))
-
 
 class _WatchedRun(StoredRun):
     """It notes the graphs that it has run."""
@@ -111,8 +112,28 @@ class _WatchedRun(StoredRun):
         super().committed(changes)
 
 
+class _Watcher(Watcher):
+    """Whoever waits for an event or an answer drains, since nothing else would move."""
+
+    def __init__(self, ask: Callable[[Query[Any]], Any], harness: Harness) -> None:
+        super().__init__(ask)
+        self._harness = harness
+
+    def next_page(self, wanted: Wanted, *, is_patient: bool) -> Future[Page | None]:
+        self._harness.drain()
+        (page,) = self._ask(streams.read([wanted]))
+        if page and not page.is_news_after(wanted.after):
+            raise DurableError(
+                f"run {wanted.run} waits for a signal or for time to pass, with nothing more to say; "
+                "for its events so far, use stream(follow=False)"
+            )
+        future = Future[Page | None]()
+        future.set_result(page)
+        return future
+
+
 class Harness:
-    """Nothing moves until `drain`, `skip` or `finish` is called. Make one with `Harness.around`."""
+    """Nothing moves until `drain`, `skip`, `finish`, or a run's `ask` or `stream`. Make one with `Harness.around`."""
 
     def __init__(self, durable: Durable, transaction: Transaction) -> None:
         self._durable = durable
@@ -139,9 +160,12 @@ class Harness:
             transaction.fetch(
                 "SELECT set_config('pg_durable.namespace', %s, true)", durable.settings.namespace
             )
-            held.callback(setattr, gateway, "default", gateway.default)
-            gateway.default = connection
-            yield (harness := cls(durable, transaction))
+            held.callback(
+                vars(gateway).update, default=gateway.default, own=gateway.own, watcher=gateway.watcher
+            )
+            gateway.default = gateway.own = connection
+            gateway.watcher = _Watcher(gateway.ask, harness := cls(durable, transaction))
+            yield harness
             harness._warn_of_stray_stubs()
 
     def stub(

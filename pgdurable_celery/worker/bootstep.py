@@ -38,6 +38,7 @@ from pgdurable_celery.worker.runtime import WORKER_ID, Runtime, supports_chords
 from pgdurable_celery.worker.services import census, service
 from pgdurable_celery.worker.services.leases import Heartbeat
 from pgdurable_celery.worker.services.owed import Teller
+from pgdurable_celery.worker.services.referee import Referee
 from pgdurable_celery.worker.services.relay import Relay
 from pgdurable_celery.worker.services.retention import Eraser, Retention, Unserved
 from pgdurable_celery.worker.services.schedules import Scheduler
@@ -156,10 +157,17 @@ class _Step(bootsteps.StartStopStep):
         self.answers = census.has_remote_control(runtime.app) and worker.pool_cls is not solo.TaskPool
         self.takes_tasks = self.is_closing = False
         self.heartbeat = Heartbeat(runtime, worker, self.profile, self.declared)
-        self.relay = Relay(runtime, worker, lambda: self.heartbeat.published if self.takes_tasks else None)
+        referee = Referee(runtime, self.is_full)
+        self.relay = Relay(
+            runtime,
+            worker,
+            lambda: self.heartbeat.published if self.takes_tasks else None,
+            referee.has_news.set,
+        )
         roll = census.Census(runtime, worker.hostname, self.profile)
         self.threads: list[list[service.Service]] = [
             [self.relay],
+            [referee],
             [Scheduler(runtime)],
             [roll, Unserved(runtime), Retention(runtime), Eraser(runtime)],
             [Teller(runtime, worker)],
@@ -217,6 +225,9 @@ class _Step(bootsteps.StartStopStep):
         """The most slots that the worker may have, since a pool can autoscale or be told to grow."""
         worker = self.worker
         return int(max(worker.concurrency, worker.max_concurrency or 0, worker.pool.num_processes))
+
+    def is_full(self) -> bool:
+        return internals.reserved_count() >= (self.worker.pool.num_processes or 1)
 
     def profile(self) -> Profile:
         worker = self.worker

@@ -23,7 +23,6 @@ from pgdurable_celery.errors import DatabaseUnavailable, SchemaError
 from pgdurable_celery.graph.definitions import Definition
 from pgdurable_celery.internals import ChildLimits
 from pgdurable_celery.settings import Settings
-from pgdurable_celery.store.clients.operations import TaskProgress
 from pgdurable_celery.store.database.connections import Database
 from pgdurable_celery.store.workers import functions
 from pgdurable_celery.store.workers.fleet import Profile
@@ -58,6 +57,9 @@ _FLEET_CACHE_SECONDS = 2
 
 
 class Runtime:
+    #: False in the test harness, whose one connection no other thread may use.
+    has_threads = True
+
     def __init__(self, app: Celery, settings: Settings, database: Callable[[], Database]) -> None:
         self.app = app
         self.settings = settings
@@ -164,9 +166,6 @@ class Runtime:
     def unset_priority(self) -> int | None:
         """The priority that a message arrives with if it was sent without one."""
         return 0 if self._direction > 0 else None
-
-    def report_progress(self, work: UUID, token: UUID, progress: TaskProgress) -> None:
-        self.watchdog.report(work, token, progress)
 
     def wait_for_outcomes(self) -> None:
         """Block until the outcomes that this process has kept are written."""

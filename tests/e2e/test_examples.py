@@ -1,11 +1,6 @@
 """The examples, run as their README says, each in a copy with a database and a worker of its own."""
 
-import contextlib
 import json
-import os
-import shutil
-import subprocess
-import sys
 from urllib.parse import urlencode
 from urllib.request import urlopen
 
@@ -15,50 +10,6 @@ from pgdurable_celery.local import processes, servers
 from tests.support.programs import psql
 from tests.support.site import ROOT, error_of
 from tests.support.waiting import PATIENCE, until
-
-
-class Project:
-    def __init__(self, folder, environment, held):
-        self.folder, self.environment, self.held = folder, environment, held
-
-    def python(self, *arguments):
-        options = {"cwd": self.folder, "env": os.environ | self.environment, "capture_output": True}
-        ran = subprocess.run([sys.executable, *arguments], check=False, text=True, **options)
-        assert ran.returncode == 0, ran.stdout + ran.stderr
-        return ran.stdout
-
-    def server(self, *arguments, ready):
-        process = processes.Process(
-            [sys.executable, "-u", *arguments],
-            self.folder / "server.log",
-            is_ready=lambda: ready in process.output(),
-            environment=self.environment,
-            cwd=self.folder,
-        )
-        return self.held.enter_context(process)
-
-    def worker(self, app):
-        log = self.folder / "worker.log"
-        worker = processes.worker(app, log, self.environment, "--concurrency=2", cwd=self.folder)
-        self.held.callback(worker.kill)
-        worker.start()
-        return worker
-
-
-@pytest.fixture
-def project(empty_site, redis, tmp_path, tag):
-    shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.pyc"))
-    (tmp_path / "example_config.py").write_text(f"globals().update({servers.key_prefix_settings(tag)})")
-    environment = {
-        "PGDURABLE_DATABASE_URL": empty_site.url,
-        "CELERY_BROKER_URL": redis.url,
-        "CELERY_RESULT_BACKEND": redis.url,
-        "CELERY_CONFIG_MODULE": "example_config",
-        "PYTHONPATH": str(tmp_path),
-    }
-    with contextlib.ExitStack() as held:
-        held.callback(servers.flush_redis, redis.url, tag)
-        yield lambda folder, **more: Project(tmp_path / folder, environment | more, held)
 
 
 def test_the_shop_ships_an_approved_order_and_refunds_a_rejected_one(project, empty_site):
@@ -164,23 +115,6 @@ def test_the_sync_keeps_each_tenants_latest_version(project, empty_site):
     assert (tenants, versions, printed) == ((7, 8, 9), (20,) * 3, f"60 webhooks, {sum(syncs)} syncs\n")
     assert sum(syncs) < 60
     assert "crm" in sync.python("-m", "pgdurable_celery", "limits")
-
-
-def test_the_agent_outlives_a_kill_and_refunds_once_it_is_allowed(project, empty_site):
-    agent, durable = project("agent"), empty_site.durable
-    durable.migrate()
-    worker = agent.worker("agent")
-    agent.python(
-        "-m", "pgdurable_celery", "start", "agent", "--key=7", '--input={"question": "My teapot came broken"}'
-    )
-    run = durable.get(key=7)
-    until(lambda: [each for each in run.waits() if each.match == "1042"])
-    worker.kill()
-    run.signal("approval", {"ok": True}, match=1042)
-    worker.start()
-
-    assert run.result(PATIENCE) == "order 1042 came broken; order 1042 is refunded"
-    assert len(run.attempts()) == 5
 
 
 def test_dunning_runs_get_a_new_step_while_they_sleep(project, empty_site):

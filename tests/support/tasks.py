@@ -16,7 +16,7 @@ from celery.exceptions import Ignore, Reject
 from celery.result import ResultBase
 from celery.utils.log import get_task_logger
 
-from pgdurable_celery import NonRetryable, current_step, join, ref, sql, task
+from pgdurable_celery import NonRetryable, RetryAfter, current_step, join, ref, sql, task
 from tests.support import random_graphs
 
 app = Celery("tests", set_as_current=False)
@@ -320,3 +320,54 @@ async def awaiting_too_long(tag):
 def reporting_state(self, value):
     self.update_state(state="HALFWAY")
     return {"id": self.request.id, "value": value}
+
+
+@app.task(name="speak")
+def speak(tag, *words, fails=0, dies=0, waits=False, name="default"):
+    """Emits its words. Its first tries then raise or die, once a reader could have seen them."""
+    step, tries = current_step(), write_mark(tag)
+    for word in words:
+        step.emit(word, name=name)
+    if waits or tries <= dies:
+        wait_at(tag)
+    if tries <= dies:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if tries <= fails:
+        raise ValueError("lost the thread")
+    return tries
+
+
+@app.task(name="babble")
+def babble(tag, emits=True):
+    """Goes on until it is told to stop."""
+    write_mark(tag, "began")
+    while not (step := current_step()).is_cancelled:
+        if emits:
+            step.emit("la")
+        time.sleep(0.01)
+    step.emit("too late")
+    write_mark(tag, "stopped")
+    return "a part"
+
+
+@app.task(name="babble_async", autoretry_for=[KeyError])
+async def babble_async(tag):
+    write_mark(tag, "began")
+    try:
+        await asyncio.sleep(3600)
+    except asyncio.CancelledError:
+        await asyncio.sleep(0.5)  # It is cancelled only once.
+        write_mark(tag, "stopped")
+        raise
+
+
+def _throttled(self, tag, times, seconds=0):
+    if write_mark(tag) <= times:
+        raise RetryAfter(seconds)
+    return self.request.retries
+
+
+throttled = app.task(name="throttled", bind=True)(_throttled)
+throttled_with_retries = app.task(
+    name="throttled_with_retries", bind=True, autoretry_for=[Exception], max_retries=1
+)(_throttled)

@@ -42,7 +42,11 @@ def upgrade(run: Situation, state: State, events: Sequence[Event], asked: Upgrad
     move = Move(
         past, asked.plan, run.facts.id, run.resumes, (lambda _: None) if is_fork else before.idempotency_key
     )
-    progress = replace(before.progress, upgrades=before.progress.upgrades + 1)
+    numbers = {old.number: new.number for old, new in move.match.new_of.items() if not old.children}
+    asks = tuple(
+        replace(each, node=numbers[each.node]) for each in before.progress.asks if each.node in numbers
+    )
+    progress = replace(before.progress, upgrades=before.progress.upgrades + 1, asks=() if is_fork else asks)
     facts = replace(run.facts, plan=asked.plan, edition=asked.edition)
     has_undo = "COMPENSATE" in asked.plan.by_kind
     if asked.original and (shared := _mark_shared(move, before, asked.original)):
@@ -52,9 +56,7 @@ def upgrade(run: Situation, state: State, events: Sequence[Event], asked: Upgrad
         replace(run, facts=facts, progress=progress, has_undo=has_undo), cast(State, _Emptied(state))
     )
     workspace.changes.progress, workspace.carried = progress, move.carried
-    workspace.changes.moved = {
-        old.number: new.number for old, new in move.match.new_of.items() if not old.children
-    }
+    workspace.changes.moved = numbers
     for returned in move.returned:
         workspace.add_returned(returned)
     for execution in move.executions.values():

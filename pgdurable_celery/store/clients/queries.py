@@ -20,8 +20,15 @@ from pgdurable_celery.graph.values import Input, Value
 
 T = TypeVar("T")
 Status = Literal["pending", "running", "completed", "failed", "cancelled"]
-#: Each run's id, and whether it is new.
-Started = list[tuple[str, bool]]
+
+
+class StartedRun(Struct, array_like=True):
+    id: str
+    is_new: bool
+    is_signalled: bool = False
+
+
+Started = list[StartedRun]
 
 
 class Query(Generic[T]):
@@ -118,6 +125,13 @@ def start(envelope: str, workflow: str | None, starts: Sequence[Start], **how: U
 def start_workflow(name: str, starts: Sequence[Start], **how: Unpack[How]) -> Query[Started]:
     sql = "SELECT df._start_workflow({name}, {starts}::json, {reuse_key}::boolean, {attempts}::integer, {trace}, {namespace})"
     return Query(sql, Started, name=name, starts=starts, **how)
+
+
+def with_signal(
+    start: Query[Started], name: str, data: Value, match: str | None, key: str | None
+) -> Query[Started]:
+    sql = f"SELECT df._signal_started(({start.sql}), df._address({{signal}}, {{match}}), {{data}}::json, {{key}})"
+    return Query(sql, Started, Decimal, **start.arguments, signal=name, data=data, match=match, key=key)
 
 
 def find(run_id: str | None, key: str | None) -> Query[str | None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from decimal import Decimal
@@ -18,6 +19,7 @@ from pgdurable_celery.settings import DEFAULT_NAMESPACE
 from pgdurable_celery.store import migrations
 from pgdurable_celery.store.clients import queries
 from pgdurable_celery.store.clients.queries import Query
+from pgdurable_celery.store.clients.watching import Watcher
 from pgdurable_celery.store.database.connections import COMMIT, NOTIFY, Database, as_argument, as_texts
 from pgdurable_celery.store.database.translation import translated
 
@@ -49,6 +51,9 @@ class Gateway:
         self.workflows: dict[str, Any] = {}
         self._namespace = namespace
         self._version = 0
+        #: What `OWN` stands for. In the test harness it is the test's connection.
+        self.own: object = None
+        self.watcher = Watcher(functools.partial(self.ask, connection=OWN))
 
     def ask(self, query: Query[T], connection: object = None) -> T:
         connection = self.choose(connection)
@@ -90,7 +95,7 @@ class Gateway:
 
     def choose(self, connection: object) -> object:
         if connection is OWN:
-            return None
+            return self.own
         chosen = self.default if connection is None else connection
         return chosen() if inspect.isroutine(chosen) else chosen
 

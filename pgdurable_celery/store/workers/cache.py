@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from typing import Any
 
@@ -12,6 +13,8 @@ _MAX_BYTES = 8 * 2**20
 
 _cache: cachetools.LRUCache[str, tuple[Any, int]] = cachetools.LRUCache(_MAX_BYTES, lambda entry: entry[1])
 _lock = threading.Lock()
+# A thread of the main process may have the lock as a pool child is forked.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def recall(key: str) -> tuple[Any, int]:

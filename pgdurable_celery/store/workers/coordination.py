@@ -290,6 +290,7 @@ class StoredRun:
             started_at=start.at if (start := locked.start) else None,
             has_shared_steps=locked.has_shared_steps,
             has_children=locked.has_children,
+            takes_costs=locked.schema >= 4,
         )
 
     def save(
@@ -318,11 +319,14 @@ class StoredRun:
         if changes.returned:
             self._caller.call(functions.mount(self.id, [row_of(each) for each in changes.returned]))
         try:
-            return bool(self._caller.call(save))
+            has_woken = bool(self._caller.call(save))
         except psycopg.Error as error:
             if error.sqlstate == _OVERTAKEN:
                 raise Overtaken from None
             raise
+        if changes.emitted:
+            self._caller.call(functions.post(self.id, changes.emitted))
+        return has_woken
 
     def _save_move(self, changes: Changes, consumed: Sequence[UUID], rows: Sequence[DueRow]) -> list[DueRow]:
         """Wipe what the run has stored, but for the due rows that go on. Returns those that are new."""

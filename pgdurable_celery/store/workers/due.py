@@ -186,6 +186,7 @@ class Locked(Struct):
     upgrade: Asked | None = None
     has_shared_steps: bool = False
     has_children: bool = False
+    schema: int = 3
 
     @property
     def start(self) -> Due | None:

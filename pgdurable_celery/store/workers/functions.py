@@ -18,10 +18,18 @@ from uuid import UUID
 
 from msgspec import Struct
 
-from pgdurable_celery.engine.state import Binding, Ending, Execution, RunProgress, SignalCursor, Waiter
+from pgdurable_celery.engine.state import (
+    Binding,
+    Emitted,
+    Ending,
+    Execution,
+    RunProgress,
+    SignalCursor,
+    Waiter,
+)
 from pgdurable_celery.errors import NodeError
 from pgdurable_celery.graph.schedule import Schedule
-from pgdurable_celery.graph.values import Value
+from pgdurable_celery.graph.values import SignalData, Value
 from pgdurable_celery.store.workers.due import DueRow, Locked
 from pgdurable_celery.store.workers.fleet import (
     Beat,
@@ -87,6 +95,10 @@ def is_undecided(id: UUID, token: UUID, locks: bool) -> bool: ...
 @_declared
 def report_progress(reports: Sequence[Row]) -> None: ...
 @_declared
+def emit(id: UUID, token: UUID, batch: int, streams: Row) -> bool: ...
+
+
+@_declared
 def settle(
     id: UUID, token: UUID, verdict: Verdict, value: Value | None, changes: Row | None, slot: Slot | None
 ) -> Taken | None: ...
@@ -139,7 +151,7 @@ def read_waiters(id: str, signal: str) -> list[Waiter]: ...
 @_declared
 def read_oldest_signals(id: str, cursors: Mapping[str, SignalCursor]) -> dict[str, int]: ...
 @_declared
-def take_signal(id: str, name: str, signal: int) -> Value: ...
+def take_signal(id: str, name: str, signal: int) -> SignalData: ...
 @_declared
 def read_returned(id: str, node: int) -> ReturnedRow | None: ...
 @_declared
@@ -161,6 +173,10 @@ def save(
     end: Ending | None,
     queue: str | None,
 ) -> bool | None: ...
+@_declared
+def post(id: str, events: Sequence[Emitted]) -> None: ...
+
+
 @_declared
 def move(id: str, numbers: object, kept: Sequence[DueRow]) -> None: ...
 @_declared
@@ -211,6 +227,10 @@ def is_served(task: str, queue: str, *, namespace: str) -> bool: ...
 @_declared
 def look(slot: Slot, most: int, seen: str | None) -> Look | None: ...
 @_declared
+def take_decision(slot: Slot) -> str | None: ...
+
+
+@_declared
 def announce(namespace: str, seen: str | None) -> str: ...
 @_declared
 def take_markers(queues: Collection[str], *, namespace: str, interval: float) -> list[Marker]: ...
@@ -233,6 +253,10 @@ def free_unserved(*, namespace: str) -> None: ...
 def erase(namespace: str) -> list[str]: ...
 @_declared
 def purge(age: float | None, limit: int, *, namespace: str) -> int: ...
+@_declared
+def forget_events(age: float | None, limit: int, *, namespace: str) -> int: ...
+
+
 @_declared
 def forget_buckets(namespace: str, limit: int) -> int: ...
 @_declared

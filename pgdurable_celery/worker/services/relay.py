@@ -41,11 +41,18 @@ _AT_ONCE = -32768
 
 
 class Relay(Service):
-    def __init__(self, runtime: Runtime, worker: Any, profile: Callable[[], Profile | None]) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        worker: Any,
+        profile: Callable[[], Profile | None],
+        tell_referee: Callable[[], None],
+    ) -> None:
         """`profile` is what the worker's slots know of it, which is None until it takes tasks."""
         super().__init__(runtime)
         self._worker = worker
         self._profile = profile
+        self._tell_referee = tell_referee
         self._listener: psycopg.Connection[Any] | None = None
         self._producer: Any = None
         self._next_look = self._next_due = self._last_start = 0.0
@@ -78,6 +85,7 @@ class Relay(Service):
         longest = min(longest, self._announce())
         for _ in self._listener.notifies(timeout=max(min(self._next_look - now, longest), 0), stop_after=1):
             self._has_news = True
+            self._tell_referee()
         self._has_news |= not self._listens  # Behind a pooler there may be news at any time.
         return 0
 
@@ -115,6 +123,8 @@ class Relay(Service):
             self._seen = profile.queues, None if look.ready or look.has_sent else look.seen
             unserved = look.ready - ours.count(None)
             self._priority = look.priority
+            if look.priority == _AT_ONCE:
+                self._tell_referee()
             room = self._room(profile)
             self._has_news = unserved > room
             self._start_loops(min(unserved, room))

@@ -1,4 +1,4 @@
-"""Tidying up: old runs, deletes, keys that nothing uses, and work that waits for workers that have gone."""
+"""Tidying up: old runs, deletes, old keys and events, and work that waits for workers that have gone."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pgdurable_celery.store.workers import functions
 from pgdurable_celery.worker.services.service import Service
 
 BATCH = 200
-_KEYS = 5000
+_ROWS = 5000
 _INTERVAL = 60
 
 
@@ -40,15 +40,12 @@ class Retention(Service):
         database, is_latest = self.runtime.database, self.runtime.schema_version == migrations.LATEST
         purged = database.call(functions.purge(age=retention or None, limit=BATCH, namespace=namespace))
         forgotten = database.call(functions.forget_buckets(namespace, limit=BATCH))
-        keys = (
-            database.call(functions.forget_signal_keys(retention or None, _KEYS, namespace=namespace))
-            if is_latest
-            else 0
-        )
+        forgetters = (functions.forget_signal_keys, functions.forget_events) if is_latest else ()
+        rows = [database.call(forget(retention or None, _ROWS, namespace=namespace)) for forget in forgetters]
         # A completed adopted run is kept only for as long as Celery keeps its result.
         expires = self.runtime.app.conf.result_expires
         shortest = min(
             retention or _INTERVAL,
             (expires.total_seconds() if isinstance(expires, timedelta) else expires) or _INTERVAL,
         )
-        return 0.1 if max(purged, forgotten) >= BATCH or keys == _KEYS else min(shortest, _INTERVAL)
+        return 0.1 if max(purged, forgotten) >= BATCH or _ROWS in rows else min(shortest, _INTERVAL)

@@ -14,6 +14,7 @@ import psycopg
 
 from pgdurable_celery.activities.failures import GivenBack, has_timed_out
 from pgdurable_celery.engine.calls import TaskCall
+from pgdurable_celery.errors import DatabaseUnavailable
 from pgdurable_celery.store.database.gateway import fetch, is_async, is_scoped, is_sqlalchemy
 from pgdurable_celery.store.database.translation import diagnose
 from pgdurable_celery.store.workers import offers
@@ -98,7 +99,7 @@ def to_end(attempt: Attempt, returned: object) -> Any:
             "atomic() cannot run an async def task on Django's connection or a scoped session, since its queries "
             "may not be in the transaction; make it a plain def, with async_to_sync around what it awaits"
         )
-    return awaited(returned)
+    return awaited(returned, attempt.channel)
 
 
 def has_ended_itself(error: Exception) -> bool:
@@ -204,8 +205,11 @@ def _wait_for_writes(attempt: Attempt) -> NoReturn:
 def _record(attempt: Attempt, connection: Any, result: object) -> Verdict:
     verdict = Verdict("succeed", attempt.value_of(result), is_atomic=True, is_followed=attempt.is_followed)
     unwanted = GivenBack("the task's transaction was rolled back, since its node is no longer wanted")
-    if attempt.has_lost_race():
-        raise unwanted
+    try:
+        if not attempt.end_channel(verdict) or attempt.has_lost_race():
+            raise unwanted
+    except (DatabaseUnavailable, psycopg.OperationalError) as error:
+        raise GivenBack(error) from error
     end = store.end_atomic(attempt.work, attempt.claim.token, verdict, 2 * attempt.settings.lease)
     try:
         fetch(connection, end)

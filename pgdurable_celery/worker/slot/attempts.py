@@ -8,11 +8,8 @@ import functools
 import logging
 import random
 import time
-import weakref
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -26,7 +23,6 @@ from pgdurable_celery.activities.failures import GivenBack
 from pgdurable_celery.engine.calls import TaskCall
 from pgdurable_celery.errors import BadValue, DatabaseUnavailable, NodeError, SchemaError
 from pgdurable_celery.graph.values import Value, ascii_text
-from pgdurable_celery.store.clients.operations import TaskProgress
 from pgdurable_celery.store.database.connections import COMMIT, NOTIFY, Session, Statements, is_outage
 from pgdurable_celery.store.workers import functions
 from pgdurable_celery.store.workers.advancing import AdvanceTransaction, reserve
@@ -35,6 +31,8 @@ from pgdurable_celery.store.workers.offers import Offer, settle
 from pgdurable_celery.store.workers.work import Slot, Taken, Verdict, Work
 from pgdurable_celery.worker.runtime import TRANSIENT, Runtime, write_status
 from pgdurable_celery.worker.slot import verdicts
+from pgdurable_celery.worker.slot.channel import Channel
+from pgdurable_celery.worker.slot.step import Step
 from pgdurable_celery.worker.tickets import Ticket
 
 logger = logging.getLogger(__name__)
@@ -42,39 +40,6 @@ logger = logging.getLogger(__name__)
 #: For how long a claim is good without asking again. It is the margin of `df._window`.
 _FRESH = 0.02
 _ADVANCES_IN_A_RACE = 5
-
-
-@dataclass(frozen=True)
-class Step:
-    """What a task can know of the node that it is running as."""
-
-    run_id: str
-    node_id: str
-    #: One index for each map that the node is in.
-    item: tuple[int, ...]
-    attempt: int
-    #: The same across attempts and resumes, and different for each run, iteration and item.
-    idempotency_key: str
-
-    def now(self) -> datetime:
-        """The time, in UTC. In a test it moves with the fixture's `skip`."""
-        attempt = CURRENT_ATTEMPT.get()
-        return datetime.fromtimestamp(attempt.runtime.now() if attempt else time.time(), UTC)
-
-    def progress(
-        self, done: float | None = None, total: float | None = None, note: str | None = None
-    ) -> None:
-        """Say how far the task has come. It may be called for every row: the latest is written a few times a second."""
-        if report := _reporters.get(self):
-            report(TaskProgress(_number(done), _number(total), None if note is None else str(note)))
-
-
-#: The function with which each step reports progress. It is kept outside the step, so that a step stays plain data.
-_reporters: weakref.WeakKeyDictionary[Step, Callable[[TaskProgress], None]] = weakref.WeakKeyDictionary()
-
-
-def _number(given: float | None) -> float | None:
-    return given if given is None or isinstance(given, int) else float(given)
 
 
 #: The attempt whose task is running.
@@ -114,6 +79,7 @@ class Attempt:
         #: Lets a slot ask for its next work in the commit that records a success. The answer is in `taken`.
         self.go_on: Callable[[Session, Verdict], Sequel] | None = None
         self.taken: Taken | None = None
+        self.channel = Channel(runtime, work, claim)
         self.verdict: Verdict | None = None
         #: How often its task has started each thing without a key.
         self.starts: Counter[str] = Counter()
@@ -142,10 +108,7 @@ class Attempt:
     def step(self) -> Step:
         call = self.call
         step = Step(call.run, call.node, call.item, self.work.attempt, call.idempotency_key)
-        if isinstance(call, TaskCall):
-            _reporters.pop(step, None)  # An equal key would be kept, and take the entry with it when it goes.
-            _reporters[step] = functools.partial(self.runtime.report_progress, self.work.id, self.claim.token)
-        return step
+        return step.connected_to(self.channel)
 
     def fill_in(self, run: StoredRun) -> None:
         """Make an abridged call whole."""
@@ -280,6 +243,8 @@ class Attempt:
 
     def record(self, verdict: Verdict) -> bool:
         """Try once to record a verdict, in a transaction of its own."""
+        if not self.end_channel(verdict):
+            return False
         if self.go_on:  # If this fails, the plain record below shows whether the node itself is at fault.
             with (
                 contextlib.suppress(DatabaseUnavailable, psycopg.Error, Overtaken),
@@ -289,6 +254,15 @@ class Attempt:
         self.go_on = None
         with self.database.session() as session:
             return self._write(session, verdict, session.begin())
+
+    def end_channel(self, verdict: Verdict) -> bool:
+        """Write the task's last events. False for a success of a task that was told to stop, which may have done only a part."""
+        try:
+            self.channel.end(keeps_events=verdict.kind != "release")
+        except (psycopg.DataError, SchemaError):
+            if verdict.value:
+                raise
+        return not (verdict.value and self.channel.is_stopped)
 
     def _write(
         self, session: Session, verdict: Verdict, before: Statements = (), cleanup: Statements = ()

@@ -5,12 +5,16 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import functools
 import inspect
 import os
 import sys
 import threading
 import weakref
 from typing import Any, cast
+
+from pgdurable_celery.activities.failures import GivenBack
+from pgdurable_celery.worker.slot.channel import Channel
 
 #: For how many seconds a cancelled coroutine may clean up.
 _CLEAN_UP = 5
@@ -25,7 +29,7 @@ def in_event_loop() -> bool:
     return getattr(_slot, "pid", None) == os.getpid() and bool(_slot.loop.is_running())
 
 
-def awaited(result: Any) -> Any:
+def awaited(result: Any, channel: Channel) -> Any:
     """What a task's function has returned or, if that is a coroutine, its result."""
     if not inspect.iscoroutine(result):
         return result
@@ -33,10 +37,14 @@ def awaited(result: Any) -> Any:
         _slot.pid, _slot.loop = os.getpid(), _new_loop()
     outer = _MADE.set(made := weakref.WeakSet[Any]())
     try:
-        return _slot.loop.run_until_complete(result)
+        running = _slot.loop.create_task(result)
+        with channel.interrupting(functools.partial(_slot.loop.call_soon_threadsafe, running.cancel)):
+            return _slot.loop.run_until_complete(running)
     except BaseException as error:
         # Or they would go on during another run's task. That includes the coroutine itself, after a soft time limit.
         _cancel(made)
+        if isinstance(error, asyncio.CancelledError) and channel.is_stopped:
+            raise GivenBack("the task was cancelled, since its node is no longer wanted") from None
         # It is no Exception, so Celery would let it end the process.
         if isinstance(error, asyncio.CancelledError):
             raise RuntimeError("the task's coroutine was cancelled") from error

@@ -23,6 +23,7 @@ from pgdurable_celery import internals, tracing
 from pgdurable_celery.activities.failures import GivenBack
 from pgdurable_celery.adoption.outbox import OUTBOX
 from pgdurable_celery.engine.calls import TaskCall
+from pgdurable_celery.errors import RetryAfter
 from pgdurable_celery.graph import models
 from pgdurable_celery.graph.nodes import Node
 from pgdurable_celery.store.workers.work import Verdict
@@ -49,7 +50,7 @@ def install(runtime: Runtime, task: Any) -> None:
     internals.wrap_tracer(task, functools.partial(_trace, runtime))
     if task.name.startswith("celery."):
         return
-    internals.wrap_retried_body(task, _awaited_in_nodes)
+    internals.wrap_retried_body(task, _inside_autoretry)
     if internals.has_custom_call(task):
         # Around the custom call, which may change the result or raise.
         call = type(task).__call__
@@ -78,13 +79,41 @@ def _trace(
     return adopted.deliver_from_broker(attempt, tracer, request) if attempt else internals.ignored()
 
 
-def _awaited_in_nodes(body: Callable[..., Any]) -> Callable[..., Any]:
+class _PastAutoretry(Retry):
+    """It carries a `RetryAfter`, which `autoretry_for` would take for a failure."""
+
+
+def _inside_autoretry(body: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(body)
     def run(*args: Any, **kwargs: Any) -> Any:
-        result, attempt = body(*args, **kwargs), CURRENT_ATTEMPT.get()
-        return awaited(result) if attempt and not in_event_loop() and atomic.can_await(attempt) else result
+        try:
+            result, attempt = body(*args, **kwargs), CURRENT_ATTEMPT.get()
+            may_await = attempt and not in_event_loop() and atomic.can_await(attempt)
+            return awaited(result, attempt.channel) if attempt and may_await else result
+        except RetryAfter as error:
+            raise _PastAutoretry(exc=error) from None
 
     return run
+
+
+def _call(body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    try:
+        return body(*args, **kwargs)
+    except _PastAutoretry as carrier:
+        raise carrier.exc or carrier from None
+
+
+def _run_for_celery(task: Any, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """For a plain message or an adopted one, `RetryAfter` is a retry that Celery does not count."""
+    request = task.request
+    try:
+        return _call(body, args, kwargs)
+    except RetryAfter as error:
+        if request.called_directly or request.is_eager:
+            raise
+        again = task.signature_from_request(countdown=max(error.seconds, 0), retries=request.retries)
+        again.apply_async()
+        raise Retry(exc=error, when=error.seconds, sig=again) from None  # type: ignore[arg-type]
 
 
 def attempt_of(request: Any) -> Attempt | None:
@@ -107,7 +136,7 @@ def _run(runtime: Runtime, task: Any, body: Callable[..., Any], args: Any, kwarg
             tracing.label(ticket.run, ticket.node)
         outbox = OUTBOX.get()
         with outbox.in_body() if outbox and request.id == outbox.request["id"] else contextlib.nullcontext():
-            return body(*args, **kwargs)
+            return _run_for_celery(task, body, args, kwargs)
     wiring = Wiring(attempt, request)
     request._pgdurable_attempt, request._pgdurable_wiring = attempt, wiring
     outer, ignores_result = CURRENT_ATTEMPT.set(attempt), request.ignore_result
@@ -141,7 +170,9 @@ def _run(runtime: Runtime, task: Any, body: Callable[..., Any], args: Any, kwarg
 
 
 def _to_end(attempt: Attempt, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if isinstance(result := atomic.to_end(attempt, body(*args, **kwargs)), Retry):  # self.retry(throw=False)
+    if isinstance(
+        result := atomic.to_end(attempt, _call(body, args, kwargs)), Retry
+    ):  # self.retry(throw=False)
         raise result
     return result
 

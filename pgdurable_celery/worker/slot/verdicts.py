@@ -15,7 +15,7 @@ from pgdurable_celery import internals
 from pgdurable_celery.activities.failures import GivenBack, describe
 from pgdurable_celery.activities.http.errors import HttpError, retry_after
 from pgdurable_celery.engine.calls import HttpCall, SqlCall, TaskCall
-from pgdurable_celery.errors import BadValue, GraphError, NodeError
+from pgdurable_celery.errors import BadValue, GraphError, NodeError, RetryAfter
 from pgdurable_celery.graph import codec, envelope, models, sizes
 from pgdurable_celery.graph.nodes import Node
 from pgdurable_celery.graph.schemas import result_model
@@ -23,6 +23,9 @@ from pgdurable_celery.graph.values import Value, ascii_text, storable_text
 from pgdurable_celery.settings import Settings
 from pgdurable_celery.store.workers.work import Verdict, Work
 from pgdurable_celery.worker.imitation import errbacks
+
+#: A task that spends no attempt could otherwise spin for ever.
+_SHORTEST_WAIT = 0.1
 
 
 class Final(Exception):
@@ -114,6 +117,11 @@ def judge(
         name = type(ended).__name__
         ended = Final(name, f"the task raised {name}, so it has no result: {ended}")
     error = replace(_error_of(work, ended), attempts=work.attempt, task_id=work.celery_id)
+    if isinstance(ended, RetryAfter):
+        delay, same = max(ended.seconds, _SHORTEST_WAIT), {"attempt": work.attempt, "retries": work.retries}
+        return Verdict(
+            "retry", error=replace(error, traceback=None), delay=delay, holds_back=delay, changes=same
+        )
     policy = work.call.retry
     has_own_retries |= isinstance(work.call, TaskCall) and work.call.retries_itself
     is_final = isinstance(ended, BadValue | Final) or (isinstance(ended, HttpError) and ended.is_final)

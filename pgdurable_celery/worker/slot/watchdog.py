@@ -30,9 +30,9 @@ _LONGEST_COMMIT = 3600  # A commit can wait for a synchronous replica.
 
 
 @dataclass
-class _Statement:
+class _Watched:
     work: UUID
-    session: Session
+    interrupt: Callable[[], None]
     began: float = field(default_factory=time.monotonic)
     was_interrupted: bool = False
 
@@ -44,12 +44,12 @@ class _Disowned:
 
 
 class Watchdog:
-    """Interrupts unwanted statements, offers kept outcomes, gives back claims, writes progress and closes idle connections."""
+    """Interrupts unwanted work, offers kept outcomes, gives back claims, writes progress and closes idle connections."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
         self._lock = threading.Lock()
-        self._statements: dict[UUID, _Statement] = {}
+        self._watched: dict[UUID, _Watched] = {}
         self._disowned: dict[UUID, _Disowned] = {}
         self._callbacks: list[Callable[[], None]] = []
         self._offers: list[Offer] = []
@@ -57,18 +57,25 @@ class Watchdog:
         self._progress: dict[UUID, tuple[UUID, TaskProgress]] = {}
         self._thread = threading.Thread(target=self._run, name="pgdurable-watchdog", daemon=True)
 
-    @contextlib.contextmanager
-    def watching(self, work: UUID, token: UUID, session: Session) -> Iterator[None]:
-        statement = _Statement(work, session)
+    def watch(self, work: UUID, token: UUID, interrupt: Callable[[], None]) -> None:
+        """Call `interrupt` in each round in which the claim is unwanted."""
         with self._lock:
             self._start()
-            self._statements[token] = statement
+            self._watched[token] = _Watched(work, interrupt)
+
+    def unwatch(self, token: UUID) -> bool:
+        """Returns whether it has been interrupted."""
+        with self._lock:  # The lock waits for an interrupt that is being sent.
+            watched = self._watched.pop(token, None)
+        return bool(watched and watched.was_interrupted)
+
+    @contextlib.contextmanager
+    def watching(self, work: UUID, token: UUID, session: Session) -> Iterator[None]:
+        self.watch(work, token, lambda: session.connection.cancel_safe(timeout=5))
         try:
             yield
         finally:
-            with self._lock:  # The lock waits for an interrupt that is being sent.
-                del self._statements[token]
-            if statement.was_interrupted:
+            if self.unwatch(token):
                 session.is_reusable = False  # The interrupt could still land on the next statement.
                 raise GivenBack("the statement was interrupted, since its node is no longer wanted")
 
@@ -165,10 +172,10 @@ class Watchdog:
                     del self._disowned[token]
 
     def _interrupt_unwanted(self) -> None:
-        running, before = list(self._statements.items()), time.monotonic() - INTERVAL
+        running, before = list(self._watched.items()), time.monotonic() - INTERVAL
         slow = {str(each.work): token for token, each in running if each.began < before}
         for token in self._database.call(functions.unwanted(slow)) if slow else ():
             with self._lock:
-                if statement := self._statements.get(token):
-                    statement.was_interrupted = True
-                    statement.session.connection.cancel_safe(timeout=5)
+                if watched := self._watched.get(token):
+                    watched.was_interrupted = True
+                    watched.interrupt()

@@ -6,7 +6,7 @@
 CREATE OR REPLACE FUNCTION df._node_types() RETURNS text[] LANGUAGE sql IMMUTABLE
 RETURN ARRAY['SQL', 'THEN', 'IF', 'JOIN', 'LOOP', 'BREAK', 'RACE', 'SLEEP', 'WAIT_SCHEDULE', 'HTTP',
              'HTTP_MULTIPART', 'SIGNAL', 'TASK', 'FAIL', 'VALUE', 'MAP', 'CHILD', 'TIMEOUT', 'CATCH',
-             'COMPENSATE', 'LIMIT', 'BLOCK'];
+             'COMPENSATE', 'LIMIT', 'BLOCK', 'EMIT', 'REPLY'];
 
 -- Whether a node has the children and the query that its type calls for.
 CREATE OR REPLACE FUNCTION df._is_well_formed(p_type text, p_left boolean, p_right boolean, p_query boolean)

@@ -44,8 +44,8 @@ BEGIN
     ELSIF OLD.holds IS NOT NULL THEN
         PERFORM df._add_errand(OLD.namespace, json_build_object(
             'buckets', OLD.holds, 'frees', true, 'run', OLD.instance_id, 'first', OLD.node, 'last', OLD.limits -> 'last',
-            'item', OLD.item));
-    ELSIF OLD.blocked_on IS NOT NULL AND OLD.state = 'ready' THEN
+            'item', OLD.item, 'limits', OLD.limits));
+    ELSIF OLD.blocked_on IS NOT NULL AND (OLD.state = 'ready' OR OLD.cost > 1) THEN  -- Room may have been kept for it.
         PERFORM df._add_errand(OLD.namespace, json_build_object('buckets', ARRAY[OLD.blocked_on]));
     END IF;
     RETURN NULL;

@@ -67,7 +67,7 @@ BEGIN
         'is_paused', p_run.is_paused, 'upgrade', CASE WHEN p_run.upgrade IS NOT NULL THEN df._describe_upgrade(p_run) END,
         'has_shared_steps', p_due IS NOT NULL AND EXISTS (SELECT FROM df._shared_steps WHERE instance_id = p_run.id),
         'has_children', p_due IS NOT NULL AND p_run.has_undo AND EXISTS (SELECT FROM df._runs WHERE parent_id = p_run.id),
-        'remedy', p_remedy, 'fault', p_fault, 'due', coalesce(p_due, '[]')
+        'schema', 4, 'remedy', p_remedy, 'fault', p_fault, 'due', coalesce(p_due, '[]')
     );
 END $$;
 

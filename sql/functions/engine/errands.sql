@@ -36,7 +36,7 @@ DECLARE
     w record;
 BEGIN
     SELECT * INTO w FROM json_to_record(coalesce(p_due.payload, '{}')) errand(
-        buckets bigint[], frees boolean, until float8, run text, role regrole, name text, key text,
+        buckets bigint[], frees boolean, limits json, until float8, run text, role regrole, name text, key text,
         unparks text, hook jsonb, status text, graphs bigint[]);
     IF df._is_too_early(p_due) THEN
         PERFORM df._put_off_errand(p_due);
@@ -60,7 +60,7 @@ BEGIN
     ELSIF NOT df._lock_buckets(w.buckets) THEN
         RETURN false;
     ELSIF w.frees THEN
-        PERFORM df._free(p_due.namespace, w.buckets, w.until);
+        PERFORM df._free(p_due.namespace, w.buckets, w.limits, w.until);
     ELSE
         -- Pass over a called waiter that no slot has taken, as when its queue has no worker, or it would hold up the rest.
         UPDATE df._due SET blocked_on = NULL WHERE id = ANY (ARRAY(

@@ -256,7 +256,7 @@ BEGIN
             FOR UPDATE SKIP LOCKED
         LOOP
             UPDATE df._due SET holds = NULL WHERE id = v_due.id;
-            PERFORM df._add_errand(p_namespace, json_build_object('buckets', v_due.holds, 'frees', true));
+            PERFORM df._add_errand(p_namespace, df._freeing(v_due.holds, v_due.limits));
         END LOOP;
     END LOOP;
 END $$;

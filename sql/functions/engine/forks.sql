@@ -31,6 +31,9 @@ BEGIN
     INSERT INTO df._returned
     SELECT p_id, first, last, task, item, generation, has_undo, graph, mount FROM df._returned WHERE instance_id = p_original;
     INSERT INTO df._signal_keys SELECT p_id, digest, namespace, sent_at FROM df._signal_keys WHERE instance_id = p_original;
+    -- An ask that is repeated with one of those keys gets its answer.
+    PERFORM df._append(p_id, name, json_build_array(value), node, item, NULL, NULL) FROM df._stream_events
+    WHERE instance_id = p_original AND starts_with(name, df._answer_stream('')) AND superseded IS NULL;
     -- The kept signals come along, since their keys would refuse them if they were sent again.
     INSERT INTO df._signals (instance_id, name, data)
     SELECT p_id, name, data FROM df._signals s

@@ -3,6 +3,7 @@
 --
 -- A due row's `limits` is an object with these keys:
 --   needs     the limits that it must have a permit in
+--   costs     how many permits it takes in each of those, unless that is one in all
 --   is_first  true if they are those of the run's root
 --   last      for a structure, the number of its last node
 --   lasts     true if the permits are kept until the run ends
@@ -61,13 +62,31 @@ BEGIN
     RETURN b;
 END $$;
 
--- How many more a bucket in force can admit, counting up to 1,000.
+-- How many more permits a bucket in force has.
 CREATE OR REPLACE FUNCTION df._room(b df._buckets, p_now double precision) RETURNS integer LANGUAGE sql IMMUTABLE
-RETURN least(b.concurrency - b.in_use, b.rate_count - b.permits, CASE WHEN b.paused_until > p_now THEN 0 ELSE 1000 END)
-     - (b.reserved_for IS NOT NULL)::integer;
+RETURN greatest(least(coalesce(b.concurrency, 2147483647) - b.in_use, b.rate_count - b.permits,
+                      CASE WHEN b.paused_until > p_now THEN 0 END), 0)
+     - CASE WHEN b.reserved_for IS NULL THEN 0 ELSE b.reserved_cost END;
+
+CREATE OR REPLACE FUNCTION df._listed_cost(p_limits json, b df._buckets) RETURNS integer LANGUAGE sql IMMUTABLE
+RETURN (
+    SELECT max((p_limits -> 'costs' ->> (n::integer - 1))::integer)
+    FROM json_array_elements(p_limits -> 'needs') WITH ORDINALITY needs(need, n)
+    WHERE need ->> 'name' = b.name AND need ->> 'key' IS NOT DISTINCT FROM b.key
+);
+
+-- How many permits a due row with these limits takes in a bucket.
+CREATE OR REPLACE FUNCTION df._cost(p_limits json, b df._buckets) RETURNS integer LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN p_limits ->> 'costs' IS NULL THEN 1 ELSE df._listed_cost(p_limits, b) END;
+
+-- The errand that frees a due row's permits.
+CREATE OR REPLACE FUNCTION df._freeing(p_ids bigint[], p_limits json, p_until double precision DEFAULT NULL) RETURNS json
+LANGUAGE sql STABLE
+RETURN json_build_object('buckets', p_ids, 'frees', true, 'limits', p_limits, 'until', p_until);
 
 -- Call as many of a locked bucket's waiters as it has room for, in the scheduler's order. A waiter that is called becomes ready,
--- and its permit is kept for it. Returns how many are now called, including those from before.
+-- and its permits are kept for it. So is what room there is for the next, or cheap work would starve costly work.
+-- Returns how many permits are now kept, including those from before.
 --
 -- p_turned_away is given when a waiter was called, but found another of its buckets full. It is that waiter's needs. Others with
 -- the same needs are not called for now, or a whole backlog would go back and forth between the two buckets.
@@ -76,19 +95,22 @@ SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_now double precision := df._epoch(clock_timestamp());
     b df._buckets := (SELECT df._in_force(stored, v_now) FROM df._buckets stored WHERE id = p_id);
-    v_called integer := (SELECT count(*) FROM df._due WHERE blocked_on = p_id AND state = 'ready');
+    v_kept bigint;
+    v_called integer;
     v_head df._due;
     v_next record;
     v_look_at double precision;
 BEGIN
     b.passed_over := CASE WHEN p_turned_away IS NOT NULL THEN (p_turned_away || b.passed_over)[:8] ELSE '{}' END;
-    WHILE v_called < df._room(b, v_now) LOOP
+    b.unmet_cost := 0;
+    SELECT coalesce(sum(cost), 0), count(*) INTO v_kept, v_called FROM df._due WHERE blocked_on = p_id AND state = 'ready';
+    WHILE v_kept < df._room(b, v_now) AND v_called < 1000 LOOP
         SELECT * INTO v_head FROM df._due
         WHERE blocked_on = p_id AND state = 'blocked' AND limits ->> 'needs' <> ALL (b.passed_over)
         ORDER BY is_undo DESC, rank, priority, turn DESC, line, ready_at LIMIT 1;
         EXIT WHEN NOT FOUND;
         FOR lap IN 0..1 LOOP
-            SELECT id, turn INTO v_next FROM df._due
+            SELECT id, turn, cost INTO v_next FROM df._due
             WHERE blocked_on = p_id AND state = 'blocked' AND is_undo = v_head.is_undo AND rank = v_head.rank
               AND priority = v_head.priority
               AND turn < CASE WHEN lap = 0 AND b.last_turn > 0 THEN b.last_turn ELSE 9223372036854775807 END
@@ -97,25 +119,37 @@ BEGIN
             EXIT WHEN FOUND;
         END LOOP;
         EXIT WHEN v_next.id IS NULL;
+        -- One that can never fit is called, and fails at the gate.
+        IF v_kept + v_next.cost > df._room(b, v_now) AND v_next.cost > least(b.concurrency, b.rate_count) IS NOT TRUE THEN
+            b.unmet_cost := v_next.cost;
+            -- It has come first, and must stay so, though it is a new run's and those that queue up behind it are not.
+            UPDATE df._due SET line = 'under way' WHERE id = v_next.id AND line = 'new';
+            EXIT;
+        END IF;
         UPDATE df._due SET state = 'ready', limited_at = clock_timestamp(), written_by = pg_current_xact_id()
         WHERE id = v_next.id;
         PERFORM df._note_news();
         b.last_turn := v_next.turn;
         v_called := v_called + 1;
+        v_kept := v_kept + v_next.cost;
     END LOOP;
     PERFORM FROM df._due WHERE blocked_on = p_id AND state = 'blocked' ORDER BY is_undo DESC LIMIT 1;
     b.has_waiters := FOUND OR v_called > 0;
     v_look_at := CASE WHEN NOT FOUND THEN NULL
-                      WHEN df._room(b, v_now) > 0 OR b.reserved_for IS NOT NULL THEN v_now + 1  -- in case those do not come
+                      WHEN df._room(b, v_now) > 0 AND (b.unmet_cost = 0 OR v_called > 0) OR b.reserved_for IS NOT NULL
+                          THEN v_now + 1  -- in case those do not come
                       WHEN b.paused_until > v_now THEN b.paused_until
-                      WHEN b.rate_count BETWEEN 1 AND b.permits THEN b.permit_times[1] + df._window(b) END;
+                      WHEN b.rate_count > 0 AND b.rate_count - b.permits < greatest(b.unmet_cost, 1)
+                          THEN b.permit_times[1] + df._window(b) END;
     IF v_look_at IS NOT NULL AND (b.look_at BETWEEN v_now AND v_look_at) IS NOT TRUE THEN
         PERFORM df._add_errand(b.namespace, json_build_object('buckets', ARRAY[p_id]), to_timestamp(v_look_at) + '1 ms');
         b.look_at := v_look_at;
     END IF;
-    UPDATE df._buckets SET has_waiters = b.has_waiters, last_turn = b.last_turn, passed_over = b.passed_over, look_at = b.look_at
+    UPDATE df._buckets
+    SET has_waiters = b.has_waiters, last_turn = b.last_turn, passed_over = b.passed_over, look_at = b.look_at,
+        unmet_cost = b.unmet_cost
     WHERE id = p_id;
-    RETURN v_called;
+    RETURN least(v_kept + b.unmet_cost, 2147483647);
 END $$;
 
 -- A row that was waiting for a bucket no longer does, and has not taken a permit. If it had been called, call the next.
@@ -131,20 +165,20 @@ BEGIN
     END IF;
 END $$;
 
--- Give up a permit in each of some buckets. With p_until, their rates admit nothing before then.
-CREATE OR REPLACE FUNCTION df._free(p_namespace text, p_ids bigint[], p_until double precision DEFAULT NULL) RETURNS boolean
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+-- Give up the permits of a due row with these limits. With p_until, their rates admit nothing before then.
+CREATE OR REPLACE FUNCTION df._free(p_namespace text, p_ids bigint[], p_limits json, p_until double precision DEFAULT NULL)
+RETURNS boolean LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_id bigint;
     v_has_waiters boolean;
 BEGIN
     IF NOT df._lock_buckets(p_ids) THEN
-        PERFORM df._add_errand(p_namespace, json_build_object('buckets', p_ids, 'frees', true, 'until', p_until));
+        PERFORM df._add_errand(p_namespace, df._freeing(p_ids, p_limits, p_until));
         RETURN false;
     END IF;
     FOREACH v_id IN ARRAY p_ids LOOP
         UPDATE df._buckets b
-        SET in_use = in_use - 1, check_at = coalesce(check_at, now()),
+        SET in_use = in_use - df._cost(p_limits, b), check_at = coalesce(check_at, now()),
             paused_until = greatest(paused_until,
                 CASE WHEN p_until IS NOT NULL AND (df._in_force(b, 0)).rate_count IS NOT NULL THEN p_until END)
         WHERE id = v_id RETURNING has_waiters INTO v_has_waiters;
@@ -163,7 +197,7 @@ BEGIN
         SELECT DISTINCT ON (hash) (
             hash, r.namespace, r.submitted_by, n.name, n.key, NULL, n.concurrency, n.rate_count, n.rate_period, 0, 0, '{}',
             '{}', NULL,
-            false, NULL, NULL, NULL, NULL, NULL, NULL
+            false, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0
         )::df._buckets
         FROM (SELECT namespace, df._acting_role(submitted_by) AS submitted_by FROM df._runs
             WHERE id = p_due.instance_id OFFSET 0) r,
@@ -176,7 +210,22 @@ BEGIN
     );
 END $$;
 
--- Take a permit in all of a locked row's buckets, or in none. A row that has them has its permits renewed.
+-- Fail a locked row whose cost is more than a bucket could ever admit.
+CREATE OR REPLACE FUNCTION df._refuse_cost(p_due df._due, b df._buckets) RETURNS void LANGUAGE sql
+SET search_path = pg_catalog, pg_temp AS $$
+    UPDATE df._due
+    SET kind = 'outcome', state = 'ready', ready_at = clock_timestamp(), due_at = NULL, written_by = pg_current_xact_id(),
+        queue = '', line = 'advance', rank = 0, priority = 0, turn = 0, sends = 0, limits = NULL, holds = NULL, blocked_on = NULL,
+        lost_at = NULL, is_opaque = false, token = NULL, worker = NULL,
+        payload = json_build_object('error', json_build_object('type', 'CostOverLimit', 'message', format(
+            'its cost of %s can never fit the limit %L%s, which is %s; split the work, or raise the limit',
+            df._cost(p_due.limits, b), b.name, ' (' || b.key || ')', least(nullif(b.concurrency, 0), nullif(b.rate_count, 0)))))
+    WHERE id = p_due.id;
+    SELECT df._free(p_due.namespace, p_due.holds, p_due.limits) WHERE p_due.holds IS NOT NULL;
+    SELECT df._stop_waiting(p_due);
+$$;
+
+-- Take permits in all of a locked row's buckets, or in none. A row that has them has its permits renewed.
 -- The answer is 'claimed', with the permits; 'busy' if a bucket cannot be locked now; or 'blocked', and with p_waits the
 -- row then waits for the first bucket that has no room.
 --
@@ -196,7 +245,9 @@ DECLARE
     v_id bigint;
     v_now double precision;
     v_had double precision := CASE WHEN p_due.holds IS NOT NULL THEN df._epoch(p_due.limited_at) END;
-    v_kept integer;
+    v_kept bigint;
+    v_cost integer;
+    v_full_cost integer;
     v_last integer;
     b df._buckets;
 BEGIN
@@ -222,18 +273,28 @@ BEGIN
         b := df._in_force(b, v_now);
         b.reserved_for := nullif(b.reserved_for, p_due.id);
         v_kept := 0;
+        v_cost := df._cost(p_due.limits, b);
+        IF v_cost > least(nullif(b.concurrency, 0), nullif(b.rate_count, 0)) THEN
+            answer := 'blocked';
+            PERFORM df._refuse_cost(p_due, b) WHERE p_waits;
+            RETURN;
+        END IF;
         IF b.id = ANY (p_due.holds) THEN
-            b.in_use := b.in_use - 1;
+            b.in_use := b.in_use - v_cost;
             v_last := (SELECT min(n) FROM generate_subscripts(b.permit_times, 1) n WHERE b.permit_times[n] >= v_had);
-            IF v_had + df._window(b) > v_now AND b.permit_counts[v_last] > 0 THEN
-                b.permit_counts[v_last] := b.permit_counts[v_last] - 1;
-                b.permits := b.permits - 1;
+            IF v_had + df._window(b) > v_now AND b.permit_counts[v_last] >= v_cost THEN
+                b.permit_counts[v_last] := b.permit_counts[v_last] - v_cost;
+                b.permits := b.permits - v_cost;
             END IF;
         -- A newcomer gives way to waiters. One that has been called does not, or two could each give way to the other.
         ELSIF b.has_waiters AND v_called_by IS NULL THEN
             v_kept := df._call_waiters(b.id);
+        -- It does give way once to costly work, which a stream of waiters from another bucket would starve.
+        ELSIF v_called_by <> b.id AND NOT p_due.was_turned_away THEN
+            v_kept := b.unmet_cost;
         END IF;
-        IF v_full IS NULL AND df._room(b, v_now) <= v_kept THEN
+        IF v_full IS NULL AND df._room(b, v_now) < v_kept + greatest(v_cost, 1) THEN
+            v_full_cost := v_cost;
             v_full := b.id;
             v_may_reserve := b.reserved_for IS NULL;
         END IF;
@@ -243,18 +304,18 @@ BEGIN
 
     IF v_full IS NULL THEN
         FOREACH b IN ARRAY v_buckets LOOP
+            v_cost := df._cost(p_due.limits, b);
             IF b.rate_count IS NOT NULL THEN
                 v_last := cardinality(b.permit_times);
                 IF (floor(b.permit_times[v_last] * 128 / b.rate_period) = floor(v_now * 128 / b.rate_period)) IS NOT TRUE THEN
                     v_last := v_last + 1;
                 END IF;
                 b.permit_times[v_last] := v_now;
-                b.permit_counts[v_last] := coalesce(b.permit_counts[v_last], 0) + 1;
-                b.permits := b.permits + 1;
+                b.permit_counts[v_last] := coalesce(b.permit_counts[v_last], 0) + v_cost;
+                b.permits := b.permits + v_cost;
             END IF;
-            UPDATE df._buckets SET in_use = b.in_use + 1, permits = b.permits, permit_times = b.permit_times,
-                permit_counts = b.permit_counts,
-                reserved_for = b.reserved_for
+            UPDATE df._buckets SET in_use = b.in_use + v_cost, permits = b.permits, permit_times = b.permit_times,
+                permit_counts = b.permit_counts, reserved_for = b.reserved_for
             WHERE id = b.id;
         END LOOP;
         answer := 'claimed';
@@ -268,14 +329,15 @@ BEGIN
             RETURN;
         END IF;
         UPDATE df._due
-        SET state = 'blocked', blocked_on = v_full, holds = NULL, due_at = NULL, lost_at = NULL, token = NULL, worker = NULL,
+        SET state = 'blocked', blocked_on = v_full, cost = v_full_cost, holds = NULL, due_at = NULL, lost_at = NULL,
+            token = NULL, worker = NULL,
             sends = sends + (holds IS NOT NULL)::integer, was_turned_away = was_turned_away OR (v_called_by <> v_full) IS TRUE
         WHERE id = p_due.id;
         FOREACH b IN ARRAY CASE WHEN p_due.was_turned_away THEN v_buckets ELSE '{}' END LOOP
             IF NOT v_may_reserve THEN
                 UPDATE df._buckets SET reserved_for = NULL WHERE id = b.id AND reserved_for = p_due.id;
             ELSIF b.id = v_called_by AND b.id <> v_full AND b.reserved_for IS NULL THEN
-                UPDATE df._buckets SET reserved_for = p_due.id,
+                UPDATE df._buckets SET reserved_for = p_due.id, reserved_cost = df._cost(p_due.limits, b),
                     reserved_until = v_now + least(greatest(v_now - df._epoch(p_due.ready_at), 1), (
                     -- A structure that holds the full bucket may need this one before it can end.
                     SELECT 5 FROM df._due
@@ -283,7 +345,7 @@ BEGIN
                 WHERE id = b.id;
             END IF;
         END LOOP;
-        PERFORM df._free(p_due.namespace, p_due.holds) WHERE p_due.holds IS NOT NULL;
+        PERFORM df._free(p_due.namespace, p_due.holds, p_due.limits) WHERE p_due.holds IS NOT NULL;
     END IF;
     FOREACH v_id IN ARRAY v_waited_for LOOP
         v_kept := df._call_waiters(v_id, CASE WHEN v_id = v_called_by AND v_id <> v_full THEN p_due.limits ->> 'needs' END);

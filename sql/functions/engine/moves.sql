@@ -128,7 +128,9 @@ BEGIN
     SET anchor = CASE WHEN k.limits ->> 'lasts' = 'true' AND d.kind = 'limit' THEN 0 ELSE k.node END, node = k.node,
         generation = k.generation, stamp = k.stamp, race = k.race,
         deadline = to_timestamp(k.deadline), payload = k.payload,
-        limits = CASE WHEN d.kind = 'work' AND d.holds IS NOT NULL THEN d.limits ELSE k.limits END
+        -- Permits are given back at the cost that they were taken at.
+        limits = CASE WHEN d.holds IS NULL THEN k.limits WHEN d.kind = 'work' THEN d.limits ELSE df._with_members(
+            k.limits, json_build_object('needs', d.limits -> 'needs', 'costs', d.limits -> 'costs')) END
     FROM json_to_recordset(p_kept) k(
         id uuid, node integer, generation bigint[], stamp text, race integer[], deadline float8, payload json, limits json)
     WHERE d.id = k.id;

@@ -84,6 +84,7 @@ DECLARE
     v_ids uuid[];
     v_overtaken boolean;
     v_children text[];
+    v_emitters df._due[];
 BEGIN
     IF p_has_returned THEN
         SELECT json_agg(s) INTO p_subtrees
@@ -99,18 +100,21 @@ BEGIN
     WITH voided AS (
         DELETE FROM df._due v WHERE id = ANY (v_ids)
         -- A statement is rolled back, but a task or a request that has begun takes effect all the same.
-        RETURNING kind, last_node, child_id, CASE WHEN state = 'claimed' AND df._has_effect(payload) THEN df._log(
+        RETURNING kind, last_node, child_id, emitted, v, CASE WHEN state = 'claimed' AND df._has_effect(payload) THEN df._log(
             v, clock_timestamp(), NULL, '{"type": "Abandoned", "message": "the run went on, or ended, without its outcome"}',
             true, NULL) END
     )
     -- A row also counts if it has gone missing. Its claim has then ended meanwhile, which changes its id to its task's.
     SELECT bool_or(kind = 'outcome' OR last_node IS NOT NULL) OR count(*) < cardinality(v_ids),
-           array_agg(child_id) FILTER (WHERE child_id IS NOT NULL)
-    INTO v_overtaken, v_children FROM voided;
+           array_agg(child_id) FILTER (WHERE child_id IS NOT NULL), array_agg(v) FILTER (WHERE emitted IS NOT NULL)
+    INTO v_overtaken, v_children, v_emitters FROM voided;
     IF v_overtaken THEN
         RAISE SQLSTATE 'DF004' USING MESSAGE = 'an outcome has overtaken this advance, which will be redone';
     END IF;
     PERFORM df._give_up_children(p_id, v_children);
+    IF v_emitters IS NOT NULL THEN
+        PERFORM df._supersede(d, 'stopped') FROM unnest(v_emitters) d;
+    END IF;
 END $$;
 
 CREATE OR REPLACE FUNCTION df._clear(p_id text, p_subtrees json) RETURNS void LANGUAGE plpgsql
@@ -136,7 +140,12 @@ BEGIN
         SELECT df._keep(p_id, value), error, coalesce(undo_failed, false), clock_timestamp()
         FROM json_to_record(p_end) e(value json, error json, undo_failed boolean))
     WHERE id = p_id RETURNING EXISTS (SELECT FROM df._workers WHERE namespace = r.namespace AND hooks IS NOT NULL) AS has_hooks,
-        EXISTS (SELECT FROM df._shared_steps WHERE instance_id = p_id) AS has_shared_steps INTO v_run;
+        EXISTS (SELECT FROM df._shared_steps WHERE instance_id = p_id) AS has_shared_steps,
+        EXISTS (SELECT FROM df._streams WHERE instance_id = p_id) AS has_streams INTO v_run;
+    IF v_run.has_streams THEN  -- Any one of them wakes all the run's readers.
+        UPDATE df._streams SET written_by = pg_current_xact_id()
+        WHERE (instance_id, name) = (p_id, (SELECT max(name) FROM df._streams WHERE instance_id = p_id));
+    END IF;
     IF v_run.has_shared_steps THEN
         PERFORM df._leave_shared_steps(p_id, p_end ->> 'status' = 'completed');
     END IF;

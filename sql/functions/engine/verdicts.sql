@@ -129,7 +129,7 @@ BEGIN
     END IF;
     v_next := json_populate_record(v_due, coalesce(p_changes, '{}'));
     IF v_due.holds IS NOT NULL AND v.kind NOT IN ('send', 'hand_over') THEN
-        v_is_done := df._free(v_due.namespace, v_due.holds, df._epoch(v_now) + v.holds_back);
+        v_is_done := df._free(v_due.namespace, v_due.holds, v_due.limits, df._epoch(v_now) + v.holds_back);
         v_next.holds := NULL;
     END IF;
 
@@ -144,6 +144,9 @@ BEGIN
         PERFORM nextval('df._retries');
     END IF;
 
+    IF v_due.emitted IS NOT NULL AND v.kind NOT IN ('send', 'hand_over') THEN
+        PERFORM df._end_emitting(v_due, v.kind);
+    END IF;
     IF v.sent IS NOT NULL THEN
         v_due.payload := json_build_object(
             'type', 'TaskCall', 'arguments', json_build_object('data', df._record_sent(v_due.instance_id, v.sent)));

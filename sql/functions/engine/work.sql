@@ -91,7 +91,7 @@ BEGIN
         SET state = 'parked', due_at = NULL, blocked_on = NULL, holds = NULL, lost_at = NULL, token = NULL, worker = NULL,
             is_opaque = false
         WHERE id = p_due.id;
-        PERFORM df._add_errand(p_due.namespace, json_build_object('buckets', p_due.holds, 'frees', true))
+        PERFORM df._add_errand(p_due.namespace, df._freeing(p_due.holds, p_due.limits))
         WHERE p_due.holds IS NOT NULL;
     ELSIF v_answer = 'unwanted' THEN
         UPDATE df._due
@@ -244,6 +244,31 @@ BEGIN
         END IF;
     END LOOP;
     RETURN json_build_object('turns', v_slot.turns);
+END $$;
+
+-- For a worker with no free slot: take an event that may decide a race, a timeout or a cancel, and return its run's id.
+-- An event is left to the slots at first, and for good once it has been handed out, since it may be one that kills its process.
+CREATE OR REPLACE FUNCTION df._take_decision(p_slot json) RETURNS text LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET enable_bitmapscan = off
+SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    v_slot df._slot := json_populate_record(NULL::df._slot, p_slot);
+    v_due df._due;
+BEGIN
+    SELECT * INTO v_due FROM df._due WHERE state = 'ready' AND id = (
+        SELECT event FROM (
+            SELECT DISTINCT ON (instance_id) instance_id, id, ready_at FROM (
+                SELECT * FROM df._due WHERE state = 'ready' AND namespace = v_slot.namespace AND queue = '' AND line = 'advance'
+                ORDER BY rank DESC, priority DESC, turn, ready_at DESC LIMIT 500
+            ) newest
+            WHERE kind NOT IN ('errand', 'work', 'limit') AND sends = 0 AND level <= v_slot.level
+              AND ready_at < now() - interval '20 ms'
+        ) e(run, event, at)
+        WHERE (SELECT cancel_reason IS NOT NULL FROM df._runs WHERE id = run)
+           OR EXISTS (SELECT FROM df._due WHERE instance_id = run AND (race IS NOT NULL OR deadline IS NOT NULL) OFFSET 0)
+        ORDER BY at LIMIT 1
+    ) FOR UPDATE SKIP LOCKED;
+    RETURN CASE WHEN FOUND THEN df._serve(v_due, v_slot) ->> 'run' END;
 END $$;
 
 -- Claim the work that a message is for. NULL if the message is late, or a duplicate.

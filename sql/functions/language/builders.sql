@@ -67,6 +67,20 @@ RETURN df._envelope('BREAK', p_query => format('{"break_value":%s}', coalesce(to
 CREATE OR REPLACE FUNCTION df.fail(reason text) RETURNS text LANGUAGE sql STABLE STRICT
 RETURN df._envelope('FAIL', p_query => format('{"reason":%s}', to_json(reason)))::text;
 
+-- The data may hold references, such as '"$rows.count"'.
+CREATE OR REPLACE FUNCTION df.emit(data jsonb, name text DEFAULT 'default') RETURNS text LANGUAGE sql STABLE
+RETURN df._envelope('EMIT', p_query => jsonb_build_object(
+    'value', jsonb_build_object('value', data, 'is_text', true), 'stream', jsonb_build_object('value', name, 'is_text', true)
+)::text)::text;
+
+-- `event` is the name of a df.wait_for_signal.
+CREATE OR REPLACE FUNCTION df.reply(event text, data jsonb DEFAULT NULL) RETURNS text LANGUAGE sql STABLE
+RETURN df._envelope('REPLY', p_query => jsonb_build_object(
+    'value', jsonb_build_object('value', data, 'is_text', true),
+    'event', jsonb_build_object('refs', jsonb_build_array(jsonb_build_array(
+        '[]'::jsonb, jsonb_build_object('op', 'ref', 'path', ltrim(event, '$')))))
+)::text)::text;
+
 CREATE OR REPLACE FUNCTION df.sleep(seconds bigint) RETURNS text
 LANGUAGE sql STABLE STRICT SET search_path = pg_catalog, pg_temp AS $$
     SELECT df._require(seconds >= 0, 'Sleep duration must be non-negative');

@@ -23,21 +23,30 @@ LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
 $$;
 
 -- Limits that are put on one node in turn are taken together.
-CREATE OR REPLACE FUNCTION df.limit(
-    fut text, name text, concurrency integer DEFAULT NULL, rate text DEFAULT NULL, per text DEFAULT NULL
+CREATE OR REPLACE FUNCTION df.limit_with(
+    fut text, name text, concurrency integer DEFAULT NULL, rate text DEFAULT NULL, per text DEFAULT NULL, cost text DEFAULT NULL
 ) RETURNS text LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
     SELECT df._require(fut IS NOT NULL, 'the graph to limit cannot be NULL');
     SELECT df._check_limit_numbers(name, concurrency, rate);
     SELECT df._require(coalesce(per ~ '^\$?[A-Za-z_]\w*(\.\w+)*$', true),
         'per must name a result or a part of one, such as ''$input.tenant''');
+    SELECT df._require(coalesce(cost ~ '^(\d{1,9}|\$?[A-Za-z_]\w*(\.\w+)*)$', true),
+        'cost must be a whole number, or name a result or a part of one, such as ''$item.tokens''');
     SELECT df._envelope('LIMIT', CASE WHEN adds THEN node -> 'left_node' ELSE node END, p_query => jsonb_build_object(
         'limits', CASE WHEN adds THEN (node ->> 'query')::jsonb -> 'limits' ELSE '[]' END || jsonb_strip_nulls(jsonb_build_object(
             'name', name, 'concurrency', concurrency, 'rate_count', rate_count, 'rate_period', rate_period,
-            'per', CASE WHEN per IS NOT NULL THEN jsonb_build_object('op', 'ref', 'path', ltrim(per, '$')) END))
+            'per', CASE WHEN per IS NOT NULL THEN jsonb_build_object('op', 'ref', 'path', ltrim(per, '$')) END,
+            'cost', CASE WHEN cost ~ '^\d'
+                             THEN jsonb_build_object('op', 'constant', 'value', jsonb_build_object('data', cost::integer))
+                         WHEN cost IS NOT NULL THEN jsonb_build_object('op', 'ref', 'path', ltrim(cost, '$')) END))
     )::text, p_name => CASE WHEN adds THEN node ->> 'result_name' END,
     p_options => CASE WHEN adds THEN node -> 'options' END)::text
     FROM df._operand(fut) node, df._rate(rate), LATERAL (SELECT node ->> 'node_type' = 'LIMIT') l(adds);
 $$;
+
+CREATE OR REPLACE FUNCTION df.limit(
+    fut text, name text, concurrency integer DEFAULT NULL, rate text DEFAULT NULL, per text DEFAULT NULL
+) RETURNS text LANGUAGE sql STABLE RETURN df.limit_with(fut, name, concurrency, rate, per);
 
 -- Override a limit's numbers. A number that is NULL stays as it is.
 CREATE OR REPLACE FUNCTION df._set_limit(p_namespace text, p_name text, p_concurrency integer, p_rate text, p_key text)
@@ -140,7 +149,7 @@ CREATE OR REPLACE FUNCTION df._describe_bucket(p_bucket bigint) RETURNS text LAN
 SET search_path = pg_catalog, pg_temp AS $$
     SELECT concat(b.name, ' (' || b.key || ')', CASE
         WHEN 0 IN (f.concurrency, f.rate_count) THEN ', which is zero'
-        WHEN b.in_use >= f.concurrency THEN ', held by ' || (
+        WHEN f.concurrency - b.in_use < greatest(b.unmet_cost, 1) THEN ', held by ' || (
             SELECT string_agg(run_id, ', ')
             FROM (SELECT DISTINCT run_id FROM df._holders() WHERE bucket = b.id ORDER BY 1 LIMIT 5) few)
         WHEN b.paused_until > df._epoch(now()) THEN ', held back by a Retry-After'

@@ -37,6 +37,10 @@ BEGIN
     DELETE FROM df._shared_steps WHERE instance_id = ANY (p_ids);
     DELETE FROM df._signal_keys WHERE instance_id = ANY (p_ids);
     DELETE FROM df._signals WHERE instance_id = ANY (p_ids);
+    DELETE FROM df._streams WHERE instance_id = ANY (p_ids);
+    IF FOUND THEN
+        DELETE FROM df._stream_events WHERE instance_id = ANY (p_ids);
+    END IF;
     -- An abandoned task's row stays while it holds a limit, and needs none of its arguments for that.
     UPDATE df._due SET payload = NULL, progress = NULL WHERE abandoned_by = ANY (p_ids);
     WHILE FOUND LOOP

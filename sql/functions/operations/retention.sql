@@ -86,3 +86,33 @@ SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS 
     )
     SELECT count(*) FROM forgotten;
 $$;
+
+-- Delete up to p_limit events that are over p_age seconds old, and say how many. A stream keeps its row and its offsets.
+CREATE OR REPLACE FUNCTION df._forget_events(p_age double precision, p_limit integer, p_namespace text) RETURNS integer
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    v_before timestamptz := now() - make_interval(secs => p_age);
+    v_left integer := p_limit;
+    v_count integer;
+    s df._streams;
+BEGIN
+    FOR s IN
+        SELECT * FROM df._streams WHERE namespace = p_namespace AND oldest_at < v_before
+        ORDER BY oldest_at LIMIT p_limit FOR UPDATE SKIP LOCKED
+    LOOP
+        DELETE FROM df._stream_events WHERE (instance_id, name) = (s.instance_id, s.name) AND "offset" <= (
+            SELECT max("offset") FROM (
+                SELECT * FROM df._stream_events WHERE (instance_id, name) = (s.instance_id, s.name) ORDER BY "offset" LIMIT v_left
+            ) oldest WHERE emitted_at < v_before);
+        GET DIAGNOSTICS v_count = ROW_COUNT;
+        UPDATE df._streams SET oldest_at = (
+            SELECT emitted_at FROM df._stream_events WHERE (instance_id, name) = (s.instance_id, s.name)
+            ORDER BY "offset" LIMIT 1)
+        WHERE (instance_id, name) = (s.instance_id, s.name);
+        DELETE FROM df._streams
+        WHERE (instance_id, name) = (s.instance_id, s.name) AND oldest_at IS NULL AND starts_with(name, df._answer_stream(''));
+        v_left := v_left - v_count;
+        EXIT WHEN v_left = 0;
+    END LOOP;
+    RETURN p_limit - v_left;
+END $$;

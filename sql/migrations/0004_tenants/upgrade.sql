@@ -14,7 +14,8 @@ ALTER TABLE df._due ADD COLUMN was_turned_away boolean NOT NULL DEFAULT false;
 DROP TRIGGER deleted ON df._due;
 
 -- Version 3 had one state for all kinds of waiting, and wrote a '~' in front of the id of a run that had abandoned a row.
-ALTER TABLE df._due ADD COLUMN abandoned_by text, ALTER COLUMN instance_id DROP NOT NULL, DROP CONSTRAINT due_state_chk;
+ALTER TABLE df._due ADD COLUMN abandoned_by text, ADD COLUMN cost integer NOT NULL DEFAULT 1, ADD COLUMN emitted jsonb,
+    ALTER COLUMN instance_id DROP NOT NULL, DROP CONSTRAINT due_state_chk;
 UPDATE df._due
 SET instance_id = CASE WHEN NOT starts_with(instance_id, '~') THEN instance_id END,
     abandoned_by = CASE WHEN starts_with(instance_id, '~') THEN nullif(substr(instance_id, 2), '') END,
@@ -53,7 +54,8 @@ CREATE INDEX due_abandoned ON df._due (abandoned_by, anchor, item) WHERE abandon
 ALTER TYPE df._slot ADD ATTRIBUTE is_in_test boolean;
 
 ALTER TABLE df._buckets ADD COLUMN reserved_for uuid, ADD COLUMN reserved_until double precision,
-ADD COLUMN check_at timestamptz DEFAULT now();
+    ADD COLUMN check_at timestamptz DEFAULT now(), ADD COLUMN reserved_cost integer,
+    ADD COLUMN unmet_cost integer NOT NULL DEFAULT 0;
 CREATE INDEX buckets_to_check ON df._buckets (namespace, check_at) WHERE key IS NOT NULL AND check_at IS NOT NULL;
 
 ALTER TABLE df._signals ADD COLUMN is_fleeting boolean NOT NULL DEFAULT false;
@@ -101,6 +103,36 @@ ALTER TABLE df._graphs ADD COLUMN task_ids text[];
 ALTER TABLE df._erasures ALTER COLUMN task_ids TYPE text[];
 ALTER TYPE df._verdict ADD ATTRIBUTE sent json;
 
+CREATE TABLE df._streams (
+    instance_id text NOT NULL,
+    name text NOT NULL,
+    namespace text NOT NULL,
+    last bigint NOT NULL,
+    written_by xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    oldest_at timestamptz DEFAULT now(),
+    PRIMARY KEY (instance_id, name)
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000);
+CREATE INDEX streams_by_writer ON df._streams (written_by);
+CREATE INDEX streams_by_age ON df._streams (namespace, oldest_at) WHERE oldest_at IS NOT NULL;
+
+CREATE TABLE df._stream_events (
+    instance_id text NOT NULL,
+    name text NOT NULL,
+    "offset" bigint NOT NULL,
+    attempt bigint NOT NULL,
+    node integer NOT NULL,
+    item integer[] NOT NULL,
+    emitted_at timestamptz NOT NULL DEFAULT now(),
+    superseded text CHECK (superseded IN ('retried', 'failed', 'stopped')),
+    value json NOT NULL,
+    PRIMARY KEY (instance_id, name, "offset")
+);
+ALTER TABLE df._streams ENABLE ROW LEVEL SECURITY;
+ALTER TABLE df._stream_events ENABLE ROW LEVEL SECURITY;
+CREATE POLICY own ON df._streams FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
+CREATE POLICY own ON df._stream_events FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
+GRANT SELECT ON df._streams, df._stream_events TO PUBLIC;
+
 -- This depends on a function that is dropped below. It is emptied and not dropped, because users' objects may depend on it.
 CREATE OR REPLACE FUNCTION df.schedules() RETURNS TABLE (
     key text, workflow text, cron text, tz text, missed text, overlap text, input jsonb, tags jsonb, paused boolean,
@@ -113,7 +145,7 @@ DROP FUNCTION
     df._record_retry, df._hand_over, df._renew_released, df._met_upgrade, df._signal, df._start_again, df._debounce,
     df._start_in_new_transaction, df._fork, df._of_input, df._find_schedule, df._list_schedules, df._tick,
     df._forget_graphs, df._on_limited_deleted, df._sort_graph, df._check_graph, df._check_nesting, df._can_see,
-    df._is_under, df._walk, df._names_read, df._names_in_sql, df._places, df._limits_work, df._admit;
+    df._is_under, df._walk, df._names_read, df._names_in_sql, df._places, df._limits_work, df._admit, df._free;
 
 -- This was df.start_with until version 3. It stays where a user's view or function was made with it.
 DO $$

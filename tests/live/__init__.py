@@ -1,0 +1,1 @@
+"""Streams, asks and stopping."""
