@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psycopg
 
-from pgdurable_celery import Durable, current_step, ref
+from pgdurable_celery import Durable, current_step, ref, steps
 from pgdurable_celery.worker.slot.attempts import CURRENT_ATTEMPT
 from tests.chaos import workload
 from tests.chaos.stories import persistently
@@ -88,7 +88,37 @@ def hook(self, run):
     note(self.request, heard_of=run["id"])
 
 
+@app.task(name="chaos.speak", bind=True)
+def speak(self, words):
+    note(self.request)
+    for word in words:
+        current_step().emit(word)
+        time.sleep(0.01)
+    return len(words)
+
+
+@app.task(name="chaos.double", bind=True, acks_late=True, reject_on_worker_lost=True)
+def double(self, number):
+    note(self.request)
+    return 2 * number
+
+
 durable = Durable(app, connection=connection)
+
+
+@durable.function(name="talker")
+def talker(story: int) -> int:
+    total = 0
+    for turn in range(2):
+        event = steps.wait_for_signal("say")
+        count = speak(event.data)
+        steps.sql("INSERT INTO effects VALUES ($effect)", effect=f"turn {turn} of {story}")
+        total += sum(steps.parallel(double(each) for each in range(count)))
+        steps.emit("over")
+        steps.reply(event, count)
+    return total
+
+
 durable.workflow("by_name", workload.plain(*(ref(f"input.{index}") for index in range(5))))
 durable.workflow("tick", workload.effect("'tick ' || $input.tick"))
 durable.on_end(hook, status=["completed", "failed"], workflow="hooked")

@@ -6,6 +6,9 @@ import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
+from celery import Celery
+
+from pgdurable_celery import Durable
 from tests.chaos import stories, workload
 from tests.chaos.stories import Story, persistently
 
@@ -27,6 +30,9 @@ class Record:
     expected: dict = field(default_factory=dict)
     #: No task of the run may have started before this time.
     paused_until: dict = field(default_factory=dict)
+    #: What each run's stream must say, and each answer with the right one.
+    streams: dict = field(default_factory=dict)
+    answers: list = field(default_factory=list)
     limited: set = field(default_factory=set)
     hooked: set = field(default_factory=set)
     erased: set = field(default_factory=set)
@@ -48,6 +54,8 @@ class Cast:
         #: Even the shortest storm tells each story a few times.
         self.untold = [*stories.ALL] * 4
         self.is_migrated, self._connection = False, None
+        self.adopting = Celery(broker="memory://", set_as_current=False)
+        self._adopter = Durable(self.adopting, connection=self.connection, adopt="chaos.*")
 
     def connection(self):
         if not self._connection or self._connection.closed:

@@ -49,6 +49,10 @@ def violations(site, record, journal):
         ],
         "no node of an ended run is running or pending": site.rows(UNFINISHED_NODES),
         "every cancelled run was undone": site.rows("SELECT story FROM loans"),
+        "every stream says what it should": [
+            (run.id, said) for run, words in record.streams.items() if (said := _said(run)) != words
+        ],
+        "every ask got its own answer": [pair for pair in record.answers if pair[0] != pair[1]],
         "every hook was sent": sorted(record.hooked - {note["heard_of"] for note in starts}),
         "no erased run has left a row": rows_about(site, list(record.erased)),
         "no run failed for a reason that its graph does not give": site.rows(STRANGE_FAILURES),
@@ -58,6 +62,12 @@ def violations(site, record, journal):
         "no limit was exceeded": _exceeded(notes, recorded, record.limited),
         "no permit is still held": [each for each in site.durable.limits() if each.in_use or each.waiting],
     }
+
+
+def _said(run):
+    events = list(run.stream(follow=False))
+    superseded = {event.attempt for event in events if event.superseded}
+    return [event.data for event in events if event.attempt not in superseded]
 
 
 def _exceeded(notes, recorded, limited_runs):

@@ -5,6 +5,7 @@ A story starts a run of a random graph and says how that may end. It yields when
 
 import contextlib
 import time
+import uuid
 
 import psycopg
 
@@ -14,6 +15,7 @@ from pgdurable_celery import (
     Limit,
     Refused,
     RunFailed,
+    WaitTimeout,
     child,
     map_,
     race,
@@ -207,6 +209,34 @@ class Story:
         yield from self.until_ended(run)
         self.record.expected[persistently(run.fork, "_again", key=f"fork {self.number}")] = self.ends
 
+    def adopted(self):
+        double, task_id = self.cast.adopting.signature("chaos.double"), str(uuid.uuid4())
+        calls = double.clone([self.number]) | double.clone() | double.clone().set(task_id=task_id)
+        self.once("call", lambda _: calls.apply_async())
+        run = persistently(self.durable.get, task_id=task_id)
+        self.record.expected[run] = [("completed", 8 * self.number)]
+        yield
+
+    def talked_to(self):
+        """The workflow is a function, whose task emits each word that it is asked to say."""
+        run = persistently(self.durable.start, "talker", {"story": self.number}, key=self.number)
+        self.record.expected[run], words = [("completed", 24)], ["a", "b", "c", "d"]
+        self.record.streams[run] = [*words, "over"] * 2
+        for turn in range(2):
+            while (answer := self._answer(run, words, str(turn))) is None:
+                yield
+            self.record.answers.append((answer, len(words)))
+
+    def _answer(self, run, words, key):
+        with contextlib.suppress(WaitTimeout):
+            return persistently(run.ask, "say", words, key=key, timeout=0)
+
+    def costly(self):
+        costs = [self.number % 5 + 1, 1, 3]
+        self.ends = [("completed", costs)]
+        self.start(map_(costs, task("echo", ref("item")).limit(workload.TOKENS, cost=ref("item"))))
+        yield
+
     def hooked(self):
         self.record.hooked.add(self.start(self.graph, "hooked").id)
         yield
@@ -246,6 +276,9 @@ ALL = BASIC | {
     Story.paused_as_it_ends: 0.2,
     Story.upgraded: 1,
     Story.forked: 1,
+    Story.adopted: 2,
+    Story.talked_to: 1,
+    Story.costly: 0.5,
     Story.hooked: 1,
     Story.erased: 0.5,
     Story.erased_under_a_signal: 0.3,

@@ -29,6 +29,7 @@ IMPATIENT = "?tcp_user_timeout=1000&keepalives_idle=1&keepalives_interval=1&conn
 AT_ONCE, IN_A_SECOND, RUNS_AT_ONCE = 2, 25, 6
 WORK_LIMITS = Limit("work", concurrency=AT_ONCE), Limit("starts", rate=IN_A_SECOND)
 RUN_LIMIT = Limit("runs", concurrency=RUNS_AT_ONCE)
+TOKENS = Limit("tokens", concurrency=8)
 KEY = task("chaos.key")
 EVERY_SECOND = wait_for_schedule("* * * * * *")
 WIDER_THAN_THE_FLEET = map_(range(12), KEY >> race("SELECT 1", KEY))
