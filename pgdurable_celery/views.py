@@ -10,16 +10,16 @@ from typing import Any
 from msgspec import Struct
 
 from pgdurable_celery.client.runs import LIVE, Run
-from pgdurable_celery.errors import SchemaError
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.refs import Expression
 from pgdurable_celery.reporting import explain
 from pgdurable_celery.reporting.inference import NodeReport, children, config_of, infer
 from pgdurable_celery.reporting.reports import LoopReport, MapReport
+from pgdurable_celery.store import migrations
 from pgdurable_celery.store.clients import filters, operations, queries, streams
 from pgdurable_celery.store.clients.operations import Overview, Wait
 
-_MAX_ROWS = 2000
+MAX_ROWS = 2000
 _MAX_STREAMS, _MAX_EVENTS, _MAX_TEXT = 10, 1000, 4000
 
 
@@ -42,8 +42,10 @@ class StepView(Struct, omit_defaults=True):
     branches: list[Branch] = []
     #: It reads as skipped, but it had begun.
     is_stopped: bool = False
-    #: It is a map's body. It shows one item, and others have failed.
+    #: It shows one item of a map, and has failed for others. Or it is a map with such a step in it.
     has_failures: bool = False
+    #: Its own work is done, and its status is that of the graph that it has returned.
+    has_returned: bool = False
 
     @property
     def title(self) -> str:
@@ -107,31 +109,35 @@ def walk(steps: list[StepView]) -> Iterator[StepView]:
 
 def steps_of(nodes: list[NodeReport]) -> list[StepView]:
     """Of a graph that is not a run."""
-    return _Tree(nodes, [], [], []).steps(nodes[0].node_id) if nodes else []
+    return _Tree(nodes, [], [], [], {}).steps(nodes[0].node_id) if nodes else []
 
 
 def view(run: Run) -> RunView:
+    return view_with_nodes(run)[0]
+
+
+def view_with_nodes(run: Run) -> tuple[RunView, list[NodeReport]]:
     def ask(query: queries.Query[Any]) -> Any:
         return run._found(run._gateway.ask(query))
 
     root, status, label, output, nodes = ask(queries.snapshot(run.id, NodeReport, is_brief=True))
     nodes = infer(nodes, root, has_ended=status not in LIVE)
     waits, loops, maps = (
-        ask(queries.rows_of(function, run.id, row, _MAX_ROWS))
+        ask(queries.rows_of(function, run.id, row, MAX_ROWS))
         for function, row in (("waits", Wait), ("loop_metrics", LoopReport), ("map_progress", MapReport))
     )
-    steps = _Tree(nodes, waits, loops, maps).steps(root)
     overview, info = ask(operations.overview(run.id)), ask(filters.state(run.id))
+    steps = _Tree(nodes, waits, loops, maps, overview.failed_items).steps(root)
+    output = output and output[:2000]
     return RunView(
-        run.id, status, label, output and output[:2000], overview, info, waits, steps, loops, _streams_of(run)
-    )
+        run.id, status, label, output, overview, info, waits, steps, loops, _streams_of(run)
+    ), nodes
 
 
 def _streams_of(run: Run) -> list[StreamView]:
-    try:
-        lengths = sorted(run._found(run._gateway.ask(streams.lengths(run.id, _MAX_STREAMS))))
-    except SchemaError:  # The previous version has none.
+    if run._gateway._version < migrations.LATEST:
         return []
+    lengths = sorted(run._found(run._gateway.ask(streams.lengths(run.id, _MAX_STREAMS))))
     wanted = [streams.Wanted(run.id, name, max(last - _MAX_EVENTS, 0)) for name, last in lengths]
     pages = run._gateway.ask(streams.read(wanted)) if wanted else []
     return [_stream_view(each, page) for each, page in zip(wanted, pages, strict=True) if page]
@@ -151,8 +157,14 @@ def _stream_view(wanted: streams.Wanted, page: streams.Page) -> StreamView:
 
 class _Tree:
     def __init__(
-        self, nodes: list[NodeReport], waits: list[Wait], loops: list[LoopReport], maps: list[MapReport]
+        self,
+        nodes: list[NodeReport],
+        waits: list[Wait],
+        loops: list[LoopReport],
+        maps: list[MapReport],
+        failed_items: dict[str, int],
     ) -> None:
+        self.failed_items = failed_items
         self.nodes = {node.node_id: node for node in nodes}
         self.loops = {each.node_id: each for each in loops}
         self.maps = {each.node_id: each for each in maps}
@@ -193,15 +205,22 @@ class _Tree:
             ],
             _is_stopped(node),
         )
-        failed = step.progress and step.progress.failed
-        if failed and step.branches and (last := step.branches[0].steps[-1]).status == "completed":
-            last.has_failures, last.note = True, f"this is the last item; {failed:,} failed"
+        if (failed := self.failed_items.get(step.id)) and step.status != "failed":
+            step.has_failures, step.note = (
+                True,
+                "; ".join(filter(None, (f"failed for {failed:,} item(s)", step.note))),
+            )
+        if step.type == "MAP" and step.status != "failed" and self.failed_items:
+            step.has_failures = any(each.id in self.failed_items for each in walk([step]))
+        if node.node_type == "TASK" and step.branches:
+            _number_turns(step)
+        step.has_returned = explain.is_flat(node) and bool(node.left_node)
         return step
 
     def _note(self, node: NodeReport) -> str:
         status, waits = node.inferred_status, self.waits[node.node_id]
         if status == "skipped":
-            why = self._why_skipped(self.nodes.get(node.inferred_status_from_ancestor_id or ""))
+            why = self._why_skipped(node, self.nodes.get(node.inferred_status_from_ancestor_id or ""))
             if not _is_stopped(node):
                 return f"skipped: {why}"
             return "; ".join(filter(None, (f"ran, and was stopped: {why}", self._how_far(node))))
@@ -246,7 +265,7 @@ class _Tree:
             )
         return node
 
-    def _why_skipped(self, decider: NodeReport | None) -> str:
+    def _why_skipped(self, node: NodeReport, decider: NodeReport | None) -> str:
         if decider is None:
             return "the run ended"
         is_listed, step = (decider.status_details or {}).get("skipped"), self._drawn(decider)
@@ -260,9 +279,21 @@ class _Tree:
             return f"{name} {'failed' if decider.status == 'failed' else 'ended the sequence'}"
         if decider.node_type == "JOIN" and is_listed:
             return "a branch that it comes after did not complete"
+        if decider.node_type == "IF" and decider.right_node and decider.left_node:
+            other = decider.left_node if node.node_id >= decider.right_node else decider.right_node
+            if node.node_id >= decider.left_node and self.nodes[other].inferred_status == "failed":
+                return f"{name} chose the other arm"
         hows = {"IF": "chose the other arm", "RACE": "was won by another"}
         how = "timed out" if decider.node_type == "TIMEOUT" else "failed"
         return f"{name} {how if decider.status == 'failed' else hows.get(decider.node_type, 'ended')}"
+
+
+def _number_turns(first: StepView) -> None:
+    later = [each for each in walk(first.branches[0].steps) if each.has_returned or each.text == first.text]
+    for number, each in enumerate(sorted(later, key=lambda each: each.id), 2):
+        each.note = f"turn {number}" + (
+            "; returned a graph" if each.has_returned else f"; {each.note}" * bool(each.note)
+        )
 
 
 def _is_stopped(node: NodeReport) -> bool:

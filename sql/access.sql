@@ -78,6 +78,10 @@ CREATE POLICY own ON df._streams FOR SELECT USING ((SELECT true FROM df._runs WH
 CREATE POLICY own ON df._stream_events FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
 GRANT SELECT ON df._streams, df._stream_events TO PUBLIC;
 
+CREATE POLICY own ON df._returned FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
+GRANT SELECT ON df._returned TO PUBLIC;
+GRANT INSERT (schedule) ON df._runs TO PUBLIC;
+
 REVOKE EXECUTE ON FUNCTION
     df.http, df.http_multipart, df.task, df.metrics, df.grant_usage, df.grant_tasks, df.revoke_usage
 FROM PUBLIC;

@@ -153,7 +153,8 @@ CREATE TABLE df._runs (
     is_spared boolean NOT NULL DEFAULT false,  -- It is past the retention, and df._purge keeps it for its family's sake.
     -- For how long it is kept if it completes, in place of the retention, and then until when.
     keep_for interval,
-    kept_until timestamptz
+    kept_until timestamptz,
+    schedule text  -- the key of the one that started it, as in df._schedules
 ) WITH (fillfactor = 70);
 CREATE INDEX runs_by_workflow ON df._runs (workflow, created_at DESC, id) WHERE workflow IS NOT NULL;
 CREATE INDEX runs_by_failed_undo ON df._runs (created_at DESC, id) WHERE undo_failed;
@@ -162,6 +163,7 @@ CREATE INDEX runs_by_parent ON df._runs (parent_id) WHERE parent_id IS NOT NULL;
 CREATE INDEX runs_by_graph ON df._runs (graph_id) WHERE graph_id IS NOT NULL;
 CREATE INDEX runs_by_pause ON df._runs (created_at DESC, id) WHERE is_paused;
 CREATE INDEX runs_by_original ON df._runs (forked_from) WHERE forked_from IS NOT NULL;
+CREATE INDEX runs_by_schedule ON df._runs (schedule, created_at DESC, id) WHERE schedule IS NOT NULL;
 CREATE INDEX runs_by_error ON df._runs ((error ->> 'type'), created_at DESC, id) WHERE error IS NOT NULL;
 CREATE INDEX runs_by_end ON df._runs (namespace, is_spared, ended_at) WHERE ended_at IS NOT NULL;
 CREATE INDEX runs_by_expiry ON df._runs (namespace, is_spared, kept_until) WHERE kept_until IS NOT NULL;
@@ -196,7 +198,7 @@ CREATE TABLE df._bindings (
     PRIMARY KEY (instance_id, node, item, name)
 );
 
--- The step log: a row for each attempt, written with its verdict.
+-- The step log: a row for each attempt, written with its verdict. A wait in a loop has one too, whose attempt is 0.
 CREATE TABLE df._attempts (
     instance_id text NOT NULL,
     node integer NOT NULL,

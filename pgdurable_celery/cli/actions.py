@@ -13,7 +13,8 @@ import click
 
 from pgdurable_celery.cli.context import Json, json_option, load_durable, print_json
 from pgdurable_celery.cli.drawing import printable
-from pgdurable_celery.cli.options import age, filter_options, find, graph_of
+from pgdurable_celery.cli.options import filter_options, find, graph_of
+from pgdurable_celery.client import typed
 from pgdurable_celery.client.durable import Durable
 from pgdurable_celery.client.runs import LIVE, NOT_GIVEN, Run
 from pgdurable_celery.client.upgrades import UpgradeReport
@@ -229,7 +230,7 @@ def fork(
 
 
 @click.command()
-@click.option("--older-than", type=age, required=True, metavar="AGE", help="Such as 12h or 30d.")
+@click.option("--older-than", type=typed.age, required=True, metavar="AGE", help="Such as 12h or 30d.")
 @json_option
 def purge(older_than: timedelta, as_json: bool) -> None:
     """Delete the runs that ended more than AGE ago."""

@@ -5,19 +5,21 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import linecache
 import typing
 from collections.abc import Callable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, cast
 
 from pgdurable_celery.client.runs import Out, Run
-from pgdurable_celery.client.starts import Workflow, envelope_of
+from pgdurable_celery.client.starts import Workflow
 from pgdurable_celery.compiler.source import NotYetDefined, Source
 from pgdurable_celery.compiler.statements import compile_function
 from pgdurable_celery.errors import GraphError
 from pgdurable_celery.graph import schemas
+from pgdurable_celery.graph.envelope import lines_of, to_envelope
 from pgdurable_celery.graph.flow import Debounce, Flow, Tags
-from pgdurable_celery.graph.nodes import DurationLike
+from pgdurable_celery.graph.nodes import DurationLike, Node
 from pgdurable_celery.graph.plan import Plan
 from pgdurable_celery.graph.refs import Ref
 from pgdurable_celery.graph.schedule import Schedule, ScheduleLike
@@ -75,11 +77,24 @@ class Function(Workflow[Any, Out], Generic[P, Out]):
 
     @functools.cached_property
     def envelope(self) -> str:
-        graph = compile_function(self.function, is_deferred=self.is_deferred)
-        envelope = envelope_of(graph, vars(self)["_timeout"])
-        schemas.check_refs(graph, Plan(envelope), self.input_model, self.flow.paths())
+        envelope = to_envelope(self._graph)
+        schemas.check_refs(self._graph, Plan(envelope), self.input_model, self.flow.paths())
         self.result_model  # noqa: B018
         return envelope
+
+    @functools.cached_property
+    def _graph(self) -> Node:
+        graph, timeout = compile_function(self.function, is_deferred=self.is_deferred), vars(self)["_timeout"]
+        vars(self)["_file"] = linecache.getlines(
+            self.function.__code__.co_filename
+        )  # It may be edited later.
+        return graph if timeout is None else graph.timeout(timeout)
+
+    @functools.cached_property
+    def _listing(self) -> tuple[dict[int, str], list[int | None]]:
+        """Its text by the lines' numbers, and the line of each node."""
+        lines, first = lines_of(self._graph), self.function.__code__.co_firstlineno
+        return dict(enumerate(inspect.getblock(vars(self)["_file"][first - 1 :]), first)), lines
 
     @functools.cached_property
     def input_model(self) -> schemas.Model:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar, Unpack
 
 from pgdurable_celery.client import upgrades
 from pgdurable_celery.client.calls import Client, call
+from pgdurable_celery.client.origins import origin_of
 from pgdurable_celery.client.runs import BaseRun, as_key, as_match
 from pgdurable_celery.client.upgrades import Target, UpgradeReport
 from pgdurable_celery.errors import BadValue, GraphError
@@ -33,14 +34,18 @@ class Bulk(Filter, total=False):
     connection: object
 
 
+def _conditions(client: Client, given: Filter) -> filters.Conditions:
+    return filters.conditions(given, origin_of(client._gateway) if given.get("schedule") else None)
+
+
 class _Job:
     """One bulk action's filter, and how it is to be done."""
 
-    def __init__(self, action: str, given: Bulk, statuses: list[str] | None) -> None:
+    def __init__(self, client: Client, action: str, given: Bulk, statuses: list[str] | None) -> None:
         self.action, self.seen = action, 0
         self.dry_run, self.progress = given.pop("dry_run", False), given.pop("progress", None)
         self.connection = given.pop("connection", None)
-        self.only = filters.conditions(given)
+        self.only = _conditions(client, given)
         if not self.only:
             raise BadValue(
                 f"the filter is empty, so this would {action} every run; give at least one condition, such as workflow="
@@ -66,12 +71,12 @@ class ManyRuns(Client, Generic[R]):
         """Runs, newest first. For the next page, pass this one's last run, or its `info.cursor`, as `after`."""
         if isinstance(after, BaseRun):
             after = (after.info or after._found(await self._ask(filters.state(after.id), connection))).cursor
-        found = await self._ask(filters.list_runs(filters.conditions(only), limit, after), connection)
+        found = await self._ask(filters.list_runs(_conditions(self, only), limit, after), connection)
         return [self._run_class(self._gateway, each.id, known=each) for each in found]
 
     @call
     async def count(self, *, connection: object = None, **only: Unpack[Filter]) -> int:
-        return await self._ask(filters.count(filters.conditions(only)), connection)
+        return await self._ask(filters.count(_conditions(self, only)), connection)
 
     @call
     async def signal(
@@ -90,27 +95,30 @@ class ManyRuns(Client, Generic[R]):
             "value": Value.from_python(data, "the signal's data", limit=MAX_SIGNAL),
             "match": as_match(match),
         }
-        return await self._act(_Job("signal", only, _LIVE), **how, key=as_key(key, "the key"), keep=keep)
+        return await self._act(
+            _Job(self, "signal", only, _LIVE), **how, key=as_key(key, "the key"), keep=keep
+        )
 
     @call
     async def pause(self, **only: Unpack[Bulk]) -> builtins.list[R]:
-        return await self._act(_Job("pause", only, _LIVE))
+        return await self._act(_Job(self, "pause", only, _LIVE))
 
     @call
     async def resume(self, **only: Unpack[Bulk]) -> builtins.list[R]:
         """Resume the matching runs that are paused, or that have failed and can go on."""
-        return await self._act(_Job("resume", only, [*_LIVE, "failed"]))
+        return await self._act(_Job(self, "resume", only, [*_LIVE, "failed"]))
 
     @call
     async def cancel(
         self, /, reason: str = "Cancelled by user", *, undo: bool = True, **only: Unpack[Bulk]
     ) -> builtins.list[R]:
-        return await self._act(_Job("cancel", only, _LIVE), reason=reason, undo=undo)
+        """A match that is cancelled along with its parent is not listed."""
+        return await self._act(_Job(self, "cancel", only, _LIVE), reason=reason, undo=undo)
 
     @call
     async def delete(self, *, cancel: bool = False, **only: Unpack[Bulk]) -> builtins.list[R]:
         """Erase the matching runs that have ended, with their descendants. With `cancel`, erase the live ones too."""
-        return await self._act(_Job("delete", only, None), cancel=cancel)
+        return await self._act(_Job(self, "delete", only, None), cancel=cancel)
 
     @call
     async def upgrade(self, /, to: Named | NodeLike | None = None, **only: Unpack[Bulk]) -> UpgradeReport:
@@ -120,7 +128,7 @@ class ManyRuns(Client, Generic[R]):
         """
         if to is None and isinstance(workflow := only.get("workflow"), Named):
             to = workflow
-        job, report, after = _Job("upgrade", only, [*_LIVE, "failed"]), UpgradeReport(), None
+        job, report, after = _Job(self, "upgrade", only, [*_LIVE, "failed"]), UpgradeReport(), None
         fixed = None if to is None else await upgrades.target_of(self, to, job.connection)
         total = await self._total(job)
         while page := await self._ask(filters.list_runs(job.only, _BATCH, after), job.connection):

@@ -25,10 +25,23 @@ class UpgradeReport:
     unchanged: list[str] = field(default_factory=list)
     #: By the reason.
     refused: dict[str, list[str]] = field(default_factory=dict)
+    #: Those of `upgraded` that no worker has moved yet. A failed run moves when it is resumed.
+    pending: list[str] = field(default_factory=list, compare=False)
+    #: Each new step, with how many runs are past it, and so will not run it.
+    new_steps: dict[str, int] = field(default_factory=dict, compare=False)
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"New step: {name}" + f", which {past:,} run(s) are past and will not run" * bool(past)
+            for name, past in self.new_steps.items()
+        ]
 
     def __str__(self) -> str:
         refusals = [f"{len(ids):,} refused, such as {ids[0]}: {why}" for why, ids in self.refused.items()]
-        return "\n".join([f"{len(self.upgraded):,} upgraded, {len(self.unchanged):,} unchanged", *refusals])
+        pending = [f"{len(self.pending):,} of those have yet to be moved by a worker"] * bool(self.pending)
+        counts = f"{len(self.upgraded):,} upgraded, {len(self.unchanged):,} unchanged"
+        return "\n".join([counts, *pending, *refusals, *self.notes])
 
 
 class Target(NamedTuple):
@@ -66,26 +79,29 @@ async def upgrade(
             if run.is_on_target:
                 report.unchanged.append(run.id)
             else:
-                run.try_upgrade(target.envelope)
+                for name, is_behind in run.try_upgrade(target.envelope).items():
+                    report.new_steps[name] = report.new_steps.get(name, 0) + is_behind
                 movable.append(run.id)
         except Refused as refusal:
             refusals[run.id] = str(refusal)
     if movable and not dry_run:
         asked = await client._ask(moves.upgrade(movable, *target), connection)
         refusals |= dict.fromkeys(set(movable).difference(asked), "the run has ended")
-        refusals |= await _settled(client, asked, connection)
+        pending, refused = await settled(client, asked, connection)
+        report.pending += pending
+        refusals |= refused
     report.upgraded += [run_id for run_id in movable if run_id not in refusals]
     for run_id, why in refusals.items():
         report.refused.setdefault(why, []).append(run_id)
 
 
-async def _settled(client: Client, ids: list[str], connection: object) -> dict[str, str]:
-    """Wait a little for workers to make the moves, and return their refusals. A run may have gone on since the client read it."""
+async def settled(client: Client, ids: list[str], connection: object) -> tuple[list[str], dict[str, str]]:
+    """Wait a little for workers to make the moves. Returns the runs that have yet to move, and the workers' refusals."""
     give_up_at = time.monotonic() + _PATIENCE
     while True:
-        is_moving, refusals = await client._ask(moves.unsettled(ids), connection)
+        pending, is_moving, refusals = await client._ask(moves.unsettled(ids), connection)
         if not is_moving or time.monotonic() >= give_up_at:
-            return refusals
+            return pending, refusals
         await client._sleep(0.02)
 
 

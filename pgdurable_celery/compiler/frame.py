@@ -103,6 +103,8 @@ class Output:
     is_deferred: bool = False
     nodes: list[Node] = field(default_factory=list)
     around: Around = Around()
+    #: The line that is being compiled. In an inline helper it is that of the call.
+    line: int | None = None
     #: The models and enums in its parameters, and in the results of what it has called so far.
     classes: set[type] = field(default_factory=set)
     #: The list of what the present outermost loop has to undo, and how often each such name has been given.
@@ -122,7 +124,9 @@ class Frame:
         self.temporaries: Counter[str] = Counter()
 
     def emit(self, *nodes: Node) -> None:
-        self.output.nodes += nodes
+        self.output.nodes += [
+            each.model_copy(update={"line": each.line or self.output.line}) for each in nodes
+        ]
 
     def collect(self, compile: Callable[[], T], **around: Any) -> tuple[list[Node], T]:
         """The nodes that something would emit, and what it returns."""
@@ -145,13 +149,17 @@ class Frame:
 
     @contextlib.contextmanager
     def at(self, where: ast.AST) -> Iterator[None]:
-        """Give a builder's error its line."""
+        """Give its line to the nodes that are emitted, and to a builder's error."""
+        outer = self.output.line
+        self.output.line = outer if self._prefix else getattr(where, "lineno", outer)
         try:
             yield
         except Refusal:
             raise
         except GraphError as error:
             raise self.refusal(where, str(error)) from None
+        finally:
+            self.output.line = outer
 
     def note_types(self, annotations: Iterable[object]) -> None:
         for each in annotations:

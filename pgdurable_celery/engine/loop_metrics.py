@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-#: How many iterations a loop keeps outcomes and attempts for.
-HISTORY = 5
+#: How many iterations a loop keeps outcomes and large results for, and how many it keeps attempts for.
+RECENT, HISTORY = 5, 100
 
 
 class IterationOutcome(Struct, frozen=True):
@@ -32,7 +32,7 @@ class LoopMetrics(Struct, frozen=True):
             total_successes=self.total_successes + (not failed),
             total_failures=self.total_failures + failed,
             consecutive_failures=self.consecutive_failures + 1 if failed else 0,
-            recent_outcomes=(*self.recent_outcomes, outcome)[-HISTORY:],
+            recent_outcomes=(*self.recent_outcomes, outcome)[-RECENT:],
         )
 
     def __str__(self) -> str:

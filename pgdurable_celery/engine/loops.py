@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from pgdurable_celery.engine import asks, skipping
 from pgdurable_celery.engine.behaviour import Behaviour
-from pgdurable_celery.engine.loop_metrics import HISTORY, LoopMetrics
+from pgdurable_celery.engine.loop_metrics import HISTORY, RECENT, LoopMetrics
 from pgdurable_celery.engine.state import Execution, Progress, Pruned
 from pgdurable_celery.engine.workspace import encloses
 from pgdurable_celery.errors import NodeError
@@ -168,9 +168,9 @@ class Loop(Behaviour):
             retries=last.progress.retries + is_retry,
         )
         self.execution = self.workspace.write(replace(begun, progress=progress))
-        if count >= HISTORY:
-            before = (*outer, count + 2 - HISTORY)
+        if count % RECENT == 0:  # Not each time, since it reads all that is kept.
+            oldest, recent = ((*outer, count + 2 - kept) for kept in (HISTORY, RECENT))
             self.workspace.changes.pruned.append(
-                Pruned(place.number, place.last, last.item, (*outer, 0), before)
+                Pruned(place.number, place.last, last.item, (*outer, 0), oldest, recent)
             )
         super().enter()

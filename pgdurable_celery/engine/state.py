@@ -357,8 +357,11 @@ class Subtree(Struct, frozen=True):
 
 
 class Pruned(Subtree, frozen=True):
+    """Attempts from `since` to `before` are deleted, and those from there to `recent` lose their large results."""
+
     since: Generation
     before: Generation
+    recent: Generation
 
 
 class Returned(Struct, frozen=True):
@@ -392,6 +395,8 @@ class Changes(Struct):
     bindings: dict[NameKey, Binding] = {}
     commands: list[Command] = []
     emitted: list[Emitted] = []
+    #: The waits that have ended in a loop, whose next iteration overwrites their executions.
+    waited: list[Execution] = []
     progress: RunProgress | None = None
     ending: Ending | None = None
     iterations: list[tuple[str, LoopMetrics]] = []  # to log, by loop id

@@ -275,8 +275,10 @@ class Workspace:
         was_waiting = ended.progress.waiting_since is not None
         ended = self.remember(ended, waited_until=self.run.now) if was_waiting else self.write(ended)
         self.schedule(ended)
-        # The last result of a long recursion passes through every graph, and no step reads it there.
         place = self.place(ended.node)
+        if was_waiting and any(up.kind == "LOOP" for up in place.ancestors()):
+            self.changes.waited.append(ended)
+        # The last result of a long recursion passes through every graph, and no step reads it there.
         passes_through = place.is_tail and (place.children or ended.progress.returned)
         if passes_through and codec.size(ended.value) > _COPIED_BYTES:
             self.write(replace(ended, value=None))

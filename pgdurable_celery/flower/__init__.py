@@ -9,8 +9,11 @@ from flower import urls
 from tornado import template, web
 
 from pgdurable_celery.client.durable import Durable
-from pgdurable_celery.flower import lists, one_run
+from pgdurable_celery.flower import lists
+from pgdurable_celery.flower.dialogs import forks, runs, settings
+from pgdurable_celery.flower.dialogs.actions import ACTIONS
 from pgdurable_celery.flower.metrics import Collector, Metrics
+from pgdurable_celery.flower.run import page
 
 _HERE = Path(__file__).parent
 _TAB = """<li class="nav-item"><a class="nav-link{% if active_tab == 'workflows' %} active{% end %}"
@@ -35,23 +38,22 @@ class _Templates(template.Loader):
 
 def install(durable: Durable) -> None:
     """Call this before Flower's own command runs."""
-    given, run, node = {"durable": durable}, r"/workflows/([0-9a-f]{8})", r"nodes/([0-9a-f]{8})"
+    given, run = {"durable": durable}, r"/workflows/([0-9a-f]{8})"
     collector = Collector(durable._gateway)
     urls.settings["template_loader"] = _Templates(urls.settings["template_path"])
     urls.handlers[:0] = [
         web.url(r"/workflows/", lists.Runs, given),
         web.url(r"/workflows", lists.Runs, given, "workflows"),
-        web.url(r"/workflows/all/(signal|pause|resume|cancel|upgrade|delete)", lists.ActOnAll, given),
+        web.url(rf"/workflows/(all|[0-9a-f]{{8}})/({'|'.join(ACTIONS)})", runs.OfRuns, given),
         web.url(r"/workflows/definitions", lists.Definitions, given, "workflow-definitions"),
         web.url(r"/workflows/schedules", lists.Schedules, given, "workflow-schedules"),
-        web.url(r"/workflows/schedules/(pause|resume|run|delete)", lists.ActOnSchedule, given),
+        web.url(r"/workflows/schedules/(pause|resume|run|delete)", settings.OfSchedule, given),
         web.url(r"/workflows/limits", lists.Limits, given, "workflow-limits"),
-        web.url(r"/workflows/limits/(set|reset)", lists.ActOnLimit, given),
-        web.url(run, one_run.OneRun, given, "workflow"),
-        web.url(rf"{run}/state", one_run.State, given),
-        web.url(rf"{run}/{node}", one_run.OneNode, given),
-        web.url(rf"{run}/{node}/result", one_run.WholeResult, given),
-        web.url(rf"{run}/(signal|pause|resume|cancel|upgrade|fork|delete)", one_run.ActOnRun, given),
+        web.url(r"/workflows/limits/(set|reset)", settings.OfLimit, given),
+        web.url(run, page.OneRun, given, "workflow"),
+        web.url(rf"{run}/state", page.State, given),
+        web.url(rf"{run}/download/(input|output|item|result|variable)", page.Download, given),
+        web.url(rf"{run}/fork", forks.Fork, given),
         web.url(
             r"/workflows/static/(.*)",
             web.StaticFileHandler,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from pgdurable_celery.client.durable import Durable
 from pgdurable_celery.errors import BadValue, DatabaseUnavailable, DurableError, GraphError, RunNotFound
 from pgdurable_celery.flower import texts
 from pgdurable_celery.graph.values import Value, read_json
+from pgdurable_celery.store.database.translation import translated
 
 T = TypeVar("T")
 
@@ -57,6 +59,13 @@ class Page(BaseHandler):  # type: ignore[misc]
         except BadValue as error:
             raise web.HTTPError(400, "That is not valid JSON: %s", error) from None
 
+    def exact_argument(self, name: str, kind: Any) -> Any:
+        """One that a page has written as JSON, so that an empty text or a space at its end is kept."""
+        try:
+            return msgspec.json.decode(self.argument(name) or "null", type=kind | None)
+        except msgspec.DecodeError:
+            raise web.HTTPError(400, "This address is damaged: go back, and reload the page.") from None
+
     async def read(self, query: Callable[[], T], patience: float | None = PATIENCE) -> T:
         try:
             return await in_thread(query, patience)
@@ -72,6 +81,17 @@ class Page(BaseHandler):  # type: ignore[misc]
             raise web.HTTPError(
                 400 if isinstance(error, BadValue | GraphError) else 409, "%s", error
             ) from None
+
+    @contextlib.contextmanager
+    def transaction(self, mode: str = "READ COMMITTED") -> Iterator[psycopg.Connection[Any]]:
+        with (
+            translated(),
+            self.gateway.database().session(is_for_engine=False) as session,
+            session.connection.transaction(),
+        ):
+            # The planner overrates the history's queries, and would spend seconds on compiling them.
+            session.execute(f"SET TRANSACTION ISOLATION LEVEL {mode}", "SET LOCAL jit = off")
+            yield session.connection
 
     def write_json(self, data: object) -> None:
         self.set_header("Content-Type", "application/json")
@@ -97,21 +117,3 @@ class Page(BaseHandler):  # type: ignore[misc]
         if not (options.basic_auth or options.auth or self.unauthenticated_api):
             return "To act on runs, give Flower a login, or set FLOWER_UNAUTHENTICATED_API=1."
         return None
-
-
-class Action(Page):
-    """It answers with JSON, which may have a `message` to show and a page to `go` to."""
-
-    def check_xsrf_cookie(self) -> None:
-        """Always require the token. Flower itself requires it only under OAuth."""
-        super().check_xsrf_cookie()
-        web.RequestHandler.check_xsrf_cookie(self)
-
-    @web.authenticated
-    async def post(self, *path: str) -> None:
-        if self.refusal:
-            raise web.HTTPError(403, self.refusal)
-        self.write_json(await self.read(lambda: self.act(*path), None) or {})
-
-    def act(self, *path: str) -> dict[str, object] | None:
-        raise NotImplementedError

@@ -1,12 +1,13 @@
-"""How the templates write times, spans of time and sizes."""
+"""How the pages write times, counts and addresses."""
 
 from __future__ import annotations
 
 from datetime import UTC, datetime, timedelta
 
+from pgdurable_celery.graph.codec import dumps as as_json
 from pgdurable_celery.graph.placeholders import as_text
 
-__all__ = ["as_text", "duration", "moment", "number_of"]
+__all__ = ["as_json", "as_text", "counted", "dotted", "duration", "moment", "number_of", "quoted"]
 
 
 def moment(at: datetime | None) -> str:
@@ -26,3 +27,16 @@ def duration(span: timedelta | float | None) -> str:
 
 def number_of(node_id: str) -> str:
     return f"#{int(node_id, 16)}"
+
+
+def counted(count: int, one: str = "run", many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def dotted(numbers: tuple[int, ...]) -> str:
+    return ".".join(map(str, numbers))
+
+
+def quoted(text: str) -> str:
+    """So that an empty text, or a space at its end, can be seen."""
+    return f"“{text}”"

@@ -27,6 +27,12 @@ def write(node: Node) -> str:
     return json.dumps(_Writer().write(node, "root"), separators=(",", ":"), ensure_ascii=False)
 
 
+def lines_of(node: Node) -> list[int | None]:
+    """For each node of a compiled function, in the order of their numbers, its line in the function's file."""
+    (writer := _Writer()).write(node, "root")
+    return writer.lines
+
+
 def is_name(text: object) -> TypeGuard[str]:
     """Where a workflow or a graph is taken, one word is a workflow's name, unless it is a whole statement."""
     is_word = isinstance(text, str) and len(text.split()) == 1
@@ -72,22 +78,26 @@ def child(workflow: Named | NodeLike, input: object = None, *, key: str | Ref | 
 class _Writer:
     def __init__(self) -> None:
         self.count = self.inner_count = self.size = 0
+        self.lines: list[int | None] = []
 
-    def write(self, node: Node, path: str) -> dict[str, Any]:
+    def write(self, node: Node, path: str, line: int | None = None) -> dict[str, Any]:
         # Counted here, since a few reused nodes can stand for an enormous tree.
         self.count += 1
         if self.count > MAX_NODES:
             raise too_many_nodes()
         if path.count(".") > MAX_DEPTH:
             raise invalid(path, f"the graph exceeds the maximum nesting depth of {MAX_DEPTH}")
+        self.lines.append(line := node.line or line)
         node = _balanced(_unwrapped(node))
         written: dict[str, Any] = {"node_type": node.kind}
         for side, branch in zip(("left", "right"), node.children, strict=False):
-            written[f"{side}_node"] = self.write(branch, f"{path}.{side}")
+            written[f"{side}_node"] = self.write(branch, f"{path}.{side}", line)
         if node.condition:
-            written["condition_node"] = self.write(node.condition, f"{path}.condition_node")
+            written["condition_node"] = self.write(node.condition, f"{path}.condition_node", line)
         for index, extra in enumerate(node.children[2:]):
-            written.setdefault("extra_nodes", []).append(self.write(extra, f"{path}.extra_nodes[{index}]"))
+            written.setdefault("extra_nodes", []).append(
+                self.write(extra, f"{path}.extra_nodes[{index}]", line)
+            )
         is_lone_branch = node.kind == "JOIN" and not node.children[1:]
         options = node.options.model_dump(mode="json", exclude_defaults=True)
         if isinstance(node.config, configs.Child) and node.config.graph:

@@ -66,6 +66,8 @@ class Node(BaseModel):
     wrappers: tuple[Node, ...] = ()
     #: The Celery task itself, if it was given. Its annotation says which refs can read its result.
     target: Any = Field(default=None, exclude=True, repr=False)
+    #: The number of the line that it was compiled from. The envelope lacks it, so that moving code changes no graph.
+    line: int | None = Field(default=None, exclude=True, repr=False)
 
     def named(self, name: str) -> Node:
         """Bind this node's result, for `$name` and `ref("name")` in later steps."""

@@ -31,7 +31,17 @@ def import_row(row):
         raise ValueError(f"row {row} has no price")
     return f"imported {row}"
 
-from pgdurable_celery import sql, wait_for_signal
+@app.task(name="shop.think")
+def think(turn, last, breaks_at=None, gate=None):
+    if turn == breaks_at:
+        raise ValueError(f"turn {turn} went wrong")
+    if turn == last:
+        return gated.run(gate) if gate else "the answer"
+    return task("echo", f"tool {turn}") >> task("shop.think", turn + 1, last, breaks_at, gate).retry(1)
+
+from pgdurable_celery import sql, task, wait_for_signal
+from tests.browser.functions import define
+define(durable)
 durable.workflow("dunning", wait_for_signal("paid").named("paid") >> sql("SELECT 'new' AS version"))
 """
 NGINX = """
@@ -45,10 +55,10 @@ http {
 expect.set_options(timeout=PATIENCE * 1000)
 
 
-def serve(fleet):
+def serve(fleet, **environment):
     """Start Flower and the proxy, and give the fleet their address."""
     port, folder = processes.free_port(), fleet.held.enter_context(servers.scratch_folder())
-    flower = fleet.flower("--url-prefix", "ops", FLOWER_UNAUTHENTICATED_API="1")
+    flower = fleet.flower("--url-prefix", "ops", FLOWER_UNAUTHENTICATED_API="1", **environment)
     (folder / "nginx.conf").write_text(NGINX % (port, flower))
     command = [
         shutil.which("nginx") or "/usr/sbin/nginx",
@@ -76,7 +86,7 @@ def fleet(new_database, redis, route):
     with contextlib.ExitStack() as held:
         fleet = Fleet(held.enter_context(new_database()), redis.url, held, route)
         fleet.rows(f"ALTER DATABASE {fleet.parameters['dbname']} SET TimeZone = 'Asia/Tokyo'")
-        serve(fleet).worker("--task-events", setup=SHOP)
+        serve(fleet, TEST_SETUP=SHOP).worker("--task-events", setup=SHOP)
         yield fleet
 
 
@@ -116,8 +126,20 @@ def node(page, text):
     return page.locator(".wf-node", has=page.locator(".wf-title", has_text=text))
 
 
-def confirm(page, button, **fields):
-    page.get_by_role("button", name=button, exact=True).click()
+def visit(page, fleet, run, query=""):
+    page.goto(f"{fleet.address}/workflows/{run.id}{query}")
+    return page.locator("#details")
+
+
+def propose(page, button, within=None):
+    (within or page).get_by_role("button", name=button, exact=True).click()
+    expect(page.locator("#dialog-effect")).to_be_visible()
+    return page.locator("#dialog")
+
+
+def confirm(page, button=None, within=None, **fields):
+    if button:
+        propose(page, button, within)
     for name, text in fields.items():
         page.locator(f"#dialog [name={name.rstrip('_')}]").fill(text)
     page.get_by_role("button", name="Confirm").click()

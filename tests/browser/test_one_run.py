@@ -17,11 +17,10 @@ from pgdurable_celery import (
     seq,
     sleep,
     sql,
-    steps,
     task,
     wait_for_signal,
 )
-from tests.browser.conftest import confirm, node, photograph
+from tests.browser.conftest import confirm, node, photograph, visit
 from tests.support import tasks
 from tests.support.site import error_of, statuses, wait_until_running
 from tests.support.waiting import PATIENCE, until
@@ -29,27 +28,18 @@ from tests.support.waiting import PATIENCE, until
 MARKUP = "<img src=x onerror=alert(1)>"
 
 
-def visit(page, fleet, run):
-    page.goto(f"{fleet.address}/workflows/{run.id}")
-    return page.locator("#details")
-
-
-def test_a_function_is_drawn_by_its_own_lines(fleet, page):
-    @fleet.durable.function
-    def counts_votes(wanted: int):
-        votes = []
-        while len(votes) < wanted:
-            if (event := steps.wait_for_signal("vote")).data is None:
-                pass
-            votes.append(event.data)
-        return 1 / sum(votes)
-
-    run = counts_votes.delay(1)
-    until(run.waits)
+def test_a_function_shows_its_source_its_variables_and_its_stream(fleet, page):
+    run = fleet.durable.start("counts_votes", {"wanted": 2})
+    run.signal("vote", 3)
     visit(page, fleet, run)
+    expect(page.locator("#variables")).to_contain_text("votes [3]")
+    expect(page.locator("#source")).to_contain_text("# Blank votes count too.")
+    expect(page.locator("#source li.running")).to_have_text('event = steps.wait_for_signal("vote")')
     expect(node(page, "steps.wait_for_signal").last).to_be_visible()
-    run.signal("vote", 0)
+    run.signal("vote", -3)
+    expect(page.locator("#source li.failed")).to_have_text("return 1 / sum(votes)")
     expect(node(page, "return 1 / sum(votes)")).to_contain_text("division by zero")
+    expect(page.locator(".wf-stream pre")).to_have_text("got 3. got -3.")
     expect(page.locator("body")).not_to_contain_text("_fn_")
     photograph(page, "function")
 
@@ -158,16 +148,16 @@ def test_a_signal_goes_once_to_the_chosen_wait_with_every_digit(fleet, page):
     photograph(page, "dialog")
     page.locator("[name=name]").fill("finance")
     page.locator("[name=data]").fill("12345678901234567.89")
-    with page.expect_request("**/signal") as sent:
+    with page.expect_request(lambda request: request.method == "POST") as sent:
         page.get_by_role("button", name="Confirm").dblclick()
-    expect(details).to_contain_text('"data": 12345678901234567.89')
+    expect(details).to_contain_text("12345678901234567.89")
     again = page.request.post(
         sent.value.url,
         data=sent.value.post_data,
         headers={"Content-Type": "application/x-www-form-urlencoded"},
     )
 
-    assert again.json() == {"message": "That signal had been sent already."}
+    assert (again.status, "confirmed already" in again.text()) == (409, True)
     assert statuses(run) == {"first": "completed", "second": "running"}
 
 
@@ -178,18 +168,22 @@ def test_a_maps_failures_and_any_of_its_items_can_be_opened(fleet, page):
     )
     run.wait(PATIENCE)
     details = visit(page, fleet, run)
-    expect(node(page, "import_row")).to_contain_text("3 failed")
+    expect(node(page, "import_row")).to_contain_text("failed for 3 item(s)")
     node(page, "MAP").click(position={"x": 20, "y": 10})
     expect(page.locator("#failed-items li")).to_contain_text(
-        [f"Item {index} {1000 + index} row {1000 + index} has no price" for index in (7, 207, 407)]
+        [f"Item {index} row {1000 + index} has no price" for index in (7, 207, 407)]
     )
     details.get_by_role("link", name="Item 207").click()
     expect(details.locator("h2")).to_contain_text("failed")
     photograph(page, "map")
-    details.get_by_label("Item").fill("42")
-    details.get_by_role("button", name="Open").click()
-    for shown in ("Item 42", "[[1042],{}]", '"imported 1042"'):
-        expect(details).to_contain_text(shown)
+    for typed, shown in (("abc", "is not the number of an item"), ("600", "those from 0 to 599")):
+        page.get_by_label("Go to item").fill(typed)
+        page.get_by_role("button", name="Open").click()
+        expect(page.locator("#mistake")).to_contain_text(shown)
+    page.get_by_label("Go to item").fill("42")
+    page.get_by_role("button", name="Open").click()
+    expect(details.locator("h2")).to_contain_text("Item 42")
+    expect(details.locator("pre")).to_have_text(["1042", '"imported 1042"'])
     page.locator(".wf-lane", has_text="slow").click()
     expect(details).to_contain_text("pg_sleep")
 
@@ -209,7 +203,7 @@ def test_children_returned_graphs_and_large_results(fleet, page):
     node(page, "repeat").click()
     expect(details).to_contain_text("The first 20,000 of 30,0")
     with page.expect_download() as download:
-        details.get_by_role("link", name="Download it all").click()
+        details.get_by_role("link", name="Download the result").click()
     assert json.loads(download.value.path().read_text())["rows"] == [{"text": "x" * 30000}]
     photograph(page, "returned")
 
@@ -246,7 +240,7 @@ def test_what_is_stopped_says_so_and_a_redraw_keeps_focus(fleet, page, tag):
     expect(details.locator("details")).to_have_attribute("open", "")
     expect(node(page, "LOOP")).to_contain_text("ran, and was stopped")
     expect(node(page, "LOOP")).to_contain_text("9 ok")
-    expect(details).to_contain_text("attempt 1 of iteration 10")
+    expect(details).to_contain_text("Iteration 10")
     expect(details.locator("h2 .wf-badge")).to_have_text("stopped")
     photograph(page, "stopped")
 
@@ -261,6 +255,7 @@ def test_pause_upgrade_fork_and_delete(fleet, page):
     expect(page.locator("#status")).to_have_text("running paused")
     confirm(page, "Upgrade")
     expect(node(page, "'new'")).to_be_visible()
+    expect(page.locator("#message")).to_have_text("Upgraded 1 run.")
     confirm(page, "Resume")
     confirm(page, "Signal")
     expect(page.locator("#status")).to_have_text("completed")
@@ -288,10 +283,6 @@ def test_a_wait_for_a_limit_leads_to_its_controls(fleet, page, tag):
     details = visit(page, fleet, waiter)
     node(page, "LIMIT").click(position={"x": 20, "y": 10})
     details.get_by_role("link", name="See the limits").click()
+    expect(page.locator("tbody tr")).to_contain_text([tag])
     confirm(page, "Change", concurrency="2")
-    expect(page.locator("tr", has_text=tag).locator("td")).to_contain_text(
-        [f"{tag}set by hand", "2", "2", "0"]
-    )
-    photograph(page, "limits")
-    confirm(page, "Reset")
-    expect(page.get_by_role("button", name="Reset")).to_have_count(0)
+    until(lambda: [each.waits_for for each in waiter.waits()] == ["signal"])

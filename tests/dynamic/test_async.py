@@ -69,10 +69,11 @@ def test_the_harness_awaits_follows_graphs_and_knows_names(site):
 
 
 def test_it_has_every_method_of_the_blocking_client():
-    declarations = {"aio", "workflow", "on_end"}
+    declarations = {"aio", "workflow", "function", "on_end"}
     for blocking, awaited in ((Run, AsyncRun), (Durable, AsyncDurable)):
         for name in {name for name in dir(blocking) if not name.startswith("_")} - declarations:
-            assert inspect.iscoroutinefunction(getattr(awaited, name)), name
+            is_awaited = inspect.isasyncgenfunction if name == "stream" else inspect.iscoroutinefunction
+            assert is_awaited(getattr(awaited, name)), name
             assert not inspect.iscoroutinefunction(getattr(blocking, name)), name
 
 

@@ -76,7 +76,16 @@ def test_pydantic_arguments_and_results(fleet):
     assert fleet.result(task(tasks.typed, order) >> tasks.typed.s()) == {"id": 3, "at": order.at}
 
 
-def test_celerys_signals_fire(fleet, tag):
+PUBLISH_HANDLER = """
+@signals.before_task_publish.connect(sender="signalled")
+def published(body, **_):
+    write_mark(body[0][0], "publish")
+"""
+
+
+def test_celerys_signals_fire(own_fleet, run_ahead, tag):
+    fleet = own_fleet(run_ahead=run_ahead)
+    fleet.worker(setup=PUBLISH_HANDLER)
     fleet.result(task(tasks.signalled, tag))
     until(lambda: fleet.marks(tag) == ["publish", "task_prerun", "task_postrun"])
 

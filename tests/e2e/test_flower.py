@@ -1,5 +1,6 @@
 """Flower over HTTP: its own API, our pages' guards, and the metrics. tests/browser has the pages themselves."""
 
+import html
 import re
 
 import httpx
@@ -55,8 +56,8 @@ def test_a_node_that_is_run_ahead_shows_as_started_while_it_runs(own_fleet, tag)
 
 
 def post(client, path, **form):
-    client.get(path.rpartition("/")[0])
-    return client.post(path, data={"_xsrf": client.cookies["_xsrf"], **form})
+    hidden = re.findall(r'<input type="hidden" name="(\w+)" value="([^"]*)"', client.get(path).text)
+    return client.post(path, data={name: html.unescape(text) for name, text in hidden} | form)
 
 
 def test_the_pages_keep_flowers_login_prefix_and_xsrf_protection(own_fleet):
@@ -65,7 +66,7 @@ def test_the_pages_keep_flowers_login_prefix_and_xsrf_protection(own_fleet):
     secret = http("https://user:hunter2@example.com", headers={"Authorization": "Bearer hunter2"})
     run = fleet.durable.start(secret, label="<script>alert(1)</script>")
     page = f"/workflows/{run.id}"
-    readable = ["/workflows", page, f"{page}/state", f"{page}/nodes/00000001"]
+    readable = ["/workflows", page, f"{page}/state", f"{page}?node=00000001", f"{page}/fork"]
     assert {httpx.get(base + path).status_code for path in readable} == {401}
     with httpx.Client(base_url=base, auth=("ada", "pw")) as client:
         texts = [client.get(path).raise_for_status().text for path in readable]
@@ -76,7 +77,7 @@ def test_the_pages_keep_flowers_login_prefix_and_xsrf_protection(own_fleet):
         assert client.post(f"{page}/cancel").status_code == 403
         assert post(client, f"{page}/signal", name="go", data="{oops").status_code == 400
         assert (post(client, f"{page}/cancel").status_code, run.status()) == (200, "cancelled")
-        assert post(client, f"{page}/resume").text.endswith("only a failed run can be resumed")
+        assert "cancelled. Fork to do a part again" in client.get(f"{page}/resume").text
 
 
 @pytest.mark.parametrize(("options", "environment"), [(["--read-only"], OPEN), ([], {})])
@@ -84,7 +85,7 @@ def test_read_only_and_unauthenticated_flowers_refuse_to_act(own_fleet, options,
     fleet = own_fleet()
     run = fleet.durable.start("SELECT 1")
     with httpx.Client(base_url=fleet.flower(*options, **environment)) as client:
-        assert "data-action" not in client.get(f"/workflows/{run.id}").text
+        assert "data-dialog" not in client.get(f"/workflows/{run.id}").text
         assert (post(client, f"/workflows/{run.id}/cancel").status_code, run.status()) == (403, "pending")
 
 

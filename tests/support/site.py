@@ -170,9 +170,9 @@ class Fleet(Site):
             "PYTHONPATH": str(root),
         }
 
-    def flower(self, *arguments, **environment):
+    def flower(self, *arguments, port=None, **environment):
         """Start `pgdurable flower`, and return its address."""
-        port, app = processes.free_port(), "tests.support.worker_app"
+        port, app = port or processes.free_port(), "tests.support.worker_app"
         log = self.folder / f"flower{port}.log"
         self.held.enter_context(
             processes.flower(app, log, self.environment() | environment, port, *arguments)

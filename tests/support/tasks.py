@@ -228,11 +228,6 @@ def signalled(tag):
     return tag
 
 
-@signals.before_task_publish.connect(sender="signalled")
-def _published(body, **_):
-    write_mark(body[0][0], "publish")
-
-
 @signals.task_prerun.connect
 @signals.task_postrun.connect
 def _around(sender, signal, args, **_):

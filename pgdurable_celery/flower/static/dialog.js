@@ -1,67 +1,69 @@
-// The one dialog. Its button's data says where it posts, and which fields it has.
+// The server draws each dialog, with what it has shown in a hidden field. Confirming posts that back.
+import { refresh, request, say } from "./live.js";
 
-import { refresh, say } from "./live.js";
+const UNSURE = "The server did not answer, so this may or may not have been done. It is safe to confirm again.";
 
-const byId = (id) => document.getElementById(id);
-
-async function post(url, form) {
-  const response = await fetch(location.origin + url, { method: "POST", body: new URLSearchParams(new FormData(form)) });
-  if (response.ok) return response.json();
+async function textOf(response) {
+  if (response.ok) return response.text();
   const isText = response.headers.get("Content-Type")?.startsWith("text/plain");
-  throw new Error(isText ? await response.text() : `${response.status} ${response.statusText}`);
+  if (!isText && response.status === 403) throw new Error("Flower has refused this. Reload the page, and sign in if it asks you to.");
+  throw new Error(isText ? await response.text() : `Flower could not do this (${response.status}). Its log says why.`);
 }
 
-// The button is off while a request is out, so that a double click sends one.
-async function whileBusy(work) {
-  byId("dialog-confirm").disabled = true;
-  say("dialog-error", null);
-  try {
-    byId("dialog-confirm").disabled = await work();
-  } catch (error) {
-    say("dialog-error", error.message);
-    byId("dialog-confirm").disabled = false;
-  }
+function show(dialog, id, text) {
+  Object.assign(dialog.querySelector(id), { hidden: !text, textContent: text ?? "" });
 }
 
 function warningFor({ name, match }, awaited) {
-  if (!awaited || JSON.parse(awaited).some(([each, wanted]) => each === name.value.trim() && wanted === match.value.trim())) return null;
+  if (!name.value || awaited.some(([each, wanted]) => each.trim() === name.value.trim() && wanted.trim() === match.value.trim())) return null;
   const what = `“${name.value}”${match.value ? ` with the match ${match.value}` : ""}`;
   return `No node is waiting for ${what}. If you confirm, the signal is kept until one does.`;
 }
 
-export function ask({ url, title, about, fields = "", values = "{}", dataLabel, awaited, counts }) {
-  const form = byId("dialog").querySelector("form");
-  // The key makes a request that is sent twice count once.
-  const key = crypto.getRandomValues(new Uint32Array(3)).join("-");
-  form.reset();
-  for (const [name, value] of Object.entries({ key, as_of: "", ...JSON.parse(values) })) form.elements[name].value = value;
-  for (const part of form.querySelectorAll("[data-field]")) part.hidden = !fields.split(" ").includes(part.dataset.field);
-  form.querySelector("h2").textContent = title;
-  for (const [id, text] of Object.entries({ "dialog-about": about, "data-label": dataLabel, "dialog-count": null, "message": null })) say(id, text);
-  form.oninput = () => say("dialog-warning", warningFor(form.elements, awaited));
-  form.oninput();
-
-  async function count() {
-    const answer = await post(url, form);
-    form.elements.as_of.value = answer.as_of;
-    say("dialog-count", `This will act on ${answer.count.toLocaleString("en")} run(s).${answer.message ? `\n${answer.message}` : ""}`);
-    return answer.count === 0;
+async function confirm(dialog, form, url) {
+  const button = form.querySelector("#dialog-confirm");
+  // The button is off while a request is out, so that a double click sends one.
+  Object.assign(button, { disabled: true, textContent: "Working…" });
+  show(dialog, "#dialog-error", null);
+  try {
+    const body = new URLSearchParams(new FormData(form));
+    const { message, go } = JSON.parse(await textOf(await request(url, { method: "POST", body }, UNSURE)));
+    say("message", message);
+    if (go && dialog.open) return location.assign(go);
+    dialog.close();
+  } catch (error) {
+    if (dialog.open) show(dialog, "#dialog-error", error.message);
+    else say("message", error.message);
+    Object.assign(button, { disabled: false, textContent: "Confirm" });
   }
+  refresh();
+}
 
-  async function act() {
-    const answer = await post(url, form);
-    byId("dialog").close();
-    say("message", answer.message);
-    if (answer.go) location.assign(answer.go);
-    else refresh();
-    return true;
+export async function ask(url) {
+  const template = document.getElementById("new-dialog");
+  const dialog = template.content.firstElementChild.cloneNode(true);
+  document.getElementById("dialog")?.remove();
+  template.before(dialog);
+  dialog.addEventListener("close", () => dialog.remove());
+  dialog.addEventListener("click", (event) => event.target.matches("[data-close]") && dialog.close());
+  addEventListener("pagehide", () => dialog.remove(), { once: true });
+  say("message", null);
+  dialog.showModal();
+  try {
+    const drawn = await textOf(await request(url, {}, "The server cannot be reached. Nothing has been changed."));
+    const form = new DOMParser().parseFromString(drawn, "text/html").querySelector("form");
+    dialog.replaceChildren(form);
+    form.addEventListener("submit", (event) => {
+      event.preventDefault();
+      confirm(dialog, form, url);
+    });
+    if (form.dataset.awaited) {
+      form.oninput = () => show(dialog, "#dialog-warning", warningFor(form.elements, JSON.parse(form.dataset.awaited)));
+      form.oninput();
+    }
+    form.querySelector("label :is(input, select, textarea), [data-close]").focus();
+  } catch (error) {
+    dialog.querySelector("[role=status]").hidden = true;
+    show(dialog, "#dialog-error", error.message);
   }
-
-  form.onsubmit = (event) => {
-    event.preventDefault();
-    whileBusy(counts !== undefined && !form.elements.as_of.value ? count : act);
-  };
-  byId("dialog-close").onclick = () => byId("dialog").close();
-  byId("dialog").showModal();
-  whileBusy(counts === undefined ? () => false : count);
 }

@@ -9,7 +9,7 @@ const PAD = 12;
 const STEPS_PER_COLUMN = 14;
 const BRANCHES_PER_ROW = 4;
 const MAX_BRANCHES = 64;
-const MARKS = { completed: "✓", failed: "✕", running: "●", pending: "○", skipped: "–", stopped: "■" };
+const MARKS = { completed: "✓", failed: "✕", running: "●", pending: "○", skipped: "–", stopped: "■", returned: "↳" };
 
 // Elements are built from text nodes, never from markup, so that users' text stays text.
 function svg(tag, attributes, ...children) {
@@ -21,7 +21,7 @@ function svg(tag, attributes, ...children) {
 
 let drawsAll;
 const numberOf = (id) => `#${parseInt(id, 16)}`;
-const stateOf = (step) => (step.is_stopped ? "stopped" : step.status);
+const stateOf = (step) => (step.has_returned ? "returned" : step.is_stopped ? "stopped" : step.status);
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 const at = (x, y, block) => svg("g", { transform: `translate(${x} ${y})` }, block.element);
 const edge = (d) => svg("path", { d, class: "wf-edge", "marker-end": "url(#arrow)" });
@@ -47,7 +47,7 @@ function caption(step, width) {
 
 function box(step, width, height, ...contents) {
   const attributes = {
-    class: `wf-node ${step.status} ${step.branches ? "frame" : "leaf"} ${step.is_stopped ? "stopped" : ""} ${step.has_failures ? "troubled" : ""}`,
+    class: `wf-node ${step.status} ${step.branches ? "frame" : "leaf"} ${stateOf(step)} ${step.has_failures ? "troubled" : ""}`,
     id: `node-${step.id}`,
     "data-id": step.id,
     "data-decided-by": step.decided_by ?? "",

@@ -7,6 +7,8 @@ const byId = (id) => document.getElementById(id);
 
 // Each is given the new content before it is merged in.
 export const decorators = [];
+// Each is called after that.
+export const followers = [];
 let latest = 0;
 
 export function say(id, text) {
@@ -18,22 +20,40 @@ function markStale(cause) {
   byId("live").classList.toggle("stale", Boolean(cause));
 }
 
-export async function refresh() {
+// It throws an error that a person can read.
+export async function request(url, options, ifUnanswered) {
+  const response = await fetch(location.origin + url, { redirect: "manual", ...options }).catch(() => {
+    throw new Error(ifUnanswered);
+  });
+  const isSignedOut = response.type === "opaqueredirect" || response.status === 401;
+  if (isSignedOut) throw new Error("You are no longer signed in. Reload the page to sign in again.");
+  return response;
+}
+
+// A click that is on its way must land on the row that it was meant for.
+function wouldMoveTarget(fresh) {
+  const row = document.querySelector("#live tr[id] :is(a, button):hover")?.closest("tr");
+  return row && fresh.querySelector(`#${CSS.escape(row.id)}`)?.rowIndex !== row.rowIndex;
+}
+
+export async function refresh({ isUnasked } = {}) {
   const mine = ++latest;
   const slow = setTimeout(() => mine === latest && markStale("The server has not answered."), SLOW_MS);
   try {
     const options = { headers: { Accept: "text/html" }, signal: AbortSignal.timeout(GIVE_UP_MS) };
-    const response = await fetch(location.origin + location.pathname + location.search, options);
+    const response = await request(location.pathname + location.search, options, "The server cannot be reached.");
     const fresh = new DOMParser().parseFromString(await response.text(), "text/html").getElementById("live");
     if (mine !== latest) return;
     if (!response.ok) return markStale(fresh?.querySelector("h1").textContent ?? `${response.status} ${response.statusText}`);
     if (byId("problem")) return location.reload();
+    if (isUnasked && wouldMoveTarget(fresh)) return markStale(null);
     for (const decorate of decorators) decorate(fresh);
-    const keepsOpen = (name, element) => !(name === "open" || (name === "value" && element.closest(".wf-item")));
+    const keepsOpen = (name, element) => !(name === "open" || (name === "value" && element.name === "at"));
     Idiomorph.morph(byId("live"), fresh, { callbacks: { beforeAttributeUpdated: keepsOpen } });
     markStale(null);
-  } catch {
-    if (mine === latest) markStale("The server cannot be reached.");
+    for (const follow of followers) follow();
+  } catch (error) {
+    if (mine === latest) markStale(error.message);
   } finally {
     clearTimeout(slow);
   }
@@ -50,7 +70,7 @@ export async function keepLive() {
     // A page that is slow to make is asked for less often, but never so seldom as to miss the end of an outage.
     await new Promise((resolve) => setTimeout(resolve, Math.max(1000 * byId("live").dataset.every, Math.min(3 * took, 5000))));
     const began = performance.now();
-    if (!document.hidden) await refresh();
+    if (!document.hidden) await refresh({ isUnasked: true });
     took = performance.now() - began;
   }
 }

@@ -2,10 +2,10 @@
 
 import { ask } from "./dialog.js";
 import { draw } from "./graph.js";
-import { decorators, keepLive, refresh } from "./live.js";
+import { decorators, followers, keepLive, refresh } from "./live.js";
 
 const byId = (id) => document.getElementById(id);
-let zoom, drawn;
+let zoom, drawn, followed;
 
 // A graph is laid out again only when it has changed.
 function decorate(live) {
@@ -44,42 +44,75 @@ function zoomBy(factor) {
   centre();
 }
 
-// The choice is in the URL, so that it can be sent to a colleague.
-async function choose(node, item) {
-  const query = new URLSearchParams(location.search);
-  query.set("node", node);
-  if (item) query.set("item", item);
-  else query.delete("item");
-  history.replaceState(null, "", `?${query}`);
-  await refresh();
+function scrollWithin(frame, element) {
+  const [box, view] = [element?.getBoundingClientRect(), frame?.getBoundingClientRect()];
+  if (box && (box.top < view.top || box.bottom > view.bottom)) frame.scrollBy(0, box.y - view.y - view.height / 2);
 }
 
-async function activate(event) {
-  const target = event.target.closest?.("[data-action], [data-zoom], #run [data-id], #run #graph");
+// Bring what is chosen into view in each pane, but only when the choice changes, so that people can scroll away.
+function follow() {
+  const row = document.querySelector("#history [aria-current]");
+  const chosen = `${byId("graph")?.dataset.selected} ${row?.search}`;
+  if (chosen === followed) return;
+  followed = chosen;
+  if (!byId("graph")?.querySelector(".selected:focus")) centre();
+  scrollWithin(byId("history"), row);
+  scrollWithin(byId("source"), document.querySelector("#source [aria-current]"));
+}
+
+// The choice is in the URL, so that it can be sent to a colleague.
+async function choose(fields) {
+  const query = new URLSearchParams(fields);
+  if (new URLSearchParams(location.search).has("all")) query.set("all", 1);
+  history.replaceState(null, "", `?${query}`);
+  await refresh();
+  if (matchMedia("(max-width: 1000px)").matches) byId("details").scrollIntoView({ block: "start" });
+}
+
+// A bulk action is for the filter as it is typed, even if that has not been searched for yet.
+function withFilter(url) {
+  const query = new URLSearchParams(new FormData(byId("filter")));
+  if ([...byId("filter").elements].some((field) => field.matches("input") && (field.value !== field.defaultValue || field.checked !== field.defaultChecked))) {
+    history.replaceState(null, "", `?${query}`);
+    refresh();
+  }
+  return `${url}?${query}`;
+}
+
+function activate(event) {
+  const target = event.target.closest?.("[data-dialog], [data-zoom], [data-choice], #run [data-id], #run #graph");
   if (!target || event.ctrlKey || event.metaKey) return;
   event.preventDefault();
-  if (target.dataset.action) return ask(target.dataset);
-  if (target.dataset.zoom) return zoomBy(target.dataset.zoom);
-  await choose(target.dataset.id ?? "run", target.dataset.item);
-  if (target.matches(".wf-lane")) {
-    byId("graph").scrollIntoView({ block: "nearest" });
-    centre();
-  }
+  const { dialog, filtered, zoom, id } = target.dataset;
+  if (dialog) ask(filtered === undefined ? dialog : withFilter(dialog));
+  else if (zoom) zoomBy(zoom);
+  else choose(target.search ?? { node: id ?? "run" });
+}
+
+function moveFocus(event) {
+  const step = { ArrowDown: 1, ArrowRight: 1, ArrowUp: -1, ArrowLeft: -1 }[event.key];
+  const kind = [".wf-node", "#history li > a"].find((each) => event.target.matches(each));
+  if (!step || !kind || event.altKey) return;
+  const all = [...document.querySelectorAll(kind)];
+  event.preventDefault();
+  all[all.indexOf(event.target) + step]?.focus();
 }
 
 document.addEventListener("click", activate);
+document.addEventListener("keydown", moveFocus);
 document.addEventListener("keydown", (event) => ["Enter", " "].includes(event.key) && event.target.matches(".wf-node") && activate(event));
 document.addEventListener("submit", (event) => {
   if (!event.target.matches(".wf-item")) return;
   event.preventDefault();
-  choose(event.target.dataset.node, event.target.elements.namedItem("item").value.trim());
+  choose(new FormData(event.target));
 });
-byId("filter")?.elements.workflow.addEventListener("change", () => byId("filter").requestSubmit());
+byId("filter")?.elements.workflow?.addEventListener("change", () => byId("filter").requestSubmit());
 byId("filter")?.addEventListener("formdata", ({ formData }) => {
   for (const [name, value] of [...formData]) if (!value) formData.delete(name);
 });
 
 decorators.push(decorate);
+followers.push(follow);
 decorate(byId("live"));
-centre();
+follow();
 keepLive();

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from pgdurable_celery.errors import BadValue
 from pgdurable_celery.graph.flow import checked_tags
-from pgdurable_celery.store.clients.queries import Query, RunState, Status, about
+from pgdurable_celery.store.clients.queries import Origin, Query, RunState, Status, about
 
 STATUSES: tuple[Status, ...] = typing.get_args(Status)
 
@@ -23,7 +23,8 @@ class _HasName(Protocol):
 
 
 class _HasId(Protocol):
-    id: str
+    @property
+    def id(self) -> str: ...
 
 
 class Filter(TypedDict, total=False):
@@ -37,6 +38,11 @@ class Filter(TypedDict, total=False):
     #: Part of its key or label in any case, its id, or the id of one of its tasks.
     search: str | None
     error_type: type[BaseException] | str | None
+    #: The name of the step that failed, or of its task.
+    error_step: str | None
+    #: The key of the schedule that started it.
+    schedule: str | None
+    ids: Iterable[_HasId | str] | None
     #: When it started.
     since: datetime | None
     until: datetime | None
@@ -63,23 +69,24 @@ class Cause(Struct, frozen=True):
     """The failed runs that have one type of error at one step."""
 
     type: str
-    step: str | None
+    step: str
     count: int
     message: str
 
 
-def conditions(given: Mapping[str, Any]) -> Conditions:
+def conditions(given: Mapping[str, Any], caller: Origin | None = None) -> Conditions:
     """A filter's conditions as JSON values."""
     for name in given.keys() - Filter.__annotations__.keys():
         close = difflib.get_close_matches(name, Filter.__annotations__, n=1)
         raise TypeError(
             f"runs cannot be filtered by {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
         )
-    return {
+    found = {
         name: plain
         for name, each in given.items()
         if each is not None and (plain := _plain(name, each)) is not None
     }
+    return found | ({"schedule": {"key": found["schedule"], "caller": caller}} if "schedule" in found else {})
 
 
 def _plain(name: str, given: Any) -> object:
@@ -92,6 +99,8 @@ def _plain(name: str, given: Any) -> object:
             return listed
         case "tags":
             return checked_tags(given) or None
+        case "ids":
+            return [getattr(each, "id", each) for each in ([given] if isinstance(given, str) else given)]
         case "search":
             return str(given).strip() or None
         case "top_level":
@@ -127,10 +136,11 @@ def sample(only: Conditions, most: int) -> Query[dict[str, int]]:
 def causes(only: Conditions, most: int) -> Query[list[Cause]]:
     """The causes of failure among the newest failed runs that match, the commonest first."""
     sql = """SELECT to_json(ARRAY(SELECT c FROM (
-        SELECT error ->> 'type' AS type, error ->> 'step' AS step, count(*), left(min(error ->> 'message'), 300) AS message
+        SELECT error ->> 'type' AS type, df._error_step(error) AS step, count(*),
+               df._shorten(min(error ->> 'message'), 300) AS message
         FROM (SELECT (SELECT error FROM df._runs r WHERE r.id = f.id)
               FROM df._find({only}::jsonb, {namespace}, {most}::integer, NULL) f) f
-        WHERE error IS NOT NULL GROUP BY 1, 2 ORDER BY 3 DESC, 1 LIMIT 10) c))"""
+        WHERE error IS NOT NULL GROUP BY 1, 2 ORDER BY 3 DESC, 1, 2) c))"""
     return Query(sql, list[Cause], only=only | {"status": ["failed"]}, most=most)
 
 

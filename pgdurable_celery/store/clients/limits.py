@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from pgdurable_celery.graph import placeholders
 from pgdurable_celery.graph.flow import Limit, RateLike
@@ -23,6 +24,88 @@ class LimitReport(Struct, frozen=True):
     waiting: int
     #: The first ten of the runs that have its permits.
     holders: list[str]
+
+
+class Numbers(Struct, frozen=True):
+    concurrency: int | None = None
+    rate_count: int | None = None
+    rate_period: float | None = None
+
+    def over(self, under: Numbers) -> Numbers:
+        pairs = zip(astuple(self), astuple(under), strict=True)
+        return Numbers(*(below if above is None else above for above, below in pairs))
+
+    def __str__(self) -> str:
+        seconds = self.rate_period or 0
+        period = {1.0: "s", 60.0: "m", 3600.0: "h"}.get(seconds, f"{seconds:g}s")
+        parts = {
+            f"{self.concurrency} at once": self.concurrency,
+            f"{self.rate_count}/{period}": self.rate_count,
+        }
+        return ", ".join(text for text, number in parts.items() if number is not None)
+
+
+class Listed(Struct, frozen=True):
+    """One key of a limit or, without one, the whole limit. Its numbers are those of the code and of each override."""
+
+    name: str
+    key: str | None
+    in_use: int
+    waiting: int
+    holders: list[str]
+    in_code: Numbers
+    for_all: Numbers
+    for_key: Numbers
+
+    @property
+    def own(self) -> Numbers:
+        return self.for_all if self.key is None else self.for_key
+
+    @property
+    def without_own(self) -> Numbers:
+        return self.in_code if self.key is None else self.for_all.over(self.in_code)
+
+
+class Listing(Struct):
+    count: int
+    limits: list[Listed]
+
+
+def search(
+    text: str, limit: int, start: tuple[str, str | None] | None, *, only_waiting: bool = False
+) -> Query[Listing]:
+    """The rows from `start` on that have this text in their name or key, in an order that no change of use upsets."""
+    sql = """WITH own AS (SELECT * FROM df._buckets b WHERE submitted_by = df._current_role() AND b.namespace = {namespace}),
+    settings AS (
+        SELECT name, substr(nullif(key, ''), 2) AS key, concurrency, rate_count, rate_period FROM df._limit_settings s
+        WHERE submitted_by = df._current_role() AND s.namespace = {namespace}
+    ), found AS (
+        SELECT name, key, ARRAY[name, coalesce('=' || key, '')] AS place FROM (
+            SELECT name, key, has_waiters FROM own UNION ALL SELECT name, NULL, has_waiters FROM own
+            UNION ALL SELECT name, key, false FROM settings) known
+        WHERE strpos(df._folded(concat(name, ' ', key)), df._folded({text})) > 0 AND (has_waiters OR NOT {waiting}::boolean)
+        GROUP BY 1, 2
+    ), page AS (
+        SELECT * FROM found WHERE {name} IS NULL OR place >= ARRAY[{name}, coalesce('=' || {key}, '')]
+        ORDER BY place LIMIT {limit}::integer
+    ), used AS (
+        SELECT o.name, o.key, o.in_use, u.waiting, u.holders
+        FROM (SELECT array_agg(id), array_agg(handle) FROM own WHERE name IN (SELECT name FROM page)) a(ids, handles),
+            df._bucket_users(ids, handles) u JOIN own o USING (id)
+    )
+    SELECT json_build_object('count', (SELECT count(*) FROM found), 'limits', ARRAY(SELECT l FROM (
+        SELECT name, key, u.*,
+            coalesce((SELECT holders FROM used WHERE name = p.name AND key IS NOT DISTINCT FROM p.key),
+                     ARRAY[]::text[]) AS holders,
+            coalesce((SELECT json_build_object('concurrency', concurrency, 'rate_count', rate_count, 'rate_period', rate_period)
+                      FROM own WHERE name = p.name ORDER BY key IS DISTINCT FROM p.key LIMIT 1), json_build_object()) AS in_code,
+            coalesce((SELECT to_json(s) FROM settings s WHERE name = p.name AND key IS NULL), json_build_object()) AS for_all,
+            coalesce((SELECT to_json(s) FROM settings s WHERE name = p.name AND key = p.key), json_build_object()) AS for_key
+        FROM page p, LATERAL (
+            SELECT coalesce(sum(in_use), 0) AS in_use, coalesce(sum(waiting), 0) AS waiting FROM used
+            WHERE name = p.name AND (p.key IS NULL OR key = p.key)) u ORDER BY place) l))"""
+    name, key = start or (None, None)
+    return Query(sql, Listing, float, text=text, limit=limit, name=name, key=key, waiting=only_waiting)
 
 
 def set_(limit: Limit | str, concurrency: int | None, rate: RateLike | None, key: object) -> Query[str]:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from pgdurable_celery.engine.state import Binding, Execution, Key
 from pgdurable_celery.engine.upgrades.moves import Move
-from pgdurable_celery.engine.upgrades.past import Past
+from pgdurable_celery.engine.upgrades.past import Past, name_of
 from pgdurable_celery.errors import Refused
 from pgdurable_celery.graph.plan import MAX_NODES, Place, Plan
 from pgdurable_celery.graph.values import Input
@@ -35,22 +35,28 @@ class Whole(Struct):
     returned: list[ReturnedRow]
     busy: list[Key]
 
-    def try_upgrade(self, envelope: str) -> None:
-        """Raises `Refused`."""
+    def try_upgrade(self, envelope: str) -> dict[str, bool]:
+        """The steps that are new, each with whether the run is past it. Raises `Refused`."""
         if self.status in {"completed", "cancelled"} or self.is_cancelled:
             raise Refused(
                 f"the run is {'being cancelled' if self.status == 'running' else self.status}; it can be forked"
             )
         if self.is_undone:
             raise Refused("the run's steps have been undone, or are being undone")
-        self._try(envelope, reopens=self.status == "failed" or self.is_resuming)
+        move = self._try(envelope, reopens=self.status == "failed" or self.is_resuming)
+        behind = {place for left in move.behind for place in left.subtree()}
+        return {
+            name_of(place): place in behind
+            for place in move.plan.places
+            if not (place.children or place in move.match.old_of or place.config.source == "")
+        }
 
     def try_fork(self, envelope: str | None, cut: str | None) -> None:
         if cut is None and self.status == "completed":
-            raise Refused("the run has completed, so say from which step to go on: fork(from_=...)")
+            raise Refused("the run has completed, so name the step from which the fork is to go on")
         self._try(envelope or self.next_graph or self.graph, reopens=True, cut=cut)
 
-    def _try(self, envelope: str, *, reopens: bool, cut: str | None = None) -> None:
+    def _try(self, envelope: str, *, reopens: bool, cut: str | None = None) -> Move:
         plan, places = plan_of(self.graph), dict[int, Place]()
 
         def place(node: int) -> Place:
@@ -66,7 +72,7 @@ class Whole(Struct):
         past = Past(
             plan, self.executions, self.bindings, self.resumes, reopens, busy, returned, cut, self.is_undone
         )
-        Move(past, plan_of(envelope), self.id, self.resumes)
+        return Move(past, plan_of(envelope), self.id, self.resumes)
 
 
 def wholes(ids: list[str], envelope: str | None) -> Query[list[Whole]]:
@@ -87,14 +93,15 @@ def upgrade(ids: list[str], envelope: str, workflow: str | None) -> Query[list[s
     return Query(sql, list[str], ids=ids, target=envelope, workflow=workflow)
 
 
-def unsettled(ids: list[str]) -> Query[tuple[bool, dict[str, str]]]:
-    """Whether a worker is about to move any of these runs, and the refusals so far."""
+def unsettled(ids: list[str]) -> Query[tuple[list[str], bool, dict[str, str]]]:
+    """Which of these runs have yet to move, whether a worker is about to move any, and the refusals so far."""
     sql = """SELECT json_build_array(
+        coalesce(json_agg(id) FILTER (WHERE r.upgrade IS NOT NULL), json_build_array()),
         coalesce(bool_or(r.upgrade IS NOT NULL AND r.ended_at IS NULL), false) AND df._has_workers({namespace})
             AND pg_current_xact_id_if_assigned() IS NULL,
         coalesce(json_object_agg(id, upgrade_refusal) FILTER (WHERE upgrade_refusal IS NOT NULL), json_build_object()))
     FROM df._runs r WHERE id = ANY (ARRAY(SELECT json_array_elements_text({ids}::json)))"""
-    return Query(sql, tuple[bool, dict[str, str]], ids=ids)
+    return Query(sql, tuple[list[str], bool, dict[str, str]], ids=ids)
 
 
 def fork(

@@ -11,9 +11,6 @@ from pgdurable_celery.errors import NodeError
 from pgdurable_celery.store.clients.filters import STATUSES
 from pgdurable_celery.store.clients.queries import Query, about
 
-_SPANS_FOR_EACH_NODE = 40
-_MAX_TIMELINE_NODES = 200
-
 
 class TaskProgress(Struct, frozen=True):
     """What a running task last said of itself."""
@@ -46,18 +43,6 @@ class Wait(Struct, frozen=True):
     progress: TaskProgress | None = None
 
 
-class Span(Struct, frozen=True):
-    """An attempt, the backoff before one, or a wait, for a timeline."""
-
-    node_id: str
-    started_at: datetime
-    ended_at: datetime | None
-    failed: bool
-    kind: str = "attempt"
-    #: How many its node has. Only the longest and those that failed are given.
-    among: int = 1
-
-
 class Overview(Struct, frozen=True):
     workflow: str | None
     key: str | None
@@ -65,11 +50,11 @@ class Overview(Struct, frozen=True):
     created_at: datetime
     ended_at: datetime | None
     now: datetime
-    input: str | None
     error: NodeError | None
     undo_failed: bool | None
     has_undone: bool
-    spans: list[Span]
+    #: By node, for how many of a map's items it has failed.
+    failed_items: dict[str, int]
     cancel_reason: str | None = None
 
 
@@ -107,35 +92,14 @@ class LockHolder(Struct, frozen=True):
 
 
 def overview(run_id: str) -> Query[Overview | None]:
-    fields = f"""json_build_object(
+    fields = """json_build_object(
         'workflow', r.workflow, 'key', r.key, 'parent_id', r.parent_id, 'created_at', i.created_at,
-        'ended_at', r.ended_at, 'now', now(), 'input', left((r.input -> 'data')::text, 2000), 'error', r.error,
+        'ended_at', r.ended_at, 'now', now(), 'error', r.error,
         'undo_failed', r.undo_failed, 'has_undone', r.progress ->> 'undo_begun' IS NOT NULL,
         'cancel_reason', r.cancel_reason,
-        'spans', ARRAY(
-            WITH attempts AS (
-                SELECT node, coalesce(started_at, ended_at) AS started_at, ended_at, error IS NOT NULL AS failed,
-                       lag(ended_at) OVER (PARTITION BY node, item, task_id ORDER BY ended_at) AS last_ended_at
-                FROM df._attempts WHERE instance_id = i.id
-            ), spans AS (
-                SELECT node, started_at, ended_at, failed, 'attempt' AS kind FROM attempts
-                UNION ALL SELECT node, last_ended_at, started_at, false, 'backoff' FROM attempts WHERE last_ended_at < started_at
-                UNION ALL
-                SELECT node, to_timestamp((progress ->> 'waiting_since')::float8),
-                       to_timestamp((progress ->> 'waited_until')::float8),
-                       status = 'failed', 'wait'
-                FROM df._executions WHERE instance_id = i.id AND progress ->> 'waiting_since' IS NOT NULL
-            ), ranked AS (
-                SELECT *, row_number() OVER (own ORDER BY failed DESC, ended_at - started_at DESC) AS rank,
-                       count(*) OVER own AS among,
-                       max(coalesce(ended_at, now()) - started_at) OVER own AS longest
-                FROM spans WINDOW own AS (PARTITION BY node)
-            )
-            SELECT span FROM (
-                SELECT df._node_id(node) AS node_id, started_at, ended_at, failed, kind, among,
-                       dense_rank() OVER (ORDER BY longest DESC, node) AS ordinal
-                FROM ranked WHERE rank <= {_SPANS_FOR_EACH_NODE}
-            ) span WHERE ordinal <= {_MAX_TIMELINE_NODES}))"""
+        'failed_items', (SELECT coalesce(json_object_agg(node_id, count), json_build_object()) FROM (
+            SELECT error ->> 'node' AS node_id, count(*) FROM df._executions
+            WHERE instance_id = i.id AND cardinality(item) > 0 AND error ->> 'node' = df._node_id(node) GROUP BY 1) f))"""
     return about(run_id, fields, Overview)
 
 
@@ -156,10 +120,6 @@ def workflow_names() -> Query[list[str]]:
         SELECT name FROM names, LATERAL (SELECT FROM df._runs r WHERE workflow = name AND r.namespace = {namespace} LIMIT 1) ours
         LIMIT 500))"""
     return Query(sql, list[str])
-
-
-def now() -> Query[datetime]:
-    return Query("SELECT now()", datetime)
 
 
 def health() -> Query[Health]:

@@ -97,6 +97,8 @@ class RunState(Struct, frozen=True):
     tenant: str | None = None
     #: False for a run from before schema version 4, which holds its key for every tenant.
     keeps_to_tenant: bool = False
+    #: The key of the schedule that started it.
+    schedule: str | None = None
 
     @property
     def cursor(self) -> str:

@@ -31,6 +31,15 @@ class ScheduleReport(Struct, frozen=True):
     problem: str | None
 
 
+class Listed(ScheduleReport, frozen=True):
+    last_status: str | None
+
+
+class Listing(Struct):
+    count: int
+    schedules: list[Listed]
+
+
 def put(fields: dict[str, object]) -> Query[str]:
     return Query("SELECT df._schedule({namespace}, {fields}::json)", str, fields=fields)
 
@@ -41,8 +50,9 @@ def change(key: str, how: str, caller: Origin) -> Query[bool]:
     )
 
 
-def run_now(key: str, caller: Origin) -> Query[str]:
-    return Query(f"SELECT df._run_schedule({{namespace}}, {_KEY})", str, key=key, caller=caller)
+def run_now(key: str, caller: Origin, run_key: str | None = None) -> Query[str]:
+    sql = f"SELECT df._run_schedule({{namespace}}, {_KEY}, {{run_key}})"
+    return Query(sql, str, key=key, caller=caller, run_key=run_key)
 
 
 def report(
@@ -52,3 +62,14 @@ def report(
         WHERE workflow = coalesce({workflow}, workflow) AND ({after} IS NULL OR key > {after})
         ORDER BY key LIMIT {limit}::bigint))"""
     return Query(sql, list[ScheduleReport], float, workflow=workflow, limit=limit, after=after, caller=caller)
+
+
+def search(text: str, limit: int, after: str | None = None, key: str | None = None) -> Query[Listing]:
+    """The schedules with this text in their key or workflow."""
+    sql = """WITH found AS (
+        SELECT * FROM df._list_schedules({namespace}, df._tenant()) s
+        WHERE key = coalesce({key}, key) AND strpos(df._folded(key || ' ' || workflow), df._folded({text})) > 0)
+    SELECT json_build_object('count', (SELECT count(*) FROM found), 'schedules', ARRAY(SELECT s FROM (
+        SELECT *, (SELECT status FROM df.instances WHERE id = last_run) AS last_status FROM found
+        WHERE ({after} IS NULL OR key > {after}) ORDER BY key LIMIT {limit}::integer) s))"""
+    return Query(sql, Listing, float, text=text, limit=limit, after=after, key=key)

@@ -324,6 +324,8 @@ class StoredRun:
             if error.sqlstate == _OVERTAKEN:
                 raise Overtaken from None
             raise
+        if changes.waited and self._last.schema >= 4:
+            self._caller.call(functions.log_waits(self.id, changes.waited))
         if changes.emitted:
             self._caller.call(functions.post(self.id, changes.emitted))
         return has_woken

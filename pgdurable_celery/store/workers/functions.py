@@ -174,6 +174,10 @@ def save(
     queue: str | None,
 ) -> bool | None: ...
 @_declared
+def log_waits(id: str, executions: Sequence[Execution]) -> None: ...
+
+
+@_declared
 def post(id: str, events: Sequence[Emitted]) -> None: ...
 
 

@@ -56,6 +56,7 @@ class Scheduler(Service):
 
             def start(tick: datetime) -> str | None:
                 given, flow = workflow.prepare(workflow.input_at(tick))
+                flow = (flow or {}) | {"schedule": name}
                 call = functions.start_in(
                     workflow.envelope, input=given, workflow=name, namespace=self._namespace, flow=flow
                 )

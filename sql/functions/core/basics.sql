@@ -112,3 +112,18 @@ RETURN coalesce(
 -- A tag as df._tags has it. 7 and "7" are one value.
 CREATE OR REPLACE FUNCTION df._tag(p_name text, p_value text) RETURNS uuid LANGUAGE sql STABLE
 RETURN left(encode(sha256(convert_to(json_build_array(p_name, p_value)::text, 'UTF8')), 'hex'), 32)::uuid;
+
+CREATE OR REPLACE FUNCTION df._shorten(p_text text, p_most integer) RETURNS text LANGUAGE plpgsql IMMUTABLE
+SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN CASE WHEN length(p_text) > p_most THEN left(p_text, p_most - 3) || '...' ELSE p_text END;
+END $$;
+
+-- Text for a search that ignores case. Under the C locale lower() knows only ASCII, so it uses ICU where the server has that.
+DO $$
+BEGIN
+    EXECUTE format(
+        'CREATE OR REPLACE FUNCTION df._folded(p_text text) RETURNS text LANGUAGE sql IMMUTABLE '
+        'RETURN lower(p_text COLLATE %s) COLLATE "default"',
+        coalesce(to_regcollation('pg_catalog."und-x-icu"')::text, '"default"'));
+END $$;

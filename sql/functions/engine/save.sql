@@ -164,17 +164,32 @@ BEGIN
     PERFORM df._report_to_parents(p_id);
 END $$;
 
--- Delete the steps of a loop's old iterations, and the large values that only they used.
+-- Add waits that have ended to the step log, as attempts with the number 0. One advance can end a node's wait many times.
+CREATE OR REPLACE FUNCTION df._log_waits(p_id text, p_executions json) RETURNS void LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    INSERT INTO df._attempts (
+        instance_id, node, item, generation, stamp, attempt, task_id, started_at, ended_at, error, at_least_once, value)
+    SELECT p_id, node, item, generation, stamp, 0, gen_random_uuid(), to_timestamp((progress ->> 'waiting_since')::float8),
+           to_timestamp((progress ->> 'waited_until')::float8) + ordinality * interval '1 us', error, false, df._keep(p_id, value)
+    FROM json_populate_recordset(NULL::df._executions, p_executions) WITH ORDINALITY ON CONFLICT DO NOTHING;
+END $$;
+
+-- Delete the steps of a loop's old iterations, and the large results of all but its recent ones.
 CREATE OR REPLACE FUNCTION df._prune(p_id text, p_subtrees json) RETURNS void LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    DELETE FROM df._attempts WHERE ctid = ANY (ARRAY(
-        SELECT a.ctid FROM df._members(p_subtrees) m, LATERAL (
-            SELECT ctid FROM df._attempts
+    WITH old AS MATERIALIZED (
+        SELECT a.* FROM json_array_elements(p_subtrees) s, json_to_record(s) r(recent bigint[]),
+            df._members(json_build_array(s)) m, LATERAL (
+            SELECT ctid AS place, generation < m.before AS is_expired FROM df._attempts
             WHERE instance_id = p_id AND node = m.node AND item BETWEEN m.first_item AND m.last_item
-              AND generation >= m.since AND generation < m.before OFFSET 0
+              AND generation >= m.since AND generation < r.recent
+              AND (generation < m.before OR pg_column_size(value) > 4096 OR starts_with(value::text, '{"kept"')) OFFSET 0
         ) a
-    ));
+    ), deleted AS (DELETE FROM df._attempts WHERE ctid = ANY (ARRAY(SELECT place FROM old WHERE is_expired)))
+    UPDATE df._attempts SET value = NULL
+    WHERE ctid = ANY (ARRAY(SELECT place FROM old EXCEPT SELECT place FROM old WHERE is_expired));
     -- A step that uses a value again changes its used_at. Matching on that spares the value even if the step commits meanwhile.
     DELETE FROM df._values v USING (
         SELECT digest, used_at FROM df._values WHERE instance_id = p_id AND digest <> ALL (ARRAY(

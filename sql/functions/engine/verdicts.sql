@@ -2,10 +2,10 @@
 
 -- The start of a call's input, for people to read. It leaves out headers and a URL's credentials and query, which may be secret.
 CREATE OR REPLACE FUNCTION df._input_of(p_call json) RETURNS text LANGUAGE sql IMMUTABLE
-RETURN left(coalesce(
+RETURN df._shorten(coalesce(
     p_call ->> 'sql', CASE WHEN p_call -> 'message' IS NULL THEN p_call #>> '{arguments,data}' END,
     (p_call ->> 'method') || ' ' || regexp_replace(p_call ->> 'url', '(?<=//)[^/?#]*@|[?#].*', '', 'g')
-), 500);
+) || CASE WHEN p_call ->> 'is_abridged' = 'true' THEN '...' ELSE '' END, 16000);
 
 -- Whether an attempt at a call that has not succeeded may have taken effect all the same.
 CREATE OR REPLACE FUNCTION df._has_effect(p_call json) RETURNS boolean LANGUAGE sql IMMUTABLE

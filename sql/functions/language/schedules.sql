@@ -62,8 +62,8 @@ BEGIN
         ORDER BY look_at LIMIT p_limit FOR UPDATE SKIP LOCKED) s));
 END $$;
 
-CREATE OR REPLACE FUNCTION df._start_scheduled(s df._schedules, p_tick timestamptz, p_role regrole) RETURNS text LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp SET TimeZone = 'UTC' AS $$
+CREATE OR REPLACE FUNCTION df._start_scheduled(s df._schedules, p_tick timestamptz, p_role regrole, p_key text)
+RETURNS text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET TimeZone = 'UTC' AS $$
 DECLARE
     v_workflow df._workflows := df._workflow(s.namespace, s.workflow);
     v_tick json := json_build_object(
@@ -72,13 +72,13 @@ DECLARE
     v_input json := CASE WHEN s.tenant IS NULL AND s.input IS NOT NULL THEN df._with_members(s.input, '{"is_valid": true}')
                          ELSE s.input END;
     v_start json := df._with_settings(json_build_object(
-        'flow', json_build_object('tags', s.tags, 'tenant', s.tenant, 'search_path', s.search_path),
+        'flow', json_build_object('tags', s.tags, 'tenant', s.tenant, 'search_path', s.search_path, 'schedule', s.key),
         'input', coalesce(v_input, CASE WHEN v_workflow.settings ? 'takes_no_tick' THEN '{"data": null}' ELSE v_tick END)
     ), v_workflow.settings);
 BEGIN
     PERFORM df._require(NOT (df._rights(p_role) -> 'denied')::jsonb ?| v_workflow.kinds,
         format('role %s lacks a grant that the workflow''s nodes need', p_role));
-    RETURN (df._start_in(v_workflow.graph, NULL, NULL, v_start -> 'input', NULL, false, NULL, s.workflow, NULL, p_role,
+    RETURN (df._start_in(v_workflow.graph, NULL, NULL, v_start -> 'input', p_key, false, NULL, s.workflow, NULL, p_role,
         s.namespace, v_start -> 'flow')).id;
 END $$;
 
@@ -88,7 +88,7 @@ CREATE OR REPLACE FUNCTION df._tick(
     p_key text, p_tick double precision, p_namespace text, p_role oid, OUT id text, OUT problem text, OUT is_held_up boolean
 ) LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET lock_timeout = 10 AS $$
 BEGIN
-    SELECT df._start_scheduled(s, to_timestamp(p_tick), p_role) INTO id FROM df._schedules s
+    SELECT df._start_scheduled(s, to_timestamp(p_tick), p_role, NULL) INTO id FROM df._schedules s
     WHERE (namespace, submitted_by, key) = (p_namespace, p_role, p_key);
 EXCEPTION WHEN raise_exception OR data_exception OR insufficient_privilege OR no_data_found OR SQLSTATE 'DF001' THEN
     problem := SQLERRM;
@@ -169,7 +169,8 @@ BEGIN
     RETURN false;
 END $$;
 
-CREATE OR REPLACE FUNCTION df._run_schedule(p_namespace text, p_key text) RETURNS text LANGUAGE plpgsql
+-- Start a run now. A repeat with the same p_run_key gives the same run.
+CREATE OR REPLACE FUNCTION df._run_schedule(p_namespace text, p_key text, p_run_key text) RETURNS text LANGUAGE plpgsql
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_found df._schedules[] := ARRAY(SELECT s FROM df._own_schedules(p_namespace) s WHERE key = p_key);
@@ -180,7 +181,16 @@ BEGIN
     PERFORM df._require(cardinality(v_found) = 1, format(
         'both a stored schedule and one in the code have the key %L: unschedule it, and schedule it under a key of its own',
         p_key));
-    v_id := df._start_scheduled(s, now(), df._current_role());
+    SELECT * INTO STRICT s FROM df._schedules
+    WHERE (namespace, submitted_by, key) = (s.namespace, s.submitted_by, s.key) FOR UPDATE;
+    v_id := df._holder(p_run_key, df._current_role(), p_namespace, coalesce(s.tenant, ''));
+    IF v_id IS NOT NULL THEN
+        RETURN v_id;
+    END IF;
+    PERFORM df._require(s.overlap = 'allow', format(
+        'the schedule %L has overlap=%L, and its run %s has not ended: wait for that run, or cancel it', p_key, s.overlap, id))
+    FROM df.instances WHERE id = s.last_run AND status IN ('pending', 'running');
+    v_id := df._start_scheduled(s, now(), df._current_role(), p_run_key);
     UPDATE df._schedules SET last_run = v_id WHERE (namespace, submitted_by, key) = (s.namespace, s.submitted_by, s.key);
     RETURN v_id;
 END $$;
@@ -223,4 +233,4 @@ CREATE OR REPLACE FUNCTION df.resume_schedule(key text) RETURNS boolean LANGUAGE
 RETURN df._change_schedule(df._namespace(), df._schedule_key(df._namespace(), key, df._tenant()), 'resume');
 
 CREATE OR REPLACE FUNCTION df.run_schedule(key text) RETURNS text LANGUAGE sql
-RETURN df._run_schedule(df._namespace(), df._schedule_key(df._namespace(), key, df._tenant()));
+RETURN df._run_schedule(df._namespace(), df._schedule_key(df._namespace(), key, df._tenant()), NULL);

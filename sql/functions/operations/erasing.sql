@@ -114,7 +114,7 @@ BEGIN
     INSERT INTO df._erasures (namespace, task_ids)
     SELECT v_namespace, array_agg(task_id) FROM (
         SELECT task_id, row_number() OVER () / 1000 AS batch FROM (
-            SELECT task_id::text FROM df._attempts WHERE instance_id = ANY (v_family)
+            SELECT task_id::text FROM df._attempts WHERE instance_id = ANY (v_family) AND attempt > 0
             UNION SELECT task_id FROM df._tasks WHERE instance_id = ANY (v_family) AND task_id IS NOT NULL
             UNION SELECT task_id::text FROM df._due WHERE instance_id = ANY (v_family) AND task_id IS NOT NULL) tasks
     ) numbered GROUP BY batch;

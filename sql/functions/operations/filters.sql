@@ -6,11 +6,11 @@ CREATE OR REPLACE FUNCTION df.filter(
     error_type text DEFAULT NULL, since timestamptz DEFAULT NULL, until timestamptz DEFAULT NULL,
     ended_since timestamptz DEFAULT NULL,
     ended_until timestamptz DEFAULT NULL, top_level boolean DEFAULT NULL, parent text DEFAULT NULL, paused boolean DEFAULT NULL,
-    undo_failed boolean DEFAULT NULL
+    undo_failed boolean DEFAULT NULL, error_step text DEFAULT NULL, schedule text DEFAULT NULL, ids text[] DEFAULT NULL
 ) RETURNS jsonb LANGUAGE sql STABLE
 RETURN (SELECT coalesce(jsonb_object_agg(key, value), '{}') FROM jsonb_each((SELECT to_jsonb(f) FROM (
     SELECT status, workflow, label, tags, search, error_type, since, until, ended_since, ended_until, top_level, parent, paused,
-           undo_failed) f))
+           undo_failed, error_step, schedule, ids) f))
     WHERE value <> 'null');
 
 -- A filter's conditions, without those that every run meets.
@@ -19,6 +19,10 @@ BEGIN ATOMIC
     SELECT key, value FROM jsonb_each(p_filter)
     WHERE value <> 'null' AND (key, value) NOT IN (('tags', '{}'), ('search', '""'), ('top_level', 'false'));
 END;
+
+-- The step at which a run failed: its name, or its task's, or else its number.
+CREATE OR REPLACE FUNCTION df._error_step(p_error json) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN coalesce(p_error ->> 'step', '#' || coalesce(('x' || (p_error ->> 'node'))::bit(32)::integer, 0));
 
 -- A query's text from FROM to WHERE, and the table whose index has the matches in the order of their starts.
 CREATE OR REPLACE FUNCTION df._matching(p_filter jsonb, p_namespace text, OUT sql text, OUT leader text, OUT id text)
@@ -31,8 +35,8 @@ DECLARE
     v_tags uuid[];
     v_where text := format('r.namespace = %L', p_namespace);
 BEGIN
-    leader := CASE WHEN p_filter -> 'tags' NOT IN ('{}', 'null') THEN 't1'
-               WHEN p_filter ?| '{workflow,error_type,search,parent}'
+    leader := CASE WHEN p_filter -> 'ids' <> 'null' THEN 'r' WHEN p_filter -> 'tags' NOT IN ('{}', 'null') THEN 't1'
+               WHEN p_filter ?| '{workflow,error_type,error_step,search,parent,schedule}'
                    OR 'true' IN (p_filter -> 'paused', p_filter -> 'undo_failed') THEN 'r' ELSE 'i' END;
     FOR c IN SELECT * FROM df._conditions(p_filter) LOOP
         v_text := c.given #>> '{}';
@@ -46,12 +50,19 @@ BEGIN
             PERFORM df._check_tags(c.given);
             v_tags := ARRAY(SELECT df._tag(key, value) FROM jsonb_each_text(c.given));
             CONTINUE;
+        ELSIF c.name = 'ids' THEN
+            v_text := ARRAY(SELECT jsonb_array_elements_text(c.given));
+        ELSIF c.name = 'schedule' THEN  -- A client gives its caller with the key.
+            v_text := df._schedule_key(p_namespace, coalesce(c.given ->> 'key', v_text), df._tenant((c.given -> 'caller')::json));
         END IF;
         v_where := v_where || ' AND ' || format(CASE c.name
             WHEN 'status' THEN CASE WHEN cardinality(v_statuses) = 1 THEN 'i.status = %3$L' ELSE 'i.status = ANY (%2$L)' END
             WHEN 'workflow' THEN 'r.workflow = %L'
             WHEN 'label' THEN 'i.label = %L'
             WHEN 'parent' THEN 'r.parent_id = %L'
+            WHEN 'ids' THEN 'r.id = ANY (%L)'
+            WHEN 'schedule' THEN 'r.schedule = %L'
+            WHEN 'error_step' THEN 'r.error IS NOT NULL AND df._error_step(r.error) = %L'
             WHEN 'error_type' THEN 'r.error IS NOT NULL AND r.error ->> ''type'' = %L'
             WHEN 'since' THEN leader || '.created_at >= %L'
             WHEN 'until' THEN leader || '.created_at < %L'
@@ -61,8 +72,8 @@ BEGIN
             WHEN 'paused' THEN 'r.is_paused = %L'
             WHEN 'undo_failed' THEN 'r.undo_failed = %L'
             -- The id of a node's task begins with its run's, unless its caller has chosen it.
-            WHEN 'search'
-                THEN '(r.id IN (%4$L, %5$L) OR strpos(lower(r.key), lower(%1$L)) > 0 OR strpos(lower(r.label), lower(%1$L)) > 0)'
+            WHEN 'search' THEN '(r.id IN (%4$L, %5$L) OR strpos(df._folded(r.key), df._folded(%1$L)) > 0'
+                ' OR strpos(df._folded(r.label), df._folded(%1$L)) > 0)'
             ELSE df._require(false, format('runs cannot be filtered by %L; df.filter() has the conditions', c.name))::text
         END, v_text, v_statuses, v_statuses[1], substring(lower(v_text) FROM '^([0-9a-f]{8})(?:-[0-9a-f-]{27})?$'),
             CASE WHEN c.name = 'search' THEN df._find_task(v_text, p_namespace) END);
@@ -110,8 +121,23 @@ BEGIN
                forked_from,
                ARRAY(SELECT id FROM df._runs WHERE forked_from = p_id ORDER BY created_at) AS forks,
                upgrade IS NOT NULL AS is_upgrading, upgrade_refusal, nullif(tenant, '') AS tenant,
-               tenant IS NOT NULL AS keeps_to_tenant
+               tenant IS NOT NULL AS keeps_to_tenant, schedule
         FROM df.instances i LEFT JOIN df._runs r ON r.id = i.id WHERE i.id = p_id) s);
+END $$;
+
+-- Whether a live run will be cancelled along with an ancestor that matches. If it went first, its parent would fail.
+CREATE OR REPLACE FUNCTION df._goes_with_ancestor(p_id text, p_matching text, p_with_detached boolean) RETURNS boolean
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_matches boolean := false;
+BEGIN
+    WHILE NOT v_matches LOOP
+        SELECT i.id INTO p_id FROM df._runs r JOIN df.instances i ON i.id = r.parent_id
+        WHERE r.id = p_id AND (p_with_detached OR NOT r.is_detached) AND i.status IN ('pending', 'running');
+        EXIT WHEN NOT FOUND;
+        EXECUTE format('SELECT EXISTS (SELECT %s AND r.id = $1)', p_matching) INTO v_matches USING p_id;
+    END LOOP;
+    RETURN v_matches;
 END $$;
 
 -- Act on one page of the matches. Returns the ids of those that the action applied to, and the cursor of the next page.
@@ -126,6 +152,7 @@ DECLARE
     v_seen integer := 0;
     v_cursor text;
     v_is_done boolean;
+    v_matching text := (df._matching(p_filter, p_namespace)).sql;
 BEGIN
     SELECT * INTO h FROM json_to_record(p_how) how(
         dry_run boolean, name text, value json, match text, key text, keep boolean, reason text, undo boolean, cancel boolean);
@@ -147,6 +174,9 @@ BEGIN
         v_is_done := CASE p_action WHEN 'resume' THEN f.is_paused OR f.can_resume WHEN 'pause' THEN f.is_live AND NOT f.is_paused
                                    WHEN 'delete' THEN NOT f.is_live OR h.cancel WHEN 'upgrade' THEN f.is_live OR f.can_resume
                                    ELSE f.is_live END;
+        IF f.is_live AND (p_action = 'cancel' OR h.cancel) THEN
+            v_is_done := NOT df._goes_with_ancestor(f.id, v_matching, p_action = 'delete');
+        END IF;
         IF v_is_done AND NOT h.dry_run THEN
             CASE p_action
                 WHEN 'signal' THEN v_is_done := df._send(f.id, f.handle, df._address(h.name, h.match), h.value, h.key, h.keep);

@@ -28,7 +28,7 @@ CREATE OR REPLACE FUNCTION df._read_waits(p_id text, p_handle uuid) RETURNS TABL
            CASE WHEN d.is_opaque THEN d.due_at WHEN d.kind = 'timer' OR d.ready_at > now() THEN d.ready_at END,
            coalesce(d.claimed_at, CASE WHEN d.kind = 'timer' OR d.ready_at > now() THEN d.waiting_since END,
                least(d.ready_at, now())),
-           d.task_id, df._input_of(d.payload),
+           d.task_id, df._shorten(df._input_of(d.payload), CASE WHEN d.state = 'claimed' THEN 16000 ELSE 500 END),
            substring(d.signal FROM E'\x1f(.*)'), CASE WHEN d.state = 'claimed' THEN d.progress::jsonb END
     FROM df._due d LEFT JOIN buckets b ON b.id = d.blocked_on,
          LATERAL (SELECT CASE WHEN d.kind = 'entry' AND d.is_undo THEN df._abandoned_child(p_id) END) c(undoing)

@@ -1,9 +1,6 @@
 -- Drawing a run or a graph as text: the twin of pgdurable_celery/reporting/explain.py.
 -- OFFSET 0 and FULL JOIN are here for the same reasons as in reading/inference.sql.
 
-CREATE OR REPLACE FUNCTION df._shorten(p_text text, p_most integer) RETURNS text LANGUAGE sql IMMUTABLE
-RETURN CASE WHEN length(p_text) > p_most THEN left(p_text, p_most - 3) || '...' ELSE p_text END;
-
 CREATE OR REPLACE FUNCTION df._one_line(p_text text) RETURNS text LANGUAGE sql IMMUTABLE
 RETURN btrim(CASE WHEN strpos(p_text, E'\n') + strpos(p_text, E'\r') = 0 THEN p_text
                   ELSE regexp_replace(p_text, '[ \t]*[\r\n][ \t\r\n]*', ' ', 'g') END, ' ');

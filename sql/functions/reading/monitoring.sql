@@ -145,8 +145,10 @@ RETURNS TABLE (
     started_at timestamptz, ended_at timestamptz, error jsonb, at_least_once boolean, input text
 ) LANGUAGE sql STABLE BEGIN ATOMIC
     SELECT df._node_id(a.node), a.item, a.stamp, a.attempt, a.task_id, a.worker, a.started_at, a.ended_at,
-           df._public_error(a.error) || jsonb_build_object('node', df._node_id(a.node)), a.at_least_once, a.input
-    FROM df._attempts a WHERE a.instance_id = $1 AND ($2 IS NULL OR df._node_id(a.node) = $2) ORDER BY a.ended_at;
+           df._public_error(a.error) || jsonb_build_object('node', df._node_id(a.node)), a.at_least_once,
+           df._shorten(a.input, 500)
+    FROM df._attempts a
+    WHERE a.instance_id = $1 AND a.attempt > 0 AND ($2 IS NULL OR df._node_id(a.node) = $2) ORDER BY a.ended_at;
 END;
 
 CREATE OR REPLACE FUNCTION df.loop_metrics(instance_id text)

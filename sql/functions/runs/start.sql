@@ -218,8 +218,8 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_s
 $$;
 
 -- Every run is started here: from Python, from SQL, as a child or by a schedule. Only the engine may name a role other than its
--- own. p_flow may have tags, priority, fair_by or turn, debounce with debounce_per and max_wait, keep_for, and what df._caller
--- gives.
+-- own. p_flow may have tags, priority, fair_by or turn, debounce with debounce_per and max_wait, keep_for, schedule, and what
+-- df._caller gives.
 CREATE OR REPLACE FUNCTION df._start_in(
     p_graph jsonb, p_label text, p_database text, p_input json, p_key text, p_reuse_key boolean,
     p_attempts integer, p_workflow text, p_trace text, p_role regrole DEFAULT df._current_role(),
@@ -254,13 +254,14 @@ BEGIN
         INSERT INTO df._runs AS r (
             submitted_by, label, database, graph, input, workflow, key, attempts, trace, namespace, priority, turn,
             not_before, tags,
-            tenant, search_path, keep_for
+            tenant, search_path, keep_for, schedule
         ) VALUES (
             p_role, p_label, p_database, p_graph, p_input, p_workflow, p_key, p_attempts, p_trace, p_namespace,
             coalesce((p_flow ->> 'priority')::integer, 0), df._turn(p_flow),
             clock_timestamp() + CASE WHEN v_quiet IS NOT NULL THEN least(v_quiet, v_max_wait) END,
             nullif((p_flow ->> 'tags')::jsonb, '{}'),
-            v_tenant, p_flow ->> 'search_path', make_interval(secs => (p_flow ->> 'keep_for')::double precision)
+            v_tenant, p_flow ->> 'search_path', make_interval(secs => (p_flow ->> 'keep_for')::double precision),
+            p_flow ->> 'schedule'
         ) ON CONFLICT DO NOTHING RETURNING r.id, true INTO id, created;
         EXIT WHEN FOUND;
         PERFORM df._forget_graph(p_namespace, p_graph);

@@ -4,7 +4,8 @@
 ALTER TABLE df._runs ADD COLUMN IF NOT EXISTS tenant text, ADD COLUMN IF NOT EXISTS search_path text,
     ADD COLUMN IF NOT EXISTS is_detached boolean NOT NULL DEFAULT false,
     ADD COLUMN IF NOT EXISTS is_spared boolean NOT NULL DEFAULT false,
-    ADD COLUMN IF NOT EXISTS keep_for interval, ADD COLUMN IF NOT EXISTS kept_until timestamptz;
+    ADD COLUMN IF NOT EXISTS keep_for interval, ADD COLUMN IF NOT EXISTS kept_until timestamptz,
+    ADD COLUMN IF NOT EXISTS schedule text;
 
 ALTER TABLE df._signal_keys ADD COLUMN IF NOT EXISTS namespace text, ADD COLUMN IF NOT EXISTS sent_at timestamptz;
 
@@ -28,5 +29,8 @@ CREATE INDEX CONCURRENTLY IF NOT EXISTS new_runs_by_end ON df._runs (namespace, 
 
 CREATE INDEX CONCURRENTLY IF NOT EXISTS new_runs_by_expiry ON df._runs (namespace, is_spared, kept_until)
 WHERE kept_until IS NOT NULL;
+
+CREATE INDEX CONCURRENTLY IF NOT EXISTS new_runs_by_schedule ON df._runs (schedule, created_at DESC, id)
+WHERE schedule IS NOT NULL;
 
 CREATE INDEX CONCURRENTLY IF NOT EXISTS new_signal_keys_by_age ON df._signal_keys (namespace, sent_at) WHERE sent_at IS NOT NULL;

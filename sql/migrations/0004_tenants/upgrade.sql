@@ -4,6 +4,7 @@ DROP INDEX df.runs_by_key, df.runs_by_end;
 ALTER INDEX df.new_runs_by_key RENAME TO runs_by_key;
 ALTER INDEX df.new_runs_by_end RENAME TO runs_by_end;
 ALTER INDEX df.new_runs_by_expiry RENAME TO runs_by_expiry;
+ALTER INDEX df.new_runs_by_schedule RENAME TO runs_by_schedule;
 ALTER INDEX df.new_signal_keys_by_age RENAME TO signal_keys_by_age;
 ALTER TABLE df._runs ALTER COLUMN level SET DEFAULT 2;
 GRANT INSERT (tenant, search_path) ON df._runs TO PUBLIC;
@@ -133,11 +134,17 @@ CREATE POLICY own ON df._streams FOR SELECT USING ((SELECT true FROM df._runs WH
 CREATE POLICY own ON df._stream_events FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
 GRANT SELECT ON df._streams, df._stream_events TO PUBLIC;
 
--- This depends on a function that is dropped below. It is emptied and not dropped, because users' objects may depend on it.
+CREATE POLICY own ON df._returned FOR SELECT USING ((SELECT true FROM df._runs WHERE id = instance_id));
+GRANT SELECT ON df._returned TO PUBLIC;
+GRANT INSERT (schedule) ON df._runs TO PUBLIC;
+
+-- These depend on functions that are dropped below. They are emptied and not dropped, because users' objects may depend on them.
 CREATE OR REPLACE FUNCTION df.schedules() RETURNS TABLE (
     key text, workflow text, cron text, tz text, missed text, overlap text, input jsonb, tags jsonb, paused boolean,
     next_tick timestamptz, last_run text, is_in_code boolean, problem text
 ) LANGUAGE plpgsql AS 'BEGIN END';
+
+CREATE OR REPLACE FUNCTION df.run_schedule(key text) RETURNS text LANGUAGE plpgsql AS 'BEGIN END';
 
 -- Those that have gone, or whose signatures change.
 DROP FUNCTION
@@ -145,11 +152,19 @@ DROP FUNCTION
     df._record_retry, df._hand_over, df._renew_released, df._met_upgrade, df._signal, df._start_again, df._debounce,
     df._start_in_new_transaction, df._fork, df._of_input, df._find_schedule, df._list_schedules, df._tick,
     df._forget_graphs, df._on_limited_deleted, df._sort_graph, df._check_graph, df._check_nesting, df._can_see,
-    df._is_under, df._walk, df._names_read, df._names_in_sql, df._places, df._limits_work, df._admit, df._free;
+    df._is_under, df._walk, df._names_read, df._names_in_sql, df._places, df._limits_work, df._admit, df._free,
+    df._run_schedule, df._start_scheduled;
 
--- This was df.start_with until version 3. It stays where a user's view or function was made with it.
+-- df.filter gets more arguments, as df.start_with did in version 3. An old one stays if a user's object depends on it.
+ALTER FUNCTION df.filter RENAME TO _filter;
 DO $$
+DECLARE
+    v_name text;
 BEGIN
-    DROP FUNCTION df._start_with;
-EXCEPTION WHEN dependent_objects_still_exist THEN
+    FOREACH v_name IN ARRAY '{_start_with,_filter}'::text[] LOOP
+        BEGIN
+            EXECUTE 'DROP FUNCTION df.' || v_name;
+        EXCEPTION WHEN dependent_objects_still_exist THEN
+        END;
+    END LOOP;
 END $$;

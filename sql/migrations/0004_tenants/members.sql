@@ -1,5 +1,6 @@
 -- A member of the schema's owner is now the owner, and what it has stored becomes the owner's. Where both have one under the same
 -- name, the owner's holds. Its runs stay as they are, since there may be millions, and the functions take them for the owner's.
+-- This comes before upgrade.sql, since it sets off triggers that write due rows as version 3 did.
 DO $$
 DECLARE
     v_owner regrole := (SELECT relowner FROM pg_class WHERE oid = 'df._migrations'::regclass);
