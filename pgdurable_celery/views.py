@@ -274,7 +274,11 @@ class _Tree:
         if decider.node_type == "THEN" and decider.status != "failed" and is_listed:
             return "the run was past this point when it was upgraded"
         if config_of(step).get("source") == "":
-            return "the function went another way"
+            return (
+                "it ran in an earlier iteration"
+                if node.status == "completed"
+                else "the function went another way"
+            )
         if decider.node_type in explain.UNDRAWN:
             return f"{name} {'failed' if decider.status == 'failed' else 'ended the sequence'}"
         if decider.node_type == "JOIN" and is_listed:

@@ -41,6 +41,7 @@ def think(turn, last, breaks_at=None, gate=None):
 
 from pgdurable_celery import sql, task, wait_for_signal
 from tests.browser.functions import define
+from tests.support.tasks import gated
 define(durable)
 durable.workflow("dunning", wait_for_signal("paid").named("paid") >> sql("SELECT 'new' AS version"))
 """

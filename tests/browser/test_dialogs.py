@@ -229,6 +229,7 @@ def test_the_controls_work_under_oauth_and_say_when_the_login_has_ended(own_flee
         FLOWER_OAUTH2_OKTA_BASE_URL=f"http://127.0.0.1:{provider.server_port}",
     )
     run = fleet.durable.start(GO)
+    page.goto(fleet.address)  # The login leads there, whatever was asked for.
     visit(page, fleet, run)
     confirm(page, "Pause")
     expect(page.locator("#status")).to_have_text("pending paused")

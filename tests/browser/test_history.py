@@ -50,7 +50,9 @@ def test_only_the_turn_that_failed_is_red(fleet, page):
     run, _ = fleet.failure(task("shop.think", 1, 40, 30))
     details = visit(page, fleet, run)
     expect(details).to_contain_text("turn 30 went wrong")
-    expect(page.locator(".wf-row.failed", has_text="Turn")).to_have_text([re.compile("Turn 30")])
+    expect(page.locator(".wf-row.failed", has_text=re.compile(r"Turn \d"))).to_have_text(
+        [re.compile("Turn 30")]
+    )
     expect(page.locator(".wf-node.leaf.failed:not(.returned)")).to_have_count(1)
 
 

@@ -195,7 +195,7 @@ def test_children_returned_graphs_and_large_results(fleet, page):
     )
     run.wait(PATIENCE)
     details, kids = visit(page, fleet, run), fleet.durable.list(parent=run)
-    node(page, "CHILD").first.click()
+    node(page, "MAP").click(position={"x": 20, "y": 10})
     expect(page.locator("#children a")).to_have_count(3)
     node(page, "CHILD").last.click()
     expect(page.locator("#children a")).to_have_text([kids[0].id])

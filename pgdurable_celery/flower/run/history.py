@@ -129,6 +129,7 @@ class History:
         return None
 
     def _list(self, entries: list[Entry], depth: int, *, closed: int = 0) -> None:
+        """`closed` is a task that stands for its own call alone, and not for the graph that it has returned."""
         listed = [
             each
             for each in entries
@@ -142,7 +143,7 @@ class History:
             range(len(listed)), wanted, depth, "step", lambda index: listed[index].address
         ):
             entry = listed[index]
-            self._add(entry, depth)
+            self._add(entry, depth, closed)
             if index != wanted or entry.number == closed:
                 continue
             if entry.node.node_type in REPEATING:
@@ -151,7 +152,7 @@ class History:
                 self.rows[-1].is_chosen = False
                 self._turns(entry, depth + 1)
 
-    def _add(self, entry: Entry, depth: int) -> None:
+    def _add(self, entry: Entry, depth: int, closed: int = 0) -> None:
         facts, wanted = entry.facts, self._wanted
         notes = {
             f"{facts.attempts} attempts": facts.attempts > 1
@@ -161,7 +162,11 @@ class History:
         }
         note = ", ".join(text for text, holds in notes.items() if holds)
         is_chosen = (entry.number, entry.address.at) == (wanted.node, wanted.at)
-        ended_at = None if entry.status == "running" else facts.ended_at
+        ended_at = (
+            None
+            if entry.status == "running" or (facts.has_returned and entry.number != closed)
+            else facts.ended_at
+        )
         self.rows.append(
             Row(depth, entry.title, entry.address, entry.status, note, facts.started_at, ended_at, is_chosen)
         )
@@ -330,6 +335,12 @@ def _iterations_of(owner: Entry) -> range:
         facts.last_count or 1,
         facts.generation[owner.graph.depth[owner.number] - 1] if facts.generation else 1,
     )
+    # A `while` tests its condition in an iteration of its own.
+    last -= (
+        owner.status in {"completed", "troubled"}
+        and facts.last_count == last - 1
+        and "source" in config_of(owner.node)
+    )
     is_whole = last <= RECENT or (last <= HISTORY and facts.first_count is None)
     return range(1 if is_whole else facts.first_count or last - HISTORY + 1, last + 1)
 
@@ -340,7 +351,8 @@ def _inside(owner: Entry, number: int, numbers: range) -> Scope:
         scope = replace(scope.named(f"item {number}"), item=(*scope.item, number))
         name = configs.Map.from_query(owner.node.query).item_name
         return replace(scope, item_source=(scope.part(owner.graph, owner.number + 1), name))
-    is_latest = number == numbers[-1]
+    counted = owner.facts.generation[owner.graph.depth[owner.number] - 1] if owner.facts.generation else 0
+    is_latest = number == max(numbers[-1], counted)
     return replace(
         scope.named(f"iteration {number}"),
         places=(*scope.places, owner.graph.depth[owner.number]),
