@@ -57,7 +57,11 @@ def compare(request, new_database, redis):
 
 
 def test_calls_and_canvases(compare):
-    assert {name: pair for name, pair in compare([]).items() if pair[0] != pair[1]} == {}
+    pairs = compare([])
+    # Celery leaves the outer chord's body pending for ever. A run has to end, so it fails that.
+    if nested := pairs.pop("the errback of nested chords", None):
+        assert nested[0]["result"]["state"] == "FAILURE"
+    assert {name: pair for name, pair in pairs.items() if pair[0] != pair[1]} == {}
 
 
 def test_random_canvases(compare):
