@@ -271,7 +271,7 @@ class BaseRun(Client, Generic[Out]):
 
     @call
     async def attempts(self, node_id: str | None = None) -> list[AttemptReport]:
-        """Attempts in the order they ended. A loop keeps those of its last five iterations."""
+        """Attempts in the order they ended. A loop keeps those of its last hundred iterations."""
         attempts = await self._read(queries.rows_of("node_attempts", self.id, AttemptReport))
         return [attempt for attempt in attempts if node_id in {None, attempt.node_id}]
 

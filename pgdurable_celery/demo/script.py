@@ -12,6 +12,7 @@ from typing import Any
 
 import click
 import psycopg
+from celery import Celery
 
 from pgdurable_celery import Durable
 from pgdurable_celery.demo import shop
@@ -21,6 +22,7 @@ from pgdurable_celery.local import processes, servers
 from pgdurable_celery.local.stack import stack
 
 ORDERS = 40
+CHAINS = 20
 UNAPPROVED = range(0, ORDERS, 8)
 _PATIENCE = 90
 
@@ -33,7 +35,8 @@ def run() -> bool:
         prefix = f"pgdurable-demo-{secrets.token_hex(4)}:"
         url = held.enter_context(servers.scratch_database(local.postgres.url))
         held.callback(servers.flush_redis, local.redis.url, prefix)
-        durable = Durable(database_url=url)
+        app = Celery(set_as_current=False)
+        durable = Durable(app, database_url=url, adopt="shop.*")
         durable.migrate()
         database = held.enter_context(psycopg.connect(url, autocommit=True))
         database.execute(shop.SCHEMA)
@@ -48,47 +51,56 @@ def run() -> bool:
             processes.worker(shop.__name__, local.folder / "worker.log", environment, "--concurrency=4")
         )
 
-        fulfil = durable.workflow("fulfil", shop.fulfilment(api.url))
-        runs = fulfil.start_many(
-            {"id": number, "total": Decimal("19.90") + number} for number in range(ORDERS)
+        runs = durable.start_many(
+            shop.fulfil,
+            (
+                {"order": number, "total": Decimal("19.90") + number, "payments": f"{api.url}/charge"}
+                for number in range(ORDERS)
+            ),
         )
         for number, order in enumerate(runs):
             if number not in UNAPPROVED:
-                order.signal("approval", {"ok": True})
+                order.signal("approval")
         click.echo(
-            f"Started {ORDERS} orders. {len(UNAPPROVED)} will get no approval, and be refunded when their timers win.\n"
+            f"Started {ORDERS} orders, each a run of a function. {len(UNAPPROVED)} will get no approval, and be refunded.\n"
         )
 
-        _show_progress(durable, database, until=lambda paid, _: paid >= ORDERS // 2)
+        _show_progress(durable, database, until=lambda paid: paid >= ORDERS // 2)
+        for customer in range(CHAINS):
+            (
+                app.signature("shop.render_statement", (customer,)) | app.signature("shop.mail_statement")
+            ).delay()
+        click.echo(
+            f"  Sent {CHAINS} ordinary Celery chains with delay(). The setting adopt= makes each a run."
+        )
         worker.kill()
         servers.flush_redis(local.redis.url, prefix)
         click.secho(
             "  Killed the worker with SIGKILL and flushed Redis. Starting a new worker.", fg="red", bold=True
         )
         worker.start()
-        _show_progress(durable, database, until=lambda _, ended: ended == ORDERS)
+        _show_progress(durable, database, until=lambda _: not durable.count(status=["pending", "running"]))
 
         click.echo("\n" + "\n".join(line.rstrip() for line in runs[1].explain().splitlines()))
         click.echo("\n✓ completed  ⊘ skipped\n")
-        return _check(database, api)
+        return _check(durable, database, api)
 
 
-def _show_progress(
-    durable: Durable, database: psycopg.Connection[Any], until: Callable[[int, int], bool]
-) -> None:
+def _show_progress(durable: Durable, database: psycopg.Connection[Any], until: Callable[[int], bool]) -> None:
     began = time.monotonic()
     shown, shown_at = None, 0.0
     while time.monotonic() < began + _PATIENCE:
         paid = _count(database, "ledger WHERE entry = 'charge'")
-        ended = _count(database, "df.instances WHERE status NOT IN ('pending', 'running')")
-        if (paid, ended) != shown and (until(paid, ended) or time.monotonic() > shown_at + 0.5):
+        ended = _count(database, "orders WHERE state <> 'new'")
+        is_over = until(paid)
+        if (paid, ended) != shown and (is_over or time.monotonic() > shown_at + 0.5):
             shown, shown_at = (paid, ended), time.monotonic()
             click.echo(
                 f"  {'█' * ended}{'▒' * (paid - ended)}{'·' * (ORDERS - paid)}  {paid:2} paid, {ended:2} finished"
             )
         for failed in durable.list(status="failed"):
             failed.result()  # Raises its error.
-        if until(paid, ended):
+        if is_over:
             return
         time.sleep(0.02)
     raise DurableError(f"the demo's orders did not finish within {_PATIENCE} s")
@@ -98,10 +110,15 @@ def _count(database: psycopg.Connection[Any], rows: str) -> int:
     return int(database.execute(f"SELECT count(*) FROM {rows}").fetchall()[0][0])
 
 
-def _check(database: psycopg.Connection[Any], api: Payments) -> bool:
+def _check(durable: Durable, database: psycopg.Connection[Any], api: Payments) -> bool:
     refunds = len(UNAPPROVED)
     counts = [
-        ("runs completed", _count(database, "df.instances WHERE status = 'completed'"), ORDERS),
+        (
+            "adopted chains completed",
+            durable.count(workflow="shop.render_statement", status="completed"),
+            CHAINS,
+        ),
+        ("runs of the function completed", durable.count(workflow=shop.fulfil, status="completed"), ORDERS),
         ("orders shipped", _count(database, "orders WHERE state = 'shipped'"), ORDERS - refunds),
         ("orders refunded", _count(database, "orders WHERE state = 'refunded'"), refunds),
         ("parcels packed", _count(database, "parcels"), (ORDERS - refunds) * shop.PARCELS),

@@ -1,13 +1,14 @@
-"""The demo's shop: a Celery app, two tasks and one workflow."""
+"""The demo's shop: a workflow that is a function, and two tasks that are sent as plain Celery would."""
 
 from __future__ import annotations
 
 import os
 import time
+from decimal import Decimal
 
 from celery import Celery
 
-from pgdurable_celery import Durable, Node, http, if_, loop, race, ref, sleep, sql, task, wait_for_signal
+from pgdurable_celery import Durable, steps
 from pgdurable_celery.local.servers import key_prefix_settings
 
 SCHEMA = """
@@ -35,25 +36,29 @@ def score_risk(order_id: int) -> float:
     return order_id % 10 / 10
 
 
-def fulfilment(payments_url: str) -> Node:
-    order = ref("order.id")
-    charge = http(f"{payments_url}/charge", json={"order": order, "amount": ref("order.total")})
-    approval = race(wait_for_signal("approval").named("approval"), sleep(6))
-    pack = loop(
-        "INSERT INTO parcels VALUES ($order.id)",
-        while_=f"SELECT count(*) < {PARCELS} FROM parcels WHERE order_id = $order.id",
-        min_interval=0.1,
-    )
-    return (
-        sql("INSERT INTO orders VALUES ($input.id, $input.total) RETURNING id, total").named("order")
-        >> (task(reserve_stock, order) & task(score_risk, order))
-        >> charge.retry(5)
-        >> "INSERT INTO ledger VALUES ($order.id, 'charge', $order.total)"
-        >> approval
-        >> if_(
-            ref("approval.data.ok", default=False),
-            pack >> "UPDATE orders SET state = 'shipped' WHERE id = $order.id",
-            sql("INSERT INTO ledger VALUES ($order.id, 'refund', -$order.total)")
-            >> "UPDATE orders SET state = 'refunded' WHERE id = $order.id",
-        )
-    )
+@app.task(name="shop.render_statement", acks_late=True)
+def render_statement(customer: int) -> str:
+    time.sleep(0.1)
+    return f"statement {customer}"
+
+
+@app.task(name="shop.mail_statement", acks_late=True)
+def mail_statement(statement: str) -> str:
+    return f"mailed {statement}"
+
+
+@durable.function
+def fulfil(order: int, total: Decimal, payments: str) -> str:
+    steps.sql("INSERT INTO orders VALUES ($order, $total)")
+    steps.parallel(reserve_stock(order), score_risk(order))
+    with steps.retry(5):
+        steps.http(payments, json={"order": order, "amount": total})
+    steps.sql("INSERT INTO ledger VALUES ($order, 'charge', $total)")
+    if steps.wait_for_signal("approval", timeout=6).timed_out:
+        steps.sql("INSERT INTO ledger VALUES ($order, 'refund', -$total)")
+        state = "refunded"
+    else:
+        steps.sql("INSERT INTO parcels SELECT $order FROM generate_series(1, $count)", count=PARCELS)
+        state = "shipped"
+    steps.sql("UPDATE orders SET state = $state WHERE id = $order")
+    return state

@@ -127,7 +127,11 @@ def test_upgrade_says_when_the_workers_lack_the_apps_definition(cli, own_fleet):
     said = cli("upgrade", run.id, on=fleet)
     assert "0 upgraded, 1 unchanged" in said
     assert "Restart the workers first, or pass --to echo" in said
-    assert cli("upgrade", run.id, "--to=echo", on=fleet) == "1 upgraded, 0 unchanged\n"
+    assert cli("upgrade", run.id, "--to=echo", on=fleet).splitlines() == [
+        "1 upgraded, 0 unchanged",
+        "1 of those have yet to be moved by a worker",
+        "New step: echo (node 00000001)",
+    ]
 
 
 @pytest.mark.redis_backend

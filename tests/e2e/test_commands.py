@@ -52,13 +52,13 @@ def test_the_demo_survives_its_faults_and_leaves_no_process(tmp_path):
         seen = descendants(demo)
         assert demo.wait() == 0, demo.output()
         assert "Killed the worker" in demo.output()
-        assert "⊘" in demo.output().partition("✗ else:")[2]
-        assert demo.output().count("  ok") == 7
+        assert "state = 'refunded' ⊘" in demo.output()
+        assert demo.output().count("  ok") == 8
         until(lambda: are_gone(seen))
 
 
 def test_the_demo_stops_with_the_error_of_an_order_that_fails(monkeypatch):
-    monkeypatch.setattr(shop, "fulfilment", lambda _: fail("out of stock"))
+    monkeypatch.setattr(shop, "fulfil", fail("out of stock"))
     with pytest.raises(RunFailed, match="out of stock"):
         script.run()
 
@@ -68,7 +68,7 @@ def exported_by(dev):
 
 
 def test_dev_starts_its_worker_again_with_edited_code_and_keeps_the_runs(tmp_path):
-    code = blocks("README.md", "python")[0]
+    code = blocks("README.md", "python")[1]
     (tmp_path / "shop.py").write_text(code)
     with started(tmp_path, "psql", "-A", "shop", "dev", "-c", "1") as dev:
         exported = exported_by(dev)
@@ -85,13 +85,13 @@ def test_dev_starts_its_worker_again_with_edited_code_and_keeps_the_runs(tmp_pat
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_dev_runs_the_readme_example_and_leaves_no_process(tmp_path, how):
-    (tmp_path / "shop.py").write_text(blocks("README.md", "python")[0])
+    (tmp_path / "shop.py").write_text(blocks("README.md", "python")[1])
     with started(tmp_path, "psql", "-A", "shop", "dev", "-c", "1") as dev:
         exported = exported_by(dev)
         printed = subprocess.check_output(
             [sys.executable, "shop.py"], cwd=tmp_path, env=os.environ | exported, text=True
         )
-        assert printed.startswith("charged 120\nInstance: ")
+        assert printed == "charged 120\n"
         assert "checkout" in httpx.get(re.search("Flower: (.*)", dev.output())[1]).text
         seen = descendants(dev)
         assert len(seen) > 5

@@ -64,11 +64,15 @@ def test_iterations_start_a_second_apart_by_default(fleet, tag):
     ).total_seconds() >= 1
 
 
-def test_history_is_kept_for_the_last_five_iterations(fleet):
-    run = fleet.durable.start(loop("SELECT 1", ref("loop.index") < 29, min_interval=0))
+def test_attempts_are_kept_for_a_hundred_iterations_and_large_results_for_five(fleet):
+    large = "SELECT string_agg(md5(n::text), '') FROM generate_series(1, 500) n"
+    run = fleet.durable.start(loop(large, ref("loop.index") < 110, min_interval=0))
     run.result(PATIENCE)
-    assert [each.execution_id for each in run.attempts()] == [f"{run.id}::{count}" for count in range(26, 31)]
-    assert [each.iteration for each in run.loop_metrics()[0].recent_outcomes] == [26, 27, 28, 29, 30]
+    assert [each.execution_id for each in run.attempts()] == [
+        f"{run.id}::{count}" for count in range(12, 112)
+    ]
+    assert fleet.value("SELECT count(value) FROM df._attempts WHERE instance_id = %s", run.id) == 5
+    assert [each.iteration for each in run.loop_metrics()[0].recent_outcomes] == [107, 108, 109, 110, 111]
 
 
 def test_metrics_outlive_the_worker(own_fleet):

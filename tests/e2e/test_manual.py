@@ -72,8 +72,9 @@ def test_page(project, page):
     python("doctest", "--option=ELLIPSIS", "page.txt")
 
 
-def test_the_sql_reference(project):
-    run_sql(*project[:2], "docs/sql.md")
+@pytest.mark.parametrize("page", ["README.md", "docs/sql.md"])
+def test_the_sql(project, page):
+    run_sql(*project[:2], page)
 
 
 def test_the_testing_page(project):

@@ -40,4 +40,4 @@ def test_it_migrates_and_runs_the_demo(source, python, pins, empty_site, tmp_pat
     assert f"to {LATEST}" in run("env/bin/pgdurable", "migrate", PGDURABLE_DATABASE_URL=empty_site.url)
 
     run(pip, "install", f"pgdurable-celery[servers] @ {url}")
-    assert run("env/bin/pgdurable", "demo").count("  ok") == 7
+    assert run("env/bin/pgdurable", "demo").count("  ok") == 8

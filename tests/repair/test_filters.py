@@ -7,6 +7,7 @@ import psycopg
 import pytest
 
 from pgdurable_celery import BadValue, child, fail, ref, sleep, task, wait_for_signal
+from pgdurable_celery.client import many
 from tests.support.site import cli
 from tests.support.waiting import PATIENCE, until
 
@@ -101,3 +102,19 @@ def test_bulk_actions_go_in_batches_and_can_be_tried_first(fleet, tag):
 def test_a_resume_with_no_filter_is_refused(site):
     with pytest.raises(BadValue, match="the filter is empty, so this would resume every run"):
         site.durable.resume()
+
+
+@pytest.mark.parametrize("action", ["cancel", "delete"])
+def test_no_parent_fails_because_its_child_went_first(own_fleet, monkeypatch, action):
+    fleet = own_fleet()
+    fleet.worker(concurrency=2)
+    parents = fleet.durable.start_many(child(wait_for_signal("go")), range(3), tags={"batch": 1})
+    until(lambda: fleet.durable.count(status="running") == 6)
+    monkeypatch.setattr(many, "_BATCH", 3)  # The children are newer, and so fill the first.
+
+    def look(seen, _):
+        assert seen > 3 or fleet.durable.count(status="running") == 6
+
+    how = {"cancel": True} if action == "delete" else {}
+    assert set(getattr(fleet.durable, action)(tags={"batch": 1}, progress=look, **how)) == set(parents)
+    assert fleet.durable.count(status="cancelled") == fleet.durable.count() == (0 if how else 6)

@@ -152,3 +152,20 @@ def test_a_key_that_is_both_in_code_and_stored_pauses_both_and_runs_neither(own_
         fleet.durable.run_schedule("bill")
     assert fleet.durable.unschedule("bill")
     assert fleet.durable.run_schedule("bill").wait(PATIENCE) == "completed"
+
+
+def test_a_schedules_runs_are_found_and_running_it_keeps_to_its_overlap(own_fleet):
+    fleet = own_fleet()
+    fleet.worker(
+        setup=DEFINED
+        + 'durable.workflow("waits", wait_for_signal("go"), schedule=Schedule(1, overlap="skip"))'
+    )
+    durable = fleet.durable
+    durable.schedule("report", "* * * * * *", key="stored")
+    for key, workflow in (("stored", "report"), ("waits", "waits")):
+        first = until(lambda key=key: durable.list(schedule=key))[-1]
+        assert (first.info.workflow, first.info.schedule) == (workflow, key)
+        assert first.id in cli(fleet.url, "list", "--schedule", key).output
+        assert (first.id,) in fleet.rows("SELECT id FROM df.list(df.filter(schedule => %s))", key)
+    with pytest.raises(DurableError, match=f"its run {first.id} has not ended"):
+        durable.run_schedule("waits")

@@ -1,7 +1,7 @@
 -- Reading runs. Everything here runs as the caller, so row-level security decides what is seen.
 
 CREATE OR REPLACE FUNCTION df.version() RETURNS text LANGUAGE sql STABLE
-RETURN (SELECT format('0.1.0 (built %s)', to_char(max(applied_at) AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"'))
+RETURN (SELECT format('0.3.0 (built %s)', to_char(max(applied_at) AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"'))
     FROM df._migrations);
 
 CREATE OR REPLACE FUNCTION df.target_database() RETURNS text LANGUAGE sql STABLE RETURN current_database();
