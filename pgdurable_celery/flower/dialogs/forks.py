@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 from msgspec import Struct
 
 from pgdurable_celery.client.runs import LIVE, NOT_GIVEN
@@ -19,6 +21,12 @@ class Shown(Struct):
     #: The text that the field for the input began with.
     input: str
     pinned: dict[str, str]
+
+
+class _Published(NamedTuple):
+    name: str
+    envelope: str
+    settings: dict[str, Any]
 
 
 def name_to_fork_from(node: NodeReport) -> str | None:
@@ -76,8 +84,7 @@ class Fork(Dialog):
     def confirm(self, shown: Shown, *path: str) -> Done:
         run, graph = self.durable.get(path[0]), None
         for name in shown.pinned if self.argument("current") else ():
-            pinned_definition(self, name, shown.pinned)
-            graph = name
+            graph = _Published(name, pinned_definition(self, name, shown.pinned), {})
         given = self.json_argument("data")
         # An input that is left as it was keeps its types, which its JSON does not show.
         is_new = given and not (shown.input and given.data == read_json(shown.input))
