@@ -163,7 +163,7 @@ class ManyRuns(Client, Generic[R]):
             ids += batch.ids
             self._tell(job, batch.seen, total)
             if not (after := batch.cursor):
-                return [self._run_class(self._gateway, each) for each in ids]
+                return [self._run_class(self._gateway, each) for each in dict.fromkeys(ids)]
 
     async def _total(self, job: _Job) -> int:
         return await self._ask(filters.count(job.only), job.connection) if job.progress else 0

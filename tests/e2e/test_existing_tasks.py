@@ -77,6 +77,9 @@ def test_pydantic_arguments_and_results(fleet):
 
 
 PUBLISH_HANDLER = """
+from celery import signals
+from tests.support.tasks import write_mark
+
 @signals.before_task_publish.connect(sender="signalled")
 def published(body, **_):
     write_mark(body[0][0], "publish")

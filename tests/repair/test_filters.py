@@ -112,9 +112,20 @@ def test_no_parent_fails_because_its_child_went_first(own_fleet, monkeypatch, ac
     until(lambda: fleet.durable.count(status="running") == 6)
     monkeypatch.setattr(many, "_BATCH", 3)  # The children are newer, and so fill the first.
 
-    def look(seen, _):
-        assert seen > 3 or fleet.durable.count(status="running") == 6
+    def look(*_):
+        assert fleet.durable.count(status="running") in {0, 6}  # No parent is left without its child.
 
     how = {"cancel": True} if action == "delete" else {}
     assert set(getattr(fleet.durable, action)(tags={"batch": 1}, progress=look, **how)) == set(parents)
     assert fleet.durable.count(status="cancelled") == fleet.durable.count() == (0 if how else 6)
+
+
+def test_a_match_is_cancelled_though_another_run_waits_for_it(own_fleet):
+    fleet = own_fleet()
+    fleet.worker(concurrency=2)
+    graph = child(wait_for_signal("go"), key="shared")
+    parent = fleet.durable.start(graph, tags={"batch": 1})
+    until(parent.waits)
+    until(fleet.durable.start(graph).waits)
+    assert set(fleet.durable.cancel(tags={"batch": 1})) == {parent, fleet.durable.get(key="shared")}
+    assert fleet.durable.count(status="cancelled") == 2

@@ -158,7 +158,7 @@ def test_a_schedules_runs_are_found_and_running_it_keeps_to_its_overlap(own_flee
     fleet = own_fleet()
     fleet.worker(
         setup=DEFINED
-        + 'durable.workflow("waits", wait_for_signal("go"), schedule=Schedule(1, overlap="skip"))'
+        + 'durable.workflow("waits", wait_for_signal("go"), schedule=Schedule("@every 1s", overlap="skip"))'
     )
     durable = fleet.durable
     durable.schedule("report", "* * * * * *", key="stored")

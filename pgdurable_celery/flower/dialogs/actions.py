@@ -17,7 +17,7 @@ from pgdurable_celery.errors import DurableError
 from pgdurable_celery.flower import texts
 from pgdurable_celery.flower.dialogs.base import Field, Proposal, dialog_key
 from pgdurable_celery.flower.handlers import Page
-from pgdurable_celery.store.clients import filters, moves
+from pgdurable_celery.store.clients import filters, moves, sightings
 from pgdurable_celery.store.clients.sightings import Seen
 
 _LIVE = ("pending", "running")
@@ -44,9 +44,13 @@ class Action:
         """Why a run is left out, and what to do about that, in words that fit one run or many."""
         return None if run.is_live else _ENDED
 
-    def reaches(self, child: Seen) -> bool:
-        """Whether it passes from a run to this child."""
+    def reaches(self, child: Seen, parent: Seen) -> bool:
+        """Whether it passes from a run to a child."""
         return False
+
+    def reached(self, children: set[str], connection: object) -> set[str]:
+        """Of those that it should have passed to, the ones that it has."""
+        return children
 
     def further_refusals(
         self, runs: list[Seen], descendants: list[Seen], connection: object
@@ -78,7 +82,7 @@ class Pause(Action):
     def refusal(self, run: Seen) -> str | None:
         return "paused already" if run.paused else super().refusal(run)
 
-    def reaches(self, child: Seen) -> bool:
+    def reaches(self, child: Seen, parent: Seen) -> bool:
         return child.is_live
 
     def apply(self, runs: list[Seen], connection: object) -> list[Run]:
@@ -98,8 +102,8 @@ class Resume(Action):
             return "started by a parent, which would not take the result. Resume the parent, and its children go on with it"
         return _UNDONE if run.has_undone else None
 
-    def reaches(self, child: Seen) -> bool:
-        return child.paused
+    def reaches(self, child: Seen, parent: Seen) -> bool:
+        return child.paused and parent.paused
 
     def finish(self, proposal: Proposal, runs: list[Seen]) -> None:
         if any(each.status == "failed" for each in runs):
@@ -124,13 +128,18 @@ class Resume(Action):
 
 class Cancel(Action):
     WILL, DONE, IS_DESTRUCTIVE = "will be cancelled", "Cancelled", True
-    NOTE = "No further step starts, and undo steps are run. A cancelled run cannot be resumed."
+    NOTE = "No further step starts, and undo steps are run. A cancel is final. A child goes on if another run waits for it."
 
     def refusal(self, run: Seen) -> str | None:
         return super().refusal(run) or ("being cancelled already" if run.is_cancelled else None)
 
-    def reaches(self, child: Seen) -> bool:
+    def reaches(self, child: Seen, parent: Seen) -> bool:
         return child.is_live and not child.is_detached
+
+    def reached(self, children: set[str], connection: object) -> set[str]:
+        """A child goes on if another run waits for it."""
+        found = self.page.gateway.ask(sightings.matching({"ids": list(children)}, len(children)), connection)
+        return {each.id for each in found if each.is_cancelled}
 
     def finish(self, proposal: Proposal, runs: list[Seen]) -> None:
         proposal.fields.append(Field("reason", "Reason"))
@@ -160,7 +169,7 @@ class Delete(Action):
     def refusal(self, run: Seen) -> str | None:
         return "still live. Cancel first, or wait for the end" if run.is_live else None
 
-    def reaches(self, child: Seen) -> bool:
+    def reaches(self, child: Seen, parent: Seen) -> bool:
         return True
 
     def further_refusals(

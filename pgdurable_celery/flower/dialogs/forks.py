@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from pgdurable_celery.client.runs import LIVE, NOT_GIVEN
+from pgdurable_celery.flower import texts
 from pgdurable_celery.flower.dialogs.actions import pinned_definition
 from pgdurable_celery.flower.dialogs.base import Dialog, Done, Field, Proposal, dialog_key
 from pgdurable_celery.graph.plan import CANVAS_NAME, COMPILED_NAME, MAX_NODES
@@ -87,7 +88,9 @@ class Fork(Dialog):
             graph = _Published(name, pinned_definition(self, name, shown.pinned), {})
         given = self.json_argument("data")
         # An input that is left as it was keeps its types, which its JSON does not show.
-        is_new = given and not (shown.input and given.data == read_json(shown.input))
+        is_new = given and not (
+            shown.input and texts.as_json(given.data) == texts.as_json(read_json(shown.input))
+        )
         fork = run.fork(
             self.argument("from"), input=given if is_new else NOT_GIVEN, graph=graph, key=dialog_key(self)
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
+import psycopg
 from msgspec import Struct
 
 from pgdurable_celery.client.runs import Run
@@ -30,7 +31,7 @@ class Shown(Struct):
 
 
 class Survey(NamedTuple):
-    #: Those that are acted on, and the descendants that go along with them.
+    #: The matches that are acted on, and the descendants that go along. Some may be both.
     runs: list[Seen]
     along: set[str]
     left_out: Counter[str]
@@ -57,7 +58,8 @@ class OfRuns(Filtered, Dialog):
         found = self._matching(
             action, only | {"status": [each for each in statuses if each in action.STATUSES]}, None
         )
-        runs, along, left_out = self._survey(action, found, None)
+        accepted, along, left_out = self._survey(action, found, None)
+        runs = [each for each in accepted if each.id not in along]
         for status in (each for each in statuses if each not in action.STATUSES):
             count = self.gateway.ask(filters.count(only | {"status": [status]}, MAX_COUNT))
             left_out += Counter({action.refusal(Seen("", status)) or "": count})
@@ -76,7 +78,7 @@ class OfRuns(Filtered, Dialog):
             if action.is_for_one
             else f"Runs with {self.described()}",
             f"{whom}{_with_children(len(runs), along)} {action.WILL}." if runs else "Nothing can be done.",
-            Shown(only, {each.id: action.marks(each) for each in runs}, action.pinned) if runs else None,
+            Shown(only, {each.id: action.marks(each) for each in accepted}, action.pinned) if runs else None,
             [action.NOTE] if runs and action.NOTE else [],
             [
                 f"{'This run' if action.is_for_one else texts.counted(count)}: {why}."
@@ -94,33 +96,45 @@ class OfRuns(Filtered, Dialog):
         which, name = path
         action = ACTIONS[name](self, is_for_one=which != "all")
         action.pinned, ids = shown.pinned, list(shown.runs)
-        done, along = list[Run](), set[str]()
+        acted, along, trouble = list[Run](), set[str](), ""
         for first in range(0, len(ids), _BATCH):
-            batch = ids[first : first + _BATCH]
-            with self.transaction() as connection:
-                self.gateway.ask(sightings.lock(batch), connection)
-                found = self._matching(action, shown.only | {"ids": batch}, connection)
-                survey = self._survey(
-                    action,
-                    [each for each in found if action.is_as_shown(each, shown.runs[each.id])],
-                    connection,
+            try:
+                more, reached = self._act(action, shown, ids[first : first + _BATCH])
+            except (DurableError, psycopg.Error) as error:
+                if not acted:
+                    raise
+                ids, trouble = (
+                    ids[:first],
+                    f" Then it stopped, with {texts.counted(len(ids) - first)} to go: {error}",
                 )
-                done += action.apply(survey.runs, connection) if survey.runs else []
-                along |= survey.along
+                break
+            acted, along = acted + more, along | reached
+        done = [each for each in acted if each.id not in along]
         if not done:
             raise DurableError(
                 f"Nothing was done, because {'the run has' if action.is_for_one else 'the runs have'} changed since this dialog "
                 "was opened. It may have been confirmed already, here or by someone else."
             )
         message = action.outcome(done, texts.counted(len(done)) + _with_children(len(done), along))
-        if rest := len(ids) - len(done):
+        if rest := len(set(ids) - along - {each.id for each in done}):
             others = "changed since the dialog was opened" + ", or waited for another signal" * isinstance(
                 action, Signal
             )
             message += f" {texts.counted(rest, 'other')} had {others}, and {'was' if rest == 1 else 'were'} left alone."
         return Done(
-            message, self.reverse_url("workflows") if action.is_for_one and name == "delete" else None
+            message + trouble,
+            self.reverse_url("workflows") if action.is_for_one and name == "delete" else None,
         )
+
+    def _act(self, action: Action, shown: Shown, ids: list[str]) -> tuple[list[Run], set[str]]:
+        with self.transaction() as connection:
+            self.gateway.ask(sightings.lock(ids), connection)
+            found = self._matching(action, shown.only | {"ids": ids}, connection)
+            unchanged = [each for each in found if action.is_as_shown(each, shown.runs[each.id])]
+            runs, along, _ = self._survey(action, unchanged, connection)
+            return (
+                (action.apply(runs, connection), action.reached(along, connection)) if runs else ([], set())
+            )
 
     def _matching(self, action: Action, only: Conditions, connection: object) -> list[Seen]:
         return self.gateway.ask(
@@ -134,13 +148,18 @@ class OfRuns(Filtered, Dialog):
             sightings.descendants([each.id for each in runs], 10 * MAX_COUNT), connection
         )
         refused = action.further_refusals(runs, descendants, connection) | refused
-        reached = defaultdict(list)
-        for each in filter(action.reaches, descendants):
-            reached[each.parent_id].append(each.id)
-        along, parents = set[str](), [each.id for each in runs if each.id not in refused]
+        children = defaultdict(list)
+        for each in descendants:
+            children[each.parent_id].append(each)
+        runs = [each for each in runs if each.id not in refused]
+        along, parents = set[str](), list(runs)
         while parents:
-            along.update(children := reached.pop(parents.pop(), []))
-            parents += children
-        rest = [each for each in found if each.id not in along]
-        left_out = Counter(refused[each.id] for each in rest if each.id in refused)
-        return Survey([each for each in rest if each.id not in refused], along, left_out)
+            parent = parents.pop()
+            reached = [each for each in children.pop(parent.id, []) if action.reaches(each, parent)]
+            along.update(each.id for each in reached)
+            parents += reached
+        return Survey(
+            runs,
+            along,
+            Counter(refused[each.id] for each in found if each.id in refused and each.id not in along),
+        )

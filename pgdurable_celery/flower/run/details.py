@@ -53,7 +53,14 @@ def texts_of(ask: Ask, run: RunView, entry: Entry | None, most: int | None = _MA
             if entry.at
             else ask(history.step_input(run.id, entry.part, most)),
             "Result": has_result
-            and ask(history.result(run.id, entry.part, most, is_shown=entry.scope.is_shown)),
+            and ask(
+                history.result(
+                    run.id,
+                    entry.part if entry.scope.is_latest else entry.last_step,
+                    most,
+                    is_shown=entry.scope.is_shown,
+                )
+            ),
         }
     return {title: text for title, text in found.items() if text}
 

@@ -89,6 +89,14 @@ class Entry:
         return self.scope.part(self.graph, self.graph.body(self.number)[0] if self.at else self.number)
 
     @property
+    def last_step(self) -> Part:
+        """What gives it its result, if it is a sequence, and else itself."""
+        number = self.part.first
+        while (node := self.graph.nodes[number]).node_type == "THEN" and node.right_node:
+            number = int(node.right_node, 16)
+        return self.scope.part(self.graph, number)
+
+    @property
     def address(self) -> Address:
         return self.at or Address(self.number, self.scope.item, self.scope.counts)
 

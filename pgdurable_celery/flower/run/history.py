@@ -219,7 +219,9 @@ class History:
             if (each.node_id, each.item) == (owner.node.node_id, owner.scope.item)
         )
         outcomes = [outcome for each in loops if owner.scope.is_latest for outcome in each.recent_outcomes]
-        if any(each.iteration == number and not each.succeeded for each in outcomes):
+        # A resume counts an iteration again, so the outcomes' numbers no longer fit.
+        is_resumed = owner.number > 1 and (owner.facts.generation or (1,))[0] > 1
+        if not is_resumed and any(each.iteration == number and not each.succeeded for each in outcomes):
             return "failed"
         if status == "pending" and not scope.is_latest:  # It has done no work.
             return "completed"

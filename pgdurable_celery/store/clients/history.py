@@ -211,12 +211,13 @@ def item_input(run_id: str, body: Part, name: str, most: int | None) -> Query[Te
 
 
 def result(run_id: str, part: Part, most: int | None, *, is_shown: bool) -> Query[Text | None]:
-    """With `is_shown`, this is the execution that `df.nodes` shows. For an earlier iteration there is only the step log."""
+    """With `is_shown`, this is the execution that `df.nodes` shows. Of an earlier iteration, only steps have results."""
     whole = f"""coalesce(
         (SELECT df._whole_result(i.id, result)::text FROM df.nodes
          WHERE (instance_id, id) = (i.id, df._node_id(p.first)) AND status = 'completed' AND {{is_shown}}::boolean),
         (SELECT (df._whole(i.id, value) -> 'data')::text FROM df._executions WHERE {_OWN} AND status = 'completed'),
-        (SELECT (df._whole(i.id, value) -> 'data')::text FROM ({_SPANS} ORDER BY ended_at DESC NULLS LAST LIMIT 1) s))"""
+        (SELECT (df._whole(i.id, value) -> 'data')::text FROM ({_SPANS} ORDER BY ended_at DESC NULLS LAST LIMIT 1) s
+         WHERE p.first = p.last))"""
     return _of(run_id, part, _text(whole), Text, is_shown=is_shown, most=most)
 
 

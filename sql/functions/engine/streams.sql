@@ -7,6 +7,8 @@ CREATE OR REPLACE FUNCTION df._append(
 DECLARE
     v_count integer := json_array_length(p_values);
     v_before bigint;
+    -- Others lock a stream while they hold a bucket, so this must no longer wait for one: see df._lock_buckets.
+    v_done text := set_config('df.has_bucket', 'true', true);
 BEGIN
     INSERT INTO df._streams AS s (instance_id, name, namespace, last)
     SELECT id, p_name, namespace, v_count FROM df._runs WHERE id = p_id

@@ -103,6 +103,7 @@ BEGIN
     END IF;
     IF v_answer = 'unwanted' THEN
         PERFORM df._stop_waiting(p_due);
+        PERFORM df._end_emitting(p_due, 'retry') WHERE p_due.emitted IS NOT NULL AND p_due.instance_id IS NOT NULL;
     END IF;
     RETURN v_answer;
 END $$;

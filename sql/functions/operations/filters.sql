@@ -125,19 +125,38 @@ BEGIN
         FROM df.instances i LEFT JOIN df._runs r ON r.id = i.id WHERE i.id = p_id) s);
 END $$;
 
--- Whether a live run will be cancelled along with an ancestor that matches. If it went first, its parent would fail.
-CREATE OR REPLACE FUNCTION df._goes_with_ancestor(p_id text, p_matching text, p_with_detached boolean) RETURNS boolean
+-- The nearest ancestor that matches, and from which a cancel is still to come down to a run.
+CREATE OR REPLACE FUNCTION df._match_above(p_id text, p_matching text, p_with_detached boolean) RETURNS text
 LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     v_matches boolean := false;
 BEGIN
     WHILE NOT v_matches LOOP
-        SELECT i.id INTO p_id FROM df._runs r JOIN df.instances i ON i.id = r.parent_id
-        WHERE r.id = p_id AND (p_with_detached OR NOT r.is_detached) AND i.status IN ('pending', 'running');
+        SELECT p.id INTO p_id FROM df._runs r JOIN df._runs p ON p.id = r.parent_id
+        WHERE r.id = p_id AND (p_with_detached OR NOT r.is_detached) AND p.ended_at IS NULL AND p.cancel_reason IS NULL;
         EXIT WHEN NOT FOUND;
         EXECUTE format('SELECT EXISTS (SELECT %s AND r.id = $1)', p_matching) INTO v_matches USING p_id;
     END LOOP;
-    RETURN v_matches;
+    RETURN p_id;
+END $$;
+
+-- Cancel the matches above a run, from the top down, and return them. A parent whose child went first would fail.
+CREATE OR REPLACE FUNCTION df._cancel_above(p_id text, p_matching text, p_reason text, p_undo boolean) RETURNS text[]
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_above text[] := '{}';
+    v_cancelled text[] := '{}';
+BEGIN
+    LOOP
+        p_id := df._match_above(p_id, p_matching, false);
+        EXIT WHEN p_id IS NULL;
+        v_above := p_id || v_above;
+    END LOOP;
+    FOREACH p_id IN ARRAY v_above LOOP
+        CONTINUE WHEN NOT EXISTS (SELECT FROM df._runs WHERE id = p_id AND cancel_reason IS NULL);
+        v_cancelled := v_cancelled || CASE WHEN df._cancel(p_id, p_reason, p_undo) THEN ARRAY[p_id] END;
+    END LOOP;
+    RETURN v_cancelled;
 END $$;
 
 -- Act on one page of the matches. Returns the ids of those that the action applied to, and the cursor of the next page.
@@ -161,7 +180,7 @@ BEGIN
             USING MESSAGE = format('the filter is empty, so this would %s every run; give at least one condition', p_action);
     END IF;
     FOR f IN
-        SELECT m.*, i.status IN ('pending', 'running') AS is_live, r.is_paused,
+        SELECT m.*, i.status IN ('pending', 'running') AS is_live, r.is_paused, r.cancel_reason IS NOT NULL AS was_cancelled,
                -- A failed child is left to its parent, whose resume takes it along.
                i.status = 'failed' AND r.progress ->> 'undo_begun' IS NULL
                    AND (r.parent_id IS NULL OR r.is_detached) AS can_resume
@@ -174,14 +193,18 @@ BEGIN
         v_is_done := CASE p_action WHEN 'resume' THEN f.is_paused OR f.can_resume WHEN 'pause' THEN f.is_live AND NOT f.is_paused
                                    WHEN 'delete' THEN NOT f.is_live OR h.cancel WHEN 'upgrade' THEN f.is_live OR f.can_resume
                                    ELSE f.is_live END;
-        IF f.is_live AND (p_action = 'cancel' OR h.cancel) THEN
-            v_is_done := NOT df._goes_with_ancestor(f.id, v_matching, p_action = 'delete');
+        IF f.is_live AND p_action = 'cancel' AND NOT h.dry_run THEN
+            v_ids := v_ids || df._cancel_above(f.id, v_matching, h.reason, h.undo);
+        ELSIF f.is_live AND (p_action = 'cancel' OR h.cancel) THEN
+            v_is_done := df._match_above(f.id, v_matching, p_action = 'delete') IS NULL;
         END IF;
         IF v_is_done AND NOT h.dry_run THEN
             CASE p_action
                 WHEN 'signal' THEN v_is_done := df._send(f.id, f.handle, df._address(h.name, h.match), h.value, h.key, h.keep);
                 WHEN 'pause' THEN v_is_done := df._pause(f.id, f.handle, true);
-                WHEN 'cancel' THEN PERFORM df._cancel(id, h.reason, h.undo) FROM df._runs WHERE id = f.id;
+                WHEN 'cancel' THEN
+                    SELECT df._cancel(id, h.reason, h.undo) AND (f.was_cancelled OR cancel_reason IS NULL) INTO v_is_done
+                    FROM df._runs WHERE id = f.id;
                 WHEN 'delete' THEN v_is_done := df._delete(f.id, f.handle, h.cancel, false) OR h.cancel;
                 WHEN 'upgrade' THEN v_is_done := df.upgrade(f.id);
                 WHEN 'resume' THEN
