@@ -100,6 +100,6 @@ FLOORS = $(shell sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\([^,"]*\).*/"\1==\2"/
 $(VENV)/with-%/.ready: $(READY)
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable . \
-		$(if $(filter floors,$*),$(FLOORS),"celery[redis]==$(*:celery-%=%).*")
+		$(if $(filter floors,$*),$(FLOORS),"celery[redis]==$(*:celery-%=%).*") $(if $(filter celery-5.4,$*),"kombu<5.7")
 	$(BIN)/python -c "import site; print(*site.getsitepackages())" > $$(echo $(@D)/lib/*/site-packages)/pinned.pth
 	touch $@

@@ -222,6 +222,12 @@ def is_lazy(members: object) -> bool:
     return isinstance(members, vars(functional)["_regen"])
 
 
+def forget_result(backend: Any, task_id: str) -> None:
+    """Also drop the copy that an asynchronous backend has buffered, which a later `get()` would be given."""
+    backend.forget(task_id)
+    getattr(backend, "_pending_messages", {}).pop(task_id, None)
+
+
 def open_chord(app: Any, body: Any) -> dict[str, Any]:
     """Set up a chord with one header on Redis, and return that header's options.
 

@@ -20,6 +20,8 @@ from pgdurable_celery.store.clients import filters, operations, queries, streams
 from pgdurable_celery.store.clients.operations import Overview, Wait
 
 MAX_ROWS = 2000
+#: What a part of a function's line is called, which is shown only if it fails.
+HIDDEN = "a value for the next line"
 _MAX_STREAMS, _MAX_EVENTS, _MAX_TEXT = 10, 1000, 4000
 
 
@@ -178,7 +180,7 @@ class _Tree:
         while pending:
             node = self.nodes[pending.pop()]
             slots = list(children(node))
-            if config_of(node).get("source") == "":
+            if config_of(node).get("source") == "" and node.inferred_status != "failed":
                 continue
             if node.node_type in explain.UNDRAWN or explain.is_flat(node):
                 pending += [child for _, child in reversed(slots)]
@@ -191,7 +193,7 @@ class _Tree:
         step = StepView(
             node.node_id,
             node.node_type,
-            explain.text_of(node),
+            explain.text_of(node) or HIDDEN,
             explain.name_of(node),
             node.inferred_status,
             "; ".join(filter(None, (_condition_of(node), self._note(node)))),
@@ -244,7 +246,8 @@ class _Tree:
     def _how_far(self, node: NodeReport) -> str:
         if loop := self.loops.get(node.node_id):
             is_in_body = node.inferred_status == "running" and not self.waits[node.node_id]
-            iteration = loop.total_iterations + is_in_body
+            is_cut_short = node.inferred_status == "failed" and "source" in config_of(node)
+            iteration = loop.total_iterations + (is_in_body or is_cut_short)
             streak = f", {loop.consecutive_failures} in a row" if loop.consecutive_failures else ""
             return f"iteration {iteration}: {loop.total_successes} ok, {loop.total_failures} failed{streak}"
         if items := self.maps.get(node.node_id):
@@ -273,6 +276,8 @@ class _Tree:
         name += f" #{int(step.node_id, 16)}" * bool(step.left_node and not step.result_name)
         if decider.node_type == "THEN" and decider.status != "failed" and is_listed:
             return "the run was past this point when it was upgraded"
+        if config_of(step).get("source") == "" and step.inferred_status == "failed":
+            return "a value that it needs could not be worked out"
         if config_of(step).get("source") == "":
             return (
                 "it ran in an earlier iteration"

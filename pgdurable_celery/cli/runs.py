@@ -91,7 +91,7 @@ def list_runs(as_json: bool, limit: int, **only: Any) -> None:
     if as_json:
         print_json(found[:limit])
     else:
-        headings = ("ID", "STATUS", "STARTED", "WORKFLOW", "KEY", "LABEL", "TAGS")
+        headings = ("ID", "STATUS", "STARTED", "WORKFLOW", "KEY", "LABEL", "TAGS", "ERROR")
         drawing.print_table(headings, list(map(_row, found[:limit])))
     if found[limit:]:
         cursor = found[limit - 1].cursor
@@ -100,7 +100,17 @@ def list_runs(as_json: bool, limit: int, **only: Any) -> None:
 
 def _row(run: RunState) -> tuple[object, ...]:
     started = f"{run.created_at.astimezone():%Y-%m-%d %H:%M:%S}"
-    return run.id, drawing.status_of(run), started, run.workflow, run.key, run.label, drawing.tags_of(run)
+    error = run.error and " at ".join(filter(None, (run.error.type, run.error.step)))
+    return (
+        run.id,
+        drawing.status_of(run),
+        started,
+        run.workflow,
+        run.key,
+        run.label,
+        drawing.tags_of(run),
+        error,
+    )
 
 
 @click.command()

@@ -6,7 +6,7 @@ import builtins
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, Unpack
 
-from pgdurable_celery.client import upgrades
+from pgdurable_celery.client import resuming, upgrades
 from pgdurable_celery.client.calls import Client, call
 from pgdurable_celery.client.origins import origin_of
 from pgdurable_celery.client.runs import BaseRun, as_key, as_match
@@ -106,7 +106,10 @@ class ManyRuns(Client, Generic[R]):
     @call
     async def resume(self, **only: Unpack[Bulk]) -> builtins.list[R]:
         """Resume the matching runs that are paused, or that have failed and can go on."""
-        return await self._act(_Job(self, "resume", only, [*_LIVE, "failed"]))
+        job = _Job(self, "resume", only, [*_LIVE, "failed"])
+        if not job.dry_run:
+            await resuming.forget_failures(self, job.only, job.connection)
+        return await self._act(job)
 
     @call
     async def cancel(

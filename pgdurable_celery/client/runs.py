@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from typing_extensions import TypeVar
 
 from pgdurable_celery import context
-from pgdurable_celery.client import streams, upgrades
+from pgdurable_celery.client import resuming, streams, upgrades
 from pgdurable_celery.client.calls import Awaited, Blocking, Client, call, run_to_end
 from pgdurable_celery.client.streams import StreamEvent
 from pgdurable_celery.client.upgrades import UpgradeReport
@@ -178,6 +178,8 @@ class BaseRun(Client, Generic[Out]):
     async def resume(self, *, result: object = NOT_GIVEN, connection: object = None) -> Self:
         """End a pause, or go on from where a failed run failed. With `result`, that step is not run again."""
         value = None if result is NOT_GIVEN else Value.from_python(result, "the result")
+        if value is None:
+            await resuming.forget_failures(self, {"ids": [self.id]}, connection)
         if for_parent := await self._read(queries.resume(self.id, value), connection):
             warnings.warn(for_parent, stacklevel=4)
         return self

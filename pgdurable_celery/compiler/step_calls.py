@@ -114,7 +114,7 @@ class StepCalls(Calls):
         waits = (
             with_source(
                 builders.wait_for_signal(name, None if index else timeout, match=given.get("match")),
-                ast.unparse(call),
+                f"the signal {name!r}" if len(names) > 1 else ast.unparse(call),
             )
             for index, name in enumerate(dict.fromkeys(names))
         )

@@ -57,7 +57,11 @@ class Page(BaseHandler):  # type: ignore[misc]
         try:
             return Value(read_json(text)) if (text := self.argument(name)) else None
         except BadValue as error:
-            raise web.HTTPError(400, "That is not valid JSON: %s", error) from None
+            raise web.HTTPError(
+                400,
+                "That is not valid JSON. Put text in double quotes. (%s)",
+                error.args[0].partition(": ")[2] or error,
+            ) from None
 
     def exact_argument(self, name: str, kind: Any) -> Any:
         """One that a page has written as JSON, so that an empty text or a space at its end is kept."""

@@ -64,7 +64,7 @@ def test_a_chain_is_resumed_where_it_stopped(fleet, t, tag):
         [("marked", "completed"), ("fails", "failed"), ("add", "skipped")],
     )
     run.resume()
-    assert (run.result(PATIENCE), fleet.app.AsyncResult(result.id).result, fleet.marks(tag)) == (
+    assert (fleet.app.AsyncResult(result.id).get(PATIENCE), run.result(PATIENCE), fleet.marks(tag)) == (
         6,
         6,
         ["5"],
@@ -83,7 +83,8 @@ def test_a_chord_is_resumed_where_it_stopped(fleet, t, tag, has_group_as_body):
     assert (run.wait(PATIENCE), run.refresh().error.type) == ("failed", "ValueError")
     if not has_group_as_body:
         assert (type(result.result), fleet.marks(f"{tag} e")) == (ChordError, ["ChordError"])
-    run.resume()
+    fleet.durable.resume(ids=[run])
+    assert has_group_as_body or fleet.app.AsyncResult(result.id).get(PATIENCE) == 6
     assert (run.result(PATIENCE), fleet.marks(tag)) == ([6, 6] if has_group_as_body else 6, ["5"])
 
 

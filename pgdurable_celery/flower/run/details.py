@@ -8,7 +8,6 @@ from typing import Any
 
 from pgdurable_celery.flower.run.entries import Entry
 from pgdurable_celery.graph.plan import WAITS, WORK
-from pgdurable_celery.reporting import explain
 from pgdurable_celery.store.clients import history
 from pgdurable_celery.store.clients.history import Attempt, Child, FailedStep, Text
 from pgdurable_celery.store.clients.operations import Wait
@@ -76,7 +75,7 @@ def details_of(ask: Ask, run: RunView, entry: Entry, shown_status: str | None) -
     details = Details(
         entry,
         entry.status or ("pending" if entry.scope.is_running and shown_status != "skipped" else "skipped"),
-        entry.node.query or "" if kind == "SQL" else explain.text_of(entry.node),
+        entry.node.query or "" if kind == "SQL" else entry.title,
         str(error) if error and entry.status == "failed" else None,
         _waits(run, entry),
         attempts,

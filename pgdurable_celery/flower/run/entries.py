@@ -12,6 +12,7 @@ from pgdurable_celery.graph.plan import node_id
 from pgdurable_celery.reporting import explain
 from pgdurable_celery.reporting.inference import NodeReport
 from pgdurable_celery.store.clients.history import Facts, Part
+from pgdurable_celery.views import HIDDEN
 
 
 @dataclass(frozen=True)
@@ -105,4 +106,4 @@ class Entry:
         if self.at:
             return self.scope.names[-1].capitalize()
         name = explain.name_of(self.node)
-        return explain.text_of(self.node) + f" as {name}" * bool(name)
+        return (explain.text_of(self.node) or HIDDEN) + f" as {name}" * bool(name)

@@ -152,5 +152,17 @@ def act(
     return Query(sql, Batch, only=only, action=action, how=how, limit=limit, after=after)
 
 
+def tasks_to_resume(only: Conditions) -> Query[list[str]]:
+    """The Celery ids of the failed matches' adopted tasks that have not succeeded."""
+    sql = """SELECT to_json(ARRAY(
+        SELECT t.task_id FROM df._find({only}::jsonb, {namespace}, NULL, NULL) f JOIN df._tasks t ON t.instance_id = f.id
+        WHERE t.key >= 0 AND t.task_id IS NOT NULL AND (t.state <> 'ended' OR t.message IS NOT NULL)))"""
+    return Query(
+        sql,
+        list[str],
+        only=only | {"status": [each for each in only.get("status", STATUSES) if each == "failed"]},
+    )
+
+
 def published_names() -> Query[list[str]]:
     return Query("SELECT to_json(ARRAY(SELECT df._workflow_names({namespace})))", list[str])
