@@ -60,7 +60,7 @@ def test_a_large_result_outlasts_a_resume_and_reaches_a_parent(own_fleet):
 def test_a_loop_keeps_only_the_large_values_of_its_last_iterations(own_fleet):
     fleet, _ = fleet_for_large_values(own_fleet)
     body = sql("SELECT repeat('x', 1100000) || $loop.index AS text")
-    assert fleet.result(loop(body, ref("loop.index") < 19, min_interval=0))[0]["text"].endswith("x19")
+    assert fleet.result(loop(body, ref("loop.index") < 20, min_interval=0))[0]["text"].endswith("x20")
     assert fleet.value("SELECT count(*) FROM df._values") <= 6
 
 

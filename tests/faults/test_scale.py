@@ -77,7 +77,7 @@ def test_a_long_loop_keeps_a_fixed_number_of_rows(own_fleet):
     fleet = own_fleet()
     fleet.worker(concurrency=1)
     kept = []
-    for iterations in (10, sized(100_000, 300)):
+    for iterations in (110, sized(100_000, 300)):
         run = fleet.durable.start(
             loop(sql("SELECT 1").named("n"), ref("loop.index") < iterations, min_interval=0)
         )
