@@ -95,6 +95,10 @@ async def _next_page(
     try:
         return run._found(await run._result_of(future, timeout))
     except TimeoutError:
+        # A short timeout may pass before the watcher's first look, and must not hide what is there.
+        page = run._found((await run._ask(streams.read([wanted]), OWN))[0])
+        if page.events or page.has_ended:
+            return page
         raise WaitTimeout(
             f"run {run.id} {silence} in {timeout:g} s: `pgdurable show {run.id}` says what it waits for"
         ) from None

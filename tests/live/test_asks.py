@@ -46,7 +46,7 @@ def test_a_repeat_gets_the_same_answer_also_after_a_timeout_and_an_end(fleet, ta
         run.ask("message", "first", key=1, timeout=0.05)
     fleet.open_gate(tag)
     assert run.ask("message", "second", key=1, timeout=PATIENCE) == "first"
-    assert (run.wait(PATIENCE), run.ask("message", key=1, timeout=PATIENCE)) == ("completed", "first")
+    assert (run.wait(PATIENCE), run.ask("message", key=1, timeout=0)) == ("completed", "first")
     with pytest.raises(AskFailed, match="the run has ended"):
         run.ask("message", timeout=PATIENCE)
 
