@@ -27,24 +27,26 @@ def test_autoretry_and_soft_time_limits_see_inside_it(fleet, tag):
 LEAVING = """
 import asyncio
 from tests.support.tasks import write_mark
-kept = []
+kept, timers, go = [], {}, asyncio.Event()
 
 async def later(note):
-    await asyncio.sleep(0.05)
+    await go.wait()
     write_mark("woke", note)
 
 @app.task(name="leave")
 async def leave(note, fails):
     kept.append(asyncio.create_task(later(note)))
-    asyncio.get_running_loop().call_later(0.05, write_mark, "woke", note)
+    timers[note] = asyncio.get_running_loop().call_later(3600, write_mark, "woke", note)
     await asyncio.gather(later(note), boom()) if fails else None
 
 async def boom():
     raise ValueError("on purpose")
 
-@app.task(name="nap")
-async def nap():
-    await asyncio.sleep(0.2)
+@app.task(name="wake")
+async def wake():
+    go.set()
+    await asyncio.wait(kept)
+    return [note for note, timer in timers.items() if not timer.cancelled()]
 """
 
 
@@ -53,8 +55,7 @@ def test_what_a_failed_task_has_left_on_the_loop_is_cancelled(own_fleet):
     fleet.worker(setup=LEAVING, concurrency=1)
     fleet.result(task("leave", "a client's", False))
     fleet.failure(task("leave", "the failed task's", True), attempts=1)
-    fleet.result(task("nap"))
-    assert fleet.marks("woke") == ["a client's"] * 2
+    assert fleet.result(task("wake")) == fleet.marks("woke") == ["a client's"]
 
 
 def test_the_harness_awaits_follows_graphs_and_knows_names(site):
