@@ -223,9 +223,10 @@ def is_lazy(members: object) -> bool:
 
 
 def forget_result(backend: Any, task_id: str) -> None:
-    """Also drop the copy that an asynchronous backend has buffered, which a later `get()` would be given."""
+    """An asynchronous backend would give a later `get()` its buffered copy, or take itself for subscribed and wait for ever."""
     backend.forget(task_id)
-    getattr(backend, "_pending_messages", {}).pop(task_id, None)
+    for by_id in (getattr(backend, "_pending_messages", {}), *getattr(backend, "_pending_results", ())):
+        by_id.pop(task_id, None)
 
 
 def open_chord(app: Any, body: Any) -> dict[str, Any]:

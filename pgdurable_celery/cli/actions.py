@@ -13,7 +13,7 @@ import click
 
 from pgdurable_celery.cli.context import Json, json_option, load_durable, print_json
 from pgdurable_celery.cli.drawing import printable
-from pgdurable_celery.cli.options import filter_options, find, graph_of
+from pgdurable_celery.cli.options import explaining, filter_options, find, graph_of
 from pgdurable_celery.client import typed
 from pgdurable_celery.client.durable import Durable
 from pgdurable_celery.client.runs import LIVE, NOT_GIVEN, Run
@@ -230,7 +230,9 @@ def fork(
 
 
 @click.command()
-@click.option("--older-than", type=typed.age, required=True, metavar="AGE", help="Such as 12h or 30d.")
+@click.option(
+    "--older-than", type=explaining(typed.age), required=True, metavar="AGE", help="Such as 12h or 30d."
+)
 @json_option
 def purge(older_than: timedelta, as_json: bool) -> None:
     """Delete the runs that ended more than AGE ago."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import difflib
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
@@ -17,14 +18,24 @@ from pgdurable_celery.errors import BadValue, GraphError, RunNotFound
 from pgdurable_celery.graph.envelope import is_name
 from pgdurable_celery.store.clients import filters, operations
 
+T = TypeVar("T")
 _EXPRESSION = re.compile(r"""\s*(['(@{]|\$\w*\$|[eE]'|df\.)""")
 
 
+def explaining(read: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Older versions of click would show only the text that was refused."""
+
+    def convert(given: Any) -> T:
+        try:
+            return read(given)
+        except BadValue as error:
+            raise click.BadParameter(str(error)) from None
+
+    return convert
+
+
 def _read_tags(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, object] | None:
-    try:
-        return typed.tags(given) or None
-    except BadValue as error:
-        raise click.BadParameter(str(error)) from None
+    return explaining(typed.tags)(given) or None
 
 
 tag_option = click.option(
@@ -33,7 +44,7 @@ tag_option = click.option(
 
 
 def filter_options(command: Any) -> Any:
-    when: dict[str, Any] = {"type": typed.moment, "metavar": "TIME"}
+    when: dict[str, Any] = {"type": explaining(typed.moment), "metavar": "TIME"}
     flag: dict[str, Any] = {"is_flag": True, "default": None}
     options = [
         click.option("--status", type=click.Choice(filters.STATUSES, case_sensitive=False)),

@@ -68,8 +68,9 @@ def test_a_step_reads_few_rows_under_plans_made_for_small_tables(own_fleet, stat
         for build in SHAPES.values():
             run(fleet, connection, build(10))
         reads = {name: reads_of(fleet, connection, build(size)) // size for name, build in SHAPES.items()}
-    # A scan of a table that grows with the run would add half the size.
-    assert {name: each for name, each in reads.items() if not 0 < each < size / 2} == {}
+    # A scan of a table that grows with the run would add half the size. A child is a whole run, and so begins higher.
+    bounds = dict.fromkeys(reads, size / 2) | {"children": size / 2 + 70}
+    assert {name: each for name, each in reads.items() if not 0 < each < bounds[name]} == {}
 
 
 def test_an_idle_worker_reads_no_more_under_an_old_snapshot(own_fleet):
