@@ -135,6 +135,9 @@ class Storm:
         while (self._names or self.cast.untold or self.record.runs < self.runs) and not self.playing.done():
             self._strike()
         self._let_faults_end()
+        if not self.faults.old_messages:  # Other faults may have stopped all messages while it listened.
+            self.injected["deliver_twice"] += 1
+            self.faults.deliver_twice(self.rng)
 
     def _wait_until(self, condition):
         give_up_at = time.monotonic() + self.patience
