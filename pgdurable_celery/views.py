@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from pgdurable_celery.client.runs import LIVE, Run
+from pgdurable_celery.client.runs import Run
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.refs import Expression
 from pgdurable_celery.reporting import explain
@@ -18,6 +18,7 @@ from pgdurable_celery.reporting.reports import LoopReport, MapReport
 from pgdurable_celery.store import migrations
 from pgdurable_celery.store.clients import filters, operations, queries, streams
 from pgdurable_celery.store.clients.operations import Overview, Wait
+from pgdurable_celery.store.clients.queries import LIVE
 
 MAX_ROWS = 2000
 #: What a part of a function's line is called, which is shown only if it fails.

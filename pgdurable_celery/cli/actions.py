@@ -16,10 +16,11 @@ from pgdurable_celery.cli.drawing import printable
 from pgdurable_celery.cli.options import explaining, filter_options, find, graph_of
 from pgdurable_celery.client import typed
 from pgdurable_celery.client.durable import Durable
-from pgdurable_celery.client.runs import LIVE, NOT_GIVEN, Run
+from pgdurable_celery.client.runs import NOT_GIVEN, Run
 from pgdurable_celery.client.upgrades import UpgradeReport
 from pgdurable_celery.errors import DurableError
 from pgdurable_celery.store.clients import moves, operations
+from pgdurable_celery.store.clients.queries import LIVE
 from pgdurable_celery.worker.services.retention import BATCH
 
 _PASSED_OVER = {

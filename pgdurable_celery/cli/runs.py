@@ -12,10 +12,10 @@ import click
 from pgdurable_celery.cli import drawing
 from pgdurable_celery.cli.context import Json, json_option, load_durable, print_json
 from pgdurable_celery.cli.options import filter_options, find, graph_of, tag_option
-from pgdurable_celery.client.runs import LIVE, Run
+from pgdurable_celery.client.runs import Run
 from pgdurable_celery.client.starts import Signal
 from pgdurable_celery.errors import RunFailed, WaitTimeout
-from pgdurable_celery.store.clients.queries import RunState
+from pgdurable_celery.store.clients.queries import LIVE, RunState
 from pgdurable_celery.views import RunView, view
 
 

@@ -17,7 +17,7 @@ from pgdurable_celery.client.base import BaseDurable
 from pgdurable_celery.client.calls import Awaited, Blocking, run_to_end
 from pgdurable_celery.client.functions import Function, FunctionOptions, P
 from pgdurable_celery.client.origins import origin_of_call
-from pgdurable_celery.client.runs import LIVE, AsyncRun, Out, Run
+from pgdurable_celery.client.runs import AsyncRun, Out, Run
 from pgdurable_celery.client.starts import NO_INPUT, In, StartManyOptions, StartOptions, Workflow, envelope_of
 from pgdurable_celery.errors import BadValue, ConfigurationError, GraphError
 from pgdurable_celery.graph import builders, configs, schemas
@@ -28,7 +28,7 @@ from pgdurable_celery.graph.refs import Ref, ref
 from pgdurable_celery.graph.schedule import Schedule, ScheduleLike
 from pgdurable_celery.settings import load_settings
 from pgdurable_celery.store.clients import filters
-from pgdurable_celery.store.clients.queries import Status
+from pgdurable_celery.store.clients.queries import LIVE, Status
 from pgdurable_celery.store.database.connections import Database
 from pgdurable_celery.store.database.gateway import Gateway
 from pgdurable_celery.worker import bootstep

@@ -18,12 +18,12 @@ from pgdurable_celery.graph.sizes import MAX_SIGNAL
 from pgdurable_celery.graph.values import Value
 from pgdurable_celery.store.clients import filters
 from pgdurable_celery.store.clients.filters import Filter
+from pgdurable_celery.store.clients.queries import LIVE
 
 R = TypeVar("R", bound=BaseRun[Any])
 
 #: The runs in one batch. Each batch is a transaction of its own, unless the call is given a connection.
 _BATCH = 200
-_LIVE = ["pending", "running"]
 
 
 class Bulk(Filter, total=False):
@@ -96,17 +96,17 @@ class ManyRuns(Client, Generic[R]):
             "match": as_match(match),
         }
         return await self._act(
-            _Job(self, "signal", only, _LIVE), **how, key=as_key(key, "the key"), keep=keep
+            _Job(self, "signal", only, [*LIVE]), **how, key=as_key(key, "the key"), keep=keep
         )
 
     @call
     async def pause(self, **only: Unpack[Bulk]) -> builtins.list[R]:
-        return await self._act(_Job(self, "pause", only, _LIVE))
+        return await self._act(_Job(self, "pause", only, [*LIVE]))
 
     @call
     async def resume(self, **only: Unpack[Bulk]) -> builtins.list[R]:
         """Resume the matching runs that are paused, or that have failed and can go on."""
-        job = _Job(self, "resume", only, [*_LIVE, "failed"])
+        job = _Job(self, "resume", only, [*LIVE, "failed"])
         if not job.dry_run:
             await resuming.forget_failures(self, job.only, job.connection)
         return await self._act(job)
@@ -116,7 +116,7 @@ class ManyRuns(Client, Generic[R]):
         self, /, reason: str = "Cancelled by user", *, undo: bool = True, **only: Unpack[Bulk]
     ) -> builtins.list[R]:
         """A match that is cancelled along with its parent is not listed."""
-        return await self._act(_Job(self, "cancel", only, _LIVE), reason=reason, undo=undo)
+        return await self._act(_Job(self, "cancel", only, [*LIVE]), reason=reason, undo=undo)
 
     @call
     async def delete(self, *, cancel: bool = False, **only: Unpack[Bulk]) -> builtins.list[R]:
@@ -131,7 +131,7 @@ class ManyRuns(Client, Generic[R]):
         """
         if to is None and isinstance(workflow := only.get("workflow"), Named):
             to = workflow
-        job, report, after = _Job(self, "upgrade", only, [*_LIVE, "failed"]), UpgradeReport(), None
+        job, report, after = _Job(self, "upgrade", only, [*LIVE, "failed"]), UpgradeReport(), None
         fixed = None if to is None else await upgrades.target_of(self, to, job.connection)
         total = await self._total(job)
         while page := await self._ask(filters.list_runs(job.only, _BATCH, after), job.connection):

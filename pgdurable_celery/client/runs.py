@@ -40,12 +40,11 @@ from pgdurable_celery.reporting.reports import AttemptReport, LoopReport, MapRep
 from pgdurable_celery.store.clients import filters, moves, queries
 from pgdurable_celery.store.clients import streams as stream_queries
 from pgdurable_celery.store.clients.operations import Wait
-from pgdurable_celery.store.clients.queries import Query, RunEnd, Status
+from pgdurable_celery.store.clients.queries import LIVE, Query, RunEnd, Status
 from pgdurable_celery.store.database.gateway import OWN, Gateway
 from pgdurable_celery.store.workers import tasks
 from pgdurable_celery.worker.slot.attempts import CURRENT_ATTEMPT
 
-LIVE = {"pending", "running"}
 NOT_GIVEN: Any = object()
 
 Timeout = float | timedelta | None

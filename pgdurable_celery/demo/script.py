@@ -20,6 +20,7 @@ from pgdurable_celery.demo.payments import Payments, payments
 from pgdurable_celery.errors import DurableError
 from pgdurable_celery.local import processes, servers
 from pgdurable_celery.local.stack import stack
+from pgdurable_celery.store.clients.queries import LIVE
 
 ORDERS = 40
 CHAINS = 20
@@ -79,7 +80,7 @@ def run() -> bool:
             "  Killed the worker with SIGKILL and flushed Redis. Starting a new worker.", fg="red", bold=True
         )
         worker.start()
-        _show_progress(durable, database, until=lambda _: not durable.count(status=["pending", "running"]))
+        _show_progress(durable, database, until=lambda _: not durable.count(status=LIVE))
 
         click.echo("\n" + "\n".join(line.rstrip() for line in runs[1].explain().splitlines()))
         click.echo("\n✓ completed  ⊘ skipped\n")

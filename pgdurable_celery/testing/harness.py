@@ -16,7 +16,7 @@ import celery
 from msgspec.structs import replace
 
 from pgdurable_celery.client.durable import Durable
-from pgdurable_celery.client.runs import LIVE, Run
+from pgdurable_celery.client.runs import Run
 from pgdurable_celery.client.starts import Workflow
 from pgdurable_celery.engine.calls import AnyCall, TaskCall
 from pgdurable_celery.engine.state import Changes
@@ -26,7 +26,7 @@ from pgdurable_celery.graph.nodes import NodeLike
 from pgdurable_celery.graph.plan import WRAPPERS, Place, Plan
 from pgdurable_celery.store import migrations
 from pgdurable_celery.store.clients import streams
-from pgdurable_celery.store.clients.queries import Query
+from pgdurable_celery.store.clients.queries import LIVE, Query
 from pgdurable_celery.store.clients.streams import Page, Wanted
 from pgdurable_celery.store.clients.watching import Watcher
 from pgdurable_celery.store.database.connections import Database

@@ -18,9 +18,9 @@ from pgdurable_celery.flower import texts
 from pgdurable_celery.flower.dialogs.base import Field, Proposal, dialog_key
 from pgdurable_celery.flower.handlers import Page
 from pgdurable_celery.store.clients import filters, moves, sightings
+from pgdurable_celery.store.clients.queries import LIVE
 from pgdurable_celery.store.clients.sightings import Seen
 
-_LIVE = ("pending", "running")
 _ENDED = "ended already"
 _UNDONE = "undone after failing. Fork from the first step that was undone"
 
@@ -29,7 +29,7 @@ class Action:
     """One use of an action, by one request."""
 
     #: The statuses in which it may apply.
-    STATUSES: ClassVar[tuple[str, ...]] = _LIVE
+    STATUSES: ClassVar[tuple[str, ...]] = (*LIVE,)
     WILL: ClassVar[str]
     DONE: ClassVar[str]
     NOTE: ClassVar[str] = ""
@@ -90,7 +90,7 @@ class Pause(Action):
 
 
 class Resume(Action):
-    STATUSES, WILL, DONE = (*_LIVE, "failed"), "will go on", "Resumed"
+    STATUSES, WILL, DONE = (*LIVE, "failed"), "will go on", "Resumed"
     _warning = ""
 
     def refusal(self, run: Seen) -> str | None:
@@ -150,7 +150,7 @@ class Cancel(Action):
         )
 
     def outcome(self, done: list[Run], whom: str) -> str:
-        undoing = self.durable.count(ids=done, status=["pending", "running"])
+        undoing = self.durable.count(ids=done, status=LIVE)
         return (
             f"Cancelling {whom}. Undo steps come first for {undoing:,}."
             if undoing
@@ -263,7 +263,7 @@ class Signal(Action):
 
 
 class Upgrade(Action):
-    STATUSES, WILL = (*_LIVE, "failed"), "will move to the current definition"
+    STATUSES, WILL = (*LIVE, "failed"), "will move to the current definition"
     NOTE = "Finished steps are kept, and never run again."
 
     def __init__(self, page: Page, *, is_for_one: bool) -> None:

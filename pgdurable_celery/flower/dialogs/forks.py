@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from pgdurable_celery.client.runs import LIVE, NOT_GIVEN
+from pgdurable_celery.client.runs import NOT_GIVEN
 from pgdurable_celery.flower import texts
 from pgdurable_celery.flower.dialogs.actions import pinned_definition
 from pgdurable_celery.flower.dialogs.base import Dialog, Done, Field, Proposal, dialog_key
@@ -14,6 +14,7 @@ from pgdurable_celery.graph.plan import CANVAS_NAME, COMPILED_NAME, MAX_NODES
 from pgdurable_celery.graph.values import read_json
 from pgdurable_celery.reporting.inference import NodeReport, config_of
 from pgdurable_celery.store.clients import filters, history
+from pgdurable_celery.store.clients.queries import LIVE
 
 _MAX_INPUT = 100_000
 

@@ -7,6 +7,7 @@ from pgdurable_celery.errors import BadValue, DurableError
 from pgdurable_celery.flower import texts
 from pgdurable_celery.flower.dialogs.base import Dialog, Done, Field, Proposal, dialog_key
 from pgdurable_celery.store.clients import limits, schedules
+from pgdurable_celery.store.clients.queries import LIVE
 
 _NO_SCHEDULE = "There is no such schedule any more."
 
@@ -25,7 +26,7 @@ class OfSchedule(Dialog):
             "resume": "It will start runs again from its next tick. Those that it has missed are not made up.",
             "delete": "It will be deleted for good. Its runs go on.",
         }[action]
-        if action == "run" and schedule.overlap != "allow" and schedule.last_status in {"pending", "running"}:
+        if action == "run" and schedule.overlap != "allow" and schedule.last_status in LIVE:
             is_possible = False
             effect = f"Its runs must not overlap, and the run {schedule.last_run} has not ended. Wait for that, or cancel it."
         if action == "delete" and schedule.is_in_code:

@@ -17,7 +17,7 @@ from pgdurable_celery.graph.plan import MAX_NODES, WAITS, WORK
 from pgdurable_celery.reporting.inference import TERMINAL, NodeReport, config_of
 from pgdurable_celery.store.clients import history
 from pgdurable_celery.store.clients.history import Facts, Returned
-from pgdurable_celery.store.clients.queries import Query
+from pgdurable_celery.store.clients.queries import LIVE, Query
 from pgdurable_celery.views import MAX_ROWS, RunView
 
 _PAGE = 20
@@ -55,7 +55,7 @@ class History:
         self.problem: str | None = None
         self._aim(wanted)
         graph = Outline([each for number, each in self._shown.items() if number <= MAX_NODES])
-        self._level(graph, [1], Scope(is_running=run.status in {"pending", "running"}), 0)
+        self._level(graph, [1], Scope(is_running=run.status in LIVE), 0)
 
     def _aim(self, wanted: Address | None) -> None:
         """Find the tasks that lead to the wanted node, and an item and iterations in which it has run."""

@@ -20,6 +20,7 @@ from pgdurable_celery.graph.values import Input, Value
 
 T = TypeVar("T")
 Status = Literal["pending", "running", "completed", "failed", "cancelled"]
+LIVE: frozenset[Status] = frozenset({"pending", "running"})
 
 
 class StartedRun(Struct, array_like=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from pgdurable_celery.store.clients.filters import Conditions
-from pgdurable_celery.store.clients.queries import Query, Status
+from pgdurable_celery.store.clients.queries import LIVE, Query, Status
 
 _SEEN = """r.id, i.status, r.is_paused AS paused, extract(epoch FROM r.ended_at)::text AS ending, r.workflow, r.parent_id,
     r.is_detached, r.progress ->> 'undo_begun' IS NOT NULL AS has_undone, r.cancel_reason IS NOT NULL AS is_cancelled"""
@@ -35,7 +35,7 @@ class Seen(Struct, frozen=True):
 
     @property
     def is_live(self) -> bool:
-        return self.status in {"pending", "running"}
+        return self.status in LIVE
 
 
 def matching(only: Conditions, most: int, *, with_signals: bool = False) -> Query[list[Seen]]:
