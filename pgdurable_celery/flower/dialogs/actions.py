@@ -34,6 +34,11 @@ class Action:
     DONE: ClassVar[str]
     NOTE: ClassVar[str] = ""
     IS_DESTRUCTIVE: ClassVar[bool] = False
+    #: Why a confirmation may leave out a run that was shown.
+    OTHERS_HAD: ClassVar[str] = "changed since the dialog was opened"
+    #: What it needs to know of runs, besides their states.
+    READS_DESCENDANTS: ClassVar[bool] = True
+    READS_SIGNALS: ClassVar[bool] = False
 
     def __init__(self, page: Page, *, is_for_one: bool) -> None:
         self.page, self.durable, self.is_for_one = page, page.durable, is_for_one
@@ -191,6 +196,8 @@ class Delete(Action):
 
 class Signal(Action):
     WILL, DONE = "will be sent the signal", "Sent the signal to"
+    OTHERS_HAD = f"{Action.OTHERS_HAD}, or waited for another signal"
+    READS_DESCENDANTS, READS_SIGNALS = False, True
     _is_kept = False
 
     def refusal(self, run: Seen) -> str | None:
@@ -265,6 +272,7 @@ class Signal(Action):
 class Upgrade(Action):
     STATUSES, WILL = (*LIVE, "failed"), "will move to the current definition"
     NOTE = "Finished steps are kept, and never run again."
+    READS_DESCENDANTS = False
 
     def __init__(self, page: Page, *, is_for_one: bool) -> None:
         super().__init__(page, is_for_one=is_for_one)

@@ -11,7 +11,7 @@ from msgspec import Struct
 from pgdurable_celery.client.runs import Run
 from pgdurable_celery.errors import BadValue, DurableError, RunNotFound
 from pgdurable_celery.flower import texts
-from pgdurable_celery.flower.dialogs.actions import ACTIONS, Action, Signal
+from pgdurable_celery.flower.dialogs.actions import ACTIONS, Action
 from pgdurable_celery.flower.dialogs.base import Dialog, Done, Proposal
 from pgdurable_celery.flower.filtering import MAX_COUNT, Filtered
 from pgdurable_celery.store.clients import filters, sightings
@@ -117,10 +117,8 @@ class OfRuns(Filtered, Dialog):
             )
         message = action.outcome(done, texts.counted(len(done)) + _with_children(len(done), along))
         if rest := len(set(ids) - along - {each.id for each in done}):
-            others = "changed since the dialog was opened" + ", or waited for another signal" * isinstance(
-                action, Signal
-            )
-            message += f" {texts.counted(rest, 'other')} had {others}, and {'was' if rest == 1 else 'were'} left alone."
+            verb = "was" if rest == 1 else "were"
+            message += f" {texts.counted(rest, 'other')} had {action.OTHERS_HAD}, and {verb} left alone."
         return Done(
             message + trouble,
             self.reverse_url("workflows") if action.is_for_one and name == "delete" else None,
@@ -138,15 +136,14 @@ class OfRuns(Filtered, Dialog):
 
     def _matching(self, action: Action, only: Conditions, connection: object) -> list[Seen]:
         return self.gateway.ask(
-            sightings.matching(only, _MOST, with_signals=isinstance(action, Signal)), connection
+            sightings.matching(only, _MOST, with_signals=action.READS_SIGNALS), connection
         )
 
     def _survey(self, action: Action, found: list[Seen], connection: object) -> Survey:
         refused = {each.id: why for each in found if (why := action.refusal(each))}
         runs = [each for each in found if each.id not in refused]
-        descendants = self.gateway.ask(
-            sightings.descendants([each.id for each in runs], 10 * MAX_COUNT), connection
-        )
+        family = sightings.descendants([each.id for each in runs], 10 * MAX_COUNT)
+        descendants = self.gateway.ask(family, connection) if action.READS_DESCENDANTS else []
         refused = action.further_refusals(runs, descendants, connection) | refused
         children = defaultdict(list)
         for each in descendants:
