@@ -21,8 +21,9 @@ CONTINUE = "continue"
 _BLOCKS = (steps.retry, steps.timeout, steps.limit, steps.atomic, steps.options)
 
 
-def strict_loop(*body: Node, source: str) -> Node:
-    return node("LOOP", sequence(body), is_strict=True, source=source)
+def strict_loop(*body: Node, test: Expression | None, source: str) -> Node:
+    """The body makes the test too, for the first iteration. Alone, that would add a last one whose steps read skipped."""
+    return node("LOOP", sequence(body), is_strict=True, condition=test and apply("bool", test), source=source)
 
 
 def unless(test: Expression) -> Node:
@@ -54,11 +55,15 @@ class Blocks(StepCalls):
             continues = any(isinstance(each, ast.Continue) for each in ast.walk(statement))
             self.emit(node("BLOCK", graph, label=CONTINUE) if continues else graph)
 
-        def iteration() -> None:
+        def iteration() -> Expression | None:
             assert isinstance(statement, ast.While)
-            if not (isinstance(statement.test, ast.Constant) and statement.test.value):
-                self.emit(unless(self.expression(statement.test)))
+            if isinstance(statement.test, ast.Constant) and statement.test.value:
+                body()
+                return None
+            nodes, test = self.collect(functools.partial(self.expression, statement.test))
+            self.emit(*nodes, unless(test))
             body()
+            return None if nodes else test
 
         if isinstance(statement, ast.While):
             loop = self._repeated(iteration, f"while {ast.unparse(statement.test)}")
@@ -99,33 +104,36 @@ class Blocks(StepCalls):
             members = read(listed)
         self.emit(value_node(literal(0), position))
 
-        def iteration() -> None:
-            self.emit(unless(apply("compare", read(position), apply("len", members), names=["<"])))
+        def iteration() -> Expression:
+            self.emit(unless(test := apply("compare", read(position), apply("len", members), names=["<"])))
             bind(apply("item", members, read(position)))
             self.emit(value_node(apply("+", read(position), literal(1)), position))
             body()
+            return test
 
         return self._repeated(iteration, f"for {target} in {ast.unparse(clause.iter)}")
 
-    def _repeated(self, iteration: Callable[[], None], source: str) -> Node:
+    def _repeated(self, iteration: Callable[[], Expression | None], source: str) -> Node:
+        """`iteration` returns its test, if that can be repeated with no effect."""
         output = self.output
         if output.around.is_in_loop:
-            return strict_loop(*self.collect(iteration)[0], source=source)
+            nodes, test = self.collect(iteration)
+            return strict_loop(*nodes, test=test, source=source)
         # The list's name follows from the tasks in it, which a first pass finds.
         undos: dict[str, Node] = {}
         output.duties, counts = self.hidden("undo"), self.temporaries.copy()
-        nodes, _ = self.collect(iteration, is_in_loop=True, undos=undos)
+        nodes, test = self.collect(iteration, is_in_loop=True, undos=undos)
         if not undos:
-            return strict_loop(*nodes, source=source)
+            return strict_loop(*nodes, test=test, source=source)
         output.duty_names[tasks := digest(" ".join(sorted(undos)))] += 1
         output.duties, self.temporaries, undos = (
             self.hidden(f"undo{tasks}_{output.duty_names[tasks]}"),
             counts,
             {},
         )
-        nodes, _ = self.collect(iteration, is_in_loop=True, undos=undos)
+        nodes, test = self.collect(iteration, is_in_loop=True, undos=undos)
         self.emit(value_node(apply("list of"), output.duties))
-        loop, undoing = strict_loop(*nodes, source=source), self._undoing(undos)
+        loop, undoing = strict_loop(*nodes, test=test, source=source), self._undoing(undos)
         return node(
             "COMPENSATE",
             loop,
@@ -149,6 +157,7 @@ class Blocks(StepCalls):
             value_node(apply("-", read(left), literal(1)), left),
             value_node(apply("item", duties, read(left)), duty),
             node("CATCH", chosen, noting, source="try"),
+            test=read(left),
             source="for each undo step, the latest first",
         )
         has_failed = apply("compare", read(failure), literal(None), names=["is not"])

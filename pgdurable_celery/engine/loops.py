@@ -59,7 +59,9 @@ class Loop(Behaviour):
         else:
             self.remember(metrics=(self.execution.progress.metrics or LoopMetrics()).after(None))
             self.workspace.spent += _ITERATION
-            self.timer_fired()
+            condition = self.place.settings(configs.Loop).condition
+            goes_on = not condition or condition.evaluate(self.names).to_python()
+            self.timer_fired() if goes_on else self.complete(NULL)
 
     def _body_ended(self, body: Execution) -> None:
         config = self.place.settings(configs.Loop)

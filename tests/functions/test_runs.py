@@ -100,8 +100,11 @@ def test_a_fork_has_the_variables_as_they_were_at_its_call(harness):
     fork = failed.fork(from_="got")
     assert (harness.finish(fork), w.CALLS) == (111, [3, 4])
     assert harness.finish(done.fork(from_="note")) == 4
+    w.CALLS.clear()
+    again = harness.run(w.notes_some, {"items": [1, 2]}).fork(from_="note")
+    assert (harness.finish(again), w.CALLS) == (2, [1, 2, 2])
     with pytest.raises(Refused, match="the loop has gone on since"):
-        fork.fork(from_="got")
+        harness.run(w.notes_some, {"items": [1, 0]}).fork(from_="note")
     with pytest.raises(Refused, match="a loop has changed total"):
         harness.run(w.adds_up, {"items": [1, 100]}).fork(from_="got")
 
@@ -122,6 +125,13 @@ def test_it_is_drawn_by_its_own_lines(harness):
     ]
     assert [each.strip(" →↻└─✓⊘○") for each in run.explain().splitlines()[4:]] == lines
     assert [each.text for each in views.view(run).steps] == [*lines[:3], lines[-1]]
+
+
+@pytest.mark.parametrize("function", [w.goes_through, w.counts_down], ids=["for", "while"])
+def test_a_loop_that_has_ended_shows_its_last_iteration(harness, function):
+    run = harness.run(function, {"count": 3})
+    assert run.result() == 3
+    assert {each.split()[-1] for each in run.explain().splitlines() if "note(" in each} == {"✓"}
 
 
 def test_time_moves_with_the_fixture_also_in_an_async_test(harness):

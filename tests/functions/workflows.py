@@ -139,6 +139,31 @@ def counts(n: int):
 
 
 @durable.function
+def notes_some(items: list[int]):
+    for each in items:
+        if each:
+            note(each)
+    return len(items)
+
+
+@durable.function
+def goes_through(count: int):
+    total = 0
+    for _ in range(count):
+        total += note(1)
+    return total
+
+
+@durable.function
+def counts_down(count: int):
+    total = 0
+    while count:
+        total += note(1)
+        count -= 1
+    return total
+
+
+@durable.function
 def waits_three_days():
     began = steps.now()
     steps.sleep(timedelta(days=10))
