@@ -7,7 +7,7 @@ import functools
 import inspect
 import linecache
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, cast
 
@@ -18,7 +18,7 @@ from pgdurable_celery.compiler.statements import compile_function
 from pgdurable_celery.errors import GraphError
 from pgdurable_celery.graph import schemas
 from pgdurable_celery.graph.envelope import lines_of, to_envelope
-from pgdurable_celery.graph.flow import Debounce, Flow, Tags
+from pgdurable_celery.graph.flow import Debounce, Flow, Limit, Tags
 from pgdurable_celery.graph.nodes import DurationLike, Node
 from pgdurable_celery.graph.plan import Plan
 from pgdurable_celery.graph.refs import Ref
@@ -41,6 +41,8 @@ class FunctionOptions(TypedDict, total=False):
     fair_by: Ref | None
     debounce: Debounce | None
     tags: Tags | None
+    #: Held by the whole run, as on a graph's root.
+    limit: Limit | Sequence[Limit]
 
 
 class Function(Workflow[Any, Out], Generic[P, Out]):
@@ -69,6 +71,7 @@ class Function(Workflow[Any, Out], Generic[P, Out]):
                 options.get("tags"),
             ),
             _timeout=options.get("timeout"),
+            _limits=limit if isinstance(limit := options.get("limit", ()), Sequence) else [limit],
         )
         try:
             self.envelope  # noqa: B018
@@ -88,6 +91,7 @@ class Function(Workflow[Any, Out], Generic[P, Out]):
         vars(self)["_file"] = linecache.getlines(
             self.function.__code__.co_filename
         )  # It may be edited later.
+        graph = graph.limit(*limits) if (limits := vars(self)["_limits"]) else graph
         return graph if timeout is None else graph.timeout(timeout)
 
     @functools.cached_property

@@ -1,6 +1,6 @@
 """The blocks and calls of `steps` that only real workers can show."""
 
-from pgdurable_celery import Durable, Limit, steps
+from pgdurable_celery import Debounce, Durable, Limit, steps
 from tests.support import tasks
 from tests.support.waiting import PATIENCE, until
 
@@ -70,3 +70,18 @@ def test_a_request(fleet, web):
         (200, "sent"),
         b'{"n":2}',
     )
+
+
+def test_a_function_takes_in_starts_until_it_has_passed_its_limit(fleet, tag):
+    def sync(gate: str, version: int):
+        tasks.gated(gate)
+        return version
+
+    flow = fleet.durable.function(sync, name=tag, limit=Limit(tag, concurrency=1), debounce=Debounce(0.05))
+    running = flow.delay(tag, 1)
+    until(lambda: fleet.marks(tag))
+    waiting = flow.delay(tag, 2)
+    until(lambda: [each.waits_for for each in waiting.waits()] == ["limit"])
+    assert flow.delay(tag, 3) == waiting
+    fleet.open_gate(tag)
+    assert (running.result(PATIENCE), waiting.result(PATIENCE)) == (1, 3)
