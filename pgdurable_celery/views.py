@@ -15,7 +15,6 @@ from pgdurable_celery.graph.refs import Expression
 from pgdurable_celery.reporting import explain
 from pgdurable_celery.reporting.inference import NodeReport, children, config_of, infer
 from pgdurable_celery.reporting.reports import LoopReport, MapReport
-from pgdurable_celery.store import migrations
 from pgdurable_celery.store.clients import filters, operations, queries, streams
 from pgdurable_celery.store.clients.operations import Overview, Wait
 from pgdurable_celery.store.clients.queries import LIVE
@@ -138,8 +137,6 @@ def view_with_nodes(run: Run) -> tuple[RunView, list[NodeReport]]:
 
 
 def _streams_of(run: Run) -> list[StreamView]:
-    if run._gateway._version < migrations.LATEST:
-        return []
     lengths = sorted(run._found(run._gateway.ask(streams.lengths(run.id, _MAX_STREAMS))))
     wanted = [streams.Wanted(run.id, name, max(last - _MAX_EVENTS, 0)) for name, last in lengths]
     pages = run._gateway.ask(streams.read(wanted)) if wanted else []

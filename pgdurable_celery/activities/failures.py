@@ -6,7 +6,7 @@ import traceback
 
 from pgdurable_celery.engine.calls import AnyCall, SqlCall, TaskCall
 from pgdurable_celery.errors import NodeError, NonRetryable, classes_of
-from pgdurable_celery.graph.values import storable_text
+from pgdurable_celery.graph.encoding import storable_text
 from pgdurable_celery.store.database.translation import diagnose
 
 _MAX_MESSAGE = 4000

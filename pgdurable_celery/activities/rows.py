@@ -13,7 +13,8 @@ from psycopg.adapt import Transformer
 from psycopg.pq import Format
 
 from pgdurable_celery.graph import codec
-from pgdurable_celery.graph.values import Shape, Value, read_json
+from pgdurable_celery.graph.encoding import Shape
+from pgdurable_celery.graph.values import Value, read_json
 
 _VOID = 2278
 _TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\d) ([\d:.]+)(?:([+-]\d\d)(:\d\d(?::\d\d)?)?)?")

@@ -14,8 +14,8 @@ from kombu.utils import json as kombu_json
 
 from pgdurable_celery import context
 from pgdurable_celery.errors import BadValue, Refused
+from pgdurable_celery.graph.encoding import storable_text
 from pgdurable_celery.graph.sizes import MAX_INPUT
-from pgdurable_celery.graph.values import storable_text
 
 #: What `Producer.publish` takes beside a message's properties.
 _HOW_TO_PUBLISH = frozenset(

@@ -10,22 +10,15 @@ from celery.backends.base import DisabledBackend
 
 from pgdurable_celery import internals
 from pgdurable_celery.client.calls import Client
-from pgdurable_celery.store import migrations
-from pgdurable_celery.store.clients import filters, queries
+from pgdurable_celery.store.clients import filters
 
 logger = logging.getLogger(__name__)
 
 
 async def forget_failures(client: Client, only: filters.Conditions, connection: object) -> None:
     """This must come first: afterwards it could forget a result that a worker has just stored."""
-    gateway = client._gateway
-    if (
-        gateway._version < migrations.LATEST
-        and int(await client._ask(queries.schema_version(), connection)) < migrations.LATEST
-    ):
-        return
     if task_ids := await client._ask(filters.tasks_to_resume(only), connection):
-        await client._block(lambda: _forget(gateway.app, task_ids))
+        await client._block(lambda: _forget(client._gateway.app, task_ids))
 
 
 def _forget(app: Any, task_ids: list[str]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from datetime import datetime, time, timezone
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from pgdurable_celery.compiler.frame import apply
 from pgdurable_celery.errors import BadValue, GraphError
@@ -29,9 +30,9 @@ def check_storable(expression: Expression) -> None:
 
 
 def _plain(given: Any) -> Any:
-    if isinstance(given, datetime | time) and not isinstance(given.tzinfo, timezone | None):
+    if isinstance(given, datetime | time) and not isinstance(given.tzinfo, timezone | ZoneInfo | None):
         raise GraphError(
-            "a run keeps a time's offset, and not its zone: convert it to UTC, or work with it in a task"
+            f"a run cannot keep a time whose zone is a {type(given.tzinfo).__name__}: use ZoneInfo"
         )
     if not isinstance(given, list | tuple | dict):
         return models.with_standins(given)

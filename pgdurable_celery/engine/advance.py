@@ -32,10 +32,11 @@ from pgdurable_celery.engine.state import (
 )
 from pgdurable_celery.engine.workspace import Workspace, encloses
 from pgdurable_celery.errors import GraphError, NodeError
+from pgdurable_celery.graph.encoding import ascii_text, storable_text
 from pgdurable_celery.graph.evaluation import Raised
 from pgdurable_celery.graph.meter import BUDGET
 from pgdurable_celery.graph.plan import RETURNED, WAITS, WORK
-from pgdurable_celery.graph.values import NULL, Value, ascii_text, storable_text
+from pgdurable_celery.graph.values import NULL, Value
 
 BEHAVIOURS: dict[str, type[Behaviour]] = {
     "SQL": leaves.Work,

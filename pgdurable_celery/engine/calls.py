@@ -11,9 +11,10 @@ from msgspec.structs import force_setattr, replace
 from pgdurable_celery.engine.retry import Retry
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec, configs, http_text, models, sql_text
+from pgdurable_celery.graph.encoding import PLAIN
 from pgdurable_celery.graph.plan import Place
 from pgdurable_celery.graph.refs import Scope
-from pgdurable_celery.graph.values import PLAIN, Value
+from pgdurable_celery.graph.values import Value
 
 _SHOWN = 500
 

@@ -15,8 +15,9 @@ from pgdurable_celery.engine.behaviour import Behaviour, seconds_of
 from pgdurable_celery.engine.state import ChildRun, Emitted, Execution, Limits
 from pgdurable_celery.errors import BadValue, GraphError, NodeError
 from pgdurable_celery.graph import codec, configs, cron, flow, http_text, placeholders, secrets, streams
+from pgdurable_celery.graph.encoding import Shape
 from pgdurable_celery.graph.plan import MAX_RECURSION
-from pgdurable_celery.graph.values import NULL, Input, Shape, SignalData, Value
+from pgdurable_celery.graph.values import NULL, Input, SignalData, Value
 
 _BUILDERS = {"HTTP": "df.http()", "HTTP_MULTIPART": "df.http_multipart()", "TASK": "df.task()"}
 

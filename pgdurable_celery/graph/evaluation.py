@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from pgdurable_celery.errors import BadValue, NodeError, classes_of
+from pgdurable_celery.graph.encoding import storable_text
 from pgdurable_celery.graph.meter import Meter
-from pgdurable_celery.graph.values import Value, storable_text
+from pgdurable_celery.graph.values import Value
 
 if TYPE_CHECKING:
     from pgdurable_celery.graph.refs import Expression, Scope

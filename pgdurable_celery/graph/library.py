@@ -1,4 +1,7 @@
-"""All that an expression can call. Any role can submit an expression, so nothing here does I/O, and `meter` bounds each call."""
+"""All that an expression can call.
+
+Any role can submit an expression, so `meter` bounds each call, and nothing here does I/O but to read a time zone's rules.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from decimal import Decimal
 from typing import Any
 from urllib.parse import quote, quote_plus
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 from pgdurable_celery.errors import BadValue, is_instance
 from pgdurable_celery.graph.standins import Member, Record
@@ -23,7 +27,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
         for each in (
             abs, all, any, bool, chr, dict, divmod, enumerate, float, format, int, len, list, max, min, next, ord, range, repr,
             reversed, round, set, sorted, str, sum, tuple, zip, date, datetime, time, timedelta, timezone, Decimal, UUID, quote,
-            quote_plus,
+            quote_plus, ZoneInfo,
         )
     },
     **{f"math.{each.__name__}": each for each in (math.ceil, math.floor, math.sqrt, math.isclose)},
@@ -99,6 +103,7 @@ FIELDS: dict[type, list[str]] = {
     time: _OF_CLOCKS,
     timedelta: ["days", "seconds", "microseconds"],
     UUID: ["hex"],
+    ZoneInfo: ["key"],
     range: ["start", "stop", "step"],
     Rows: ["affected"],
     Member: ["name", "value"],

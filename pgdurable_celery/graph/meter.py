@@ -222,4 +222,5 @@ _SURCHARGES: dict[str, _Surcharge] = {
     **dict.fromkeys(("quote", "quote_plus"), lambda meter, *args: _in_utf8(meter, *args[1:])),
     ".timestamp": _with_zones(1),
     ".astimezone": _with_zones(2),
+    "ZoneInfo": lambda *_: 200,  # It may read a file.
 }

@@ -18,6 +18,7 @@ from datetime import date, time, timedelta
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 from kombu.utils import json as kombu_json
 from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
@@ -76,7 +77,7 @@ def _plain(given: Any, *, is_strict: bool, standins: bool) -> Any:
     inner = functools.partial(_plain, is_strict=is_strict, standins=standins)
     if isinstance(given, enum.Enum):
         return Member.make(Member.name_of(given), inner(given.value)) if standins else inner(given.value)
-    if isinstance(given, _KEPT):
+    if isinstance(given, _KEPT) or (standins and isinstance(given, ZoneInfo)):
         return given
     if isinstance(given, BaseModel):
         return _of_model(given, standins=standins)

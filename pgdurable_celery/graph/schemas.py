@@ -18,9 +18,10 @@ from pydantic_core import PydanticSerializationError, to_json
 from pgdurable_celery.errors import BadValue, GraphError
 from pgdurable_celery.graph import configs, models
 from pgdurable_celery.graph.checks import paths_read_by
+from pgdurable_celery.graph.encoding import PLAIN
 from pgdurable_celery.graph.nodes import Node
 from pgdurable_celery.graph.plan import Place, Plan, invalid
-from pgdurable_celery.graph.values import PLAIN, Rows, Value
+from pgdurable_celery.graph.values import Rows, Value
 
 
 class Model:

@@ -10,9 +10,10 @@ from decimal import Decimal
 
 from pgdurable_celery.errors import BadValue
 from pgdurable_celery.graph import codec, placeholders, sql_lexer
+from pgdurable_celery.graph.encoding import Column
 from pgdurable_celery.graph.placeholders import PLACEHOLDER, Placeholder
 from pgdurable_celery.graph.refs import NAME, Scope
-from pgdurable_celery.graph.values import Column, Value
+from pgdurable_celery.graph.values import Value
 
 _BARE_REFERENCE = re.compile(rf"\s*\${NAME}(\.\w+)*\??\s*")
 _PATH = re.compile(rf"\$({NAME})(?:(?:\.\w+)*(\?)|(\.\w+))?")

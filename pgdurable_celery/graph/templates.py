@@ -12,8 +12,9 @@ from pydantic import BaseModel, ConfigDict
 
 from pgdurable_celery.errors import BadValue, GraphError
 from pgdurable_celery.graph import placeholders, sizes
+from pgdurable_celery.graph.encoding import Shape
 from pgdurable_celery.graph.refs import NAME, Expression, Ref, Scope
-from pgdurable_celery.graph.values import Shape, Value
+from pgdurable_celery.graph.values import Value
 
 Path = tuple[int | str, ...]
 

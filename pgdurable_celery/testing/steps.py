@@ -18,7 +18,8 @@ from pgdurable_celery.activities.http import activity as http
 from pgdurable_celery.engine.calls import HttpCall, SqlCall, TaskCall, is_adopted
 from pgdurable_celery.errors import ConfigurationError
 from pgdurable_celery.graph import codec
-from pgdurable_celery.graph.values import Shape, Value
+from pgdurable_celery.graph.encoding import Shape
+from pgdurable_celery.graph.values import Value
 from pgdurable_celery.store.workers.fleet import Profile
 from pgdurable_celery.testing.transaction import Transaction
 from pgdurable_celery.worker.imitation import arguments, errbacks

@@ -22,7 +22,7 @@ from pgdurable_celery.adoption import intercepting
 from pgdurable_celery.adoption.calls import Adoption
 from pgdurable_celery.engine.calls import is_adopted
 from pgdurable_celery.errors import ConfigurationError
-from pgdurable_celery.graph.values import storable_text
+from pgdurable_celery.graph.encoding import storable_text
 from pgdurable_celery.settings import Settings
 from pgdurable_celery.store import migrations
 from pgdurable_celery.store.database.connections import Database

@@ -10,8 +10,9 @@ import pytest
 
 from pgdurable_celery import BadValue
 from pgdurable_celery.graph import sql_lexer
+from pgdurable_celery.graph.encoding import Shape
 from pgdurable_celery.graph.sql_text import substitute
-from pgdurable_celery.graph.values import Shape, Value
+from pgdurable_celery.graph.values import Value
 
 PIECES = [
     "'",

@@ -1,9 +1,11 @@
-"""Functions over enums, sets and models. A worker imports this too, for the tasks."""
+"""Functions over enums, sets, models and time zones. A worker imports this too, for the tasks."""
 
 import enum
 from dataclasses import dataclass
+from datetime import datetime, time, timedelta
 from decimal import Decimal
 from typing import NamedTuple
+from zoneinfo import ZoneInfo
 
 from celery import shared_task
 from pydantic import BaseModel, Field
@@ -45,6 +47,7 @@ class Page(NamedTuple):
     following: int | None
 
 
+PARIS = ZoneInfo("Europe/Paris")
 PRICES = {Tier.FREE: 0, Tier.GOLD: 9, Status.NEW: -1, Level.HIGH: 2}
 
 
@@ -107,3 +110,18 @@ def models(order: Order, needed: set[str]):
 
 def arguments(status: Status, tier: Tier, level: Level):
     return described([status, tier, (1, [2]), {1: "a", level: "b"}])
+
+
+@shared_task(name="kinds.the_hour_that_repeats")
+def the_hour_that_repeats():
+    return datetime(2030, 10, 27, 2, 30, tzinfo=PARIS, fold=1)
+
+
+def zones(begins: datetime, zone: ZoneInfo):
+    """The clocks go back within each of these spans."""
+    again = the_hour_that_repeats()
+    begins += timedelta(days=30)
+    there = again.astimezone(zone) + timedelta(days=14)
+    skipped = datetime(2030, 3, 31, 2, 30, tzinfo=ZoneInfo("Europe/Paris"))
+    texts = [each.isoformat() for each in (again, begins, there, skipped, again - timedelta(days=1))]
+    return texts, there, zone.key, described([again, zone, time(9, tzinfo=PARIS)])

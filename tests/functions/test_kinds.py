@@ -1,6 +1,8 @@
-"""Enums, sets and models mean in a function what they do in Python."""
+"""Enums, sets, models and time zones mean in a function what they do in Python."""
 
 import decimal
+from datetime import datetime
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -13,7 +15,14 @@ from tests.support.waiting import PATIENCE
 
 ENUMS = {"status": kinds.Status.NEW, "tier": kinds.Tier.GOLD, "level": kinds.Level.HIGH}
 MODELS = {"order": kinds.Order(userId=7, roles={"viewer"}), "needed": {"admin"}}
-CASES = {kinds.enums: ENUMS, kinds.arguments: ENUMS, kinds.sets: MODELS, kinds.models: MODELS}
+ZONES = {"begins": datetime(2030, 10, 15, 9, tzinfo=kinds.PARIS), "zone": ZoneInfo("America/New_York")}
+CASES = {
+    kinds.zones: ZONES,
+    kinds.enums: ENUMS,
+    kinds.arguments: ENUMS,
+    kinds.sets: MODELS,
+    kinds.models: MODELS,
+}
 
 
 def test_on_a_worker(own_fleet, run_ahead):

@@ -25,7 +25,8 @@ from pgdurable_celery.activities.http.exchange import Reply, exchange
 from pgdurable_celery.activities.http.secrets import MASK, shown_url
 from pgdurable_celery.engine.calls import HttpCall
 from pgdurable_celery.errors import DurableError
-from pgdurable_celery.graph.values import Shape, Value
+from pgdurable_celery.graph.encoding import Shape
+from pgdurable_celery.graph.values import Value
 from pgdurable_celery.settings import Settings
 
 __all__ = ["HttpBlocked", "HttpError", "HttpStatusError", "HttpTimeout", "envelope", "run"]

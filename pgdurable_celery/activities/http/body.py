@@ -11,7 +11,7 @@ import zlib
 import httpx
 
 from pgdurable_celery.errors import BadValue
-from pgdurable_celery.graph.values import storable_text
+from pgdurable_celery.graph.encoding import storable_text
 
 #: What `decompressed` can undo.
 ACCEPT_ENCODING = "gzip, deflate"

@@ -161,7 +161,7 @@ def tasks_to_resume(only: Conditions) -> Query[list[str]]:
         sql,
         list[str],
         only=only | {"status": [each for each in only.get("status", STATUSES) if each == "failed"]},
-    )
+    ).or_empty()
 
 
 def published_names() -> Query[list[str]]:

@@ -37,6 +37,12 @@ class Query(Generic[T]):
 
     def __init__(self, sql: str, into: Any, /, fraction: type = Decimal, **arguments: object) -> None:
         self.sql, self.arguments, self.into, self.fraction = sql, arguments, into, fraction
+        self.before_migration: Query[T] | None = None
+
+    def or_empty(self) -> Query[T]:
+        """For a list: it is empty on the previous version of the schema, which lacks its tables."""
+        self.before_migration = Query("SELECT '[]'::json", self.into)
+        return self
 
     def read(self, answer: str | bytes | None) -> T:
         return cast(T, codec.load_as(self.into, answer or "null", self.fraction))

@@ -60,7 +60,7 @@ def lengths(run_id: str, limit: int) -> Query[list[tuple[str, int]] | None]:
     sql = """to_json(ARRAY(SELECT json_build_array(name, last) FROM df._streams
         WHERE instance_id = i.id AND NOT starts_with(name, df._answer_stream(''))
         ORDER BY written_by DESC LIMIT {limit}::integer))"""
-    return about(run_id, sql, list[tuple[str, int]], limit=limit)
+    return about(run_id, sql, list[tuple[str, int]], limit=limit).or_empty()
 
 
 def ask(run_id: str, name: str, data: Value, match: str | None, key: str | None) -> Query[str | None]:

@@ -106,6 +106,8 @@ class Gateway:
         self._version = int(version)
 
     def _fitted(self, query: Query[T]) -> Query[T]:
+        if query.before_migration and self._version < migrations.LATEST:
+            return query.before_migration
         if "{namespace}" not in query.sql:
             return query
         return Query(query.sql, query.into, Decimal, **query.arguments, namespace=self._namespace)

@@ -17,7 +17,7 @@ from pgdurable_celery.engine.calls import AnyCall, TaskCall
 from pgdurable_celery.engine.state import Changes, Command, Woken
 from pgdurable_celery.errors import DatabaseUnavailable, GraphError, NodeError, SchemaError
 from pgdurable_celery.graph.definitions import Definition
-from pgdurable_celery.graph.values import ascii_text
+from pgdurable_celery.graph.encoding import ascii_text
 from pgdurable_celery.store.database.connections import (
     COMMIT,
     NOTIFY,

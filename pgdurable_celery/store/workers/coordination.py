@@ -41,8 +41,9 @@ from pgdurable_celery.errors import BadValue, GraphError, NodeError, Refused
 from pgdurable_celery.graph import codec
 from pgdurable_celery.graph.checks import check_once
 from pgdurable_celery.graph.definitions import Definition
+from pgdurable_celery.graph.encoding import storable_text
 from pgdurable_celery.graph.plan import MAX_NODES, Place, Plan
-from pgdurable_celery.graph.values import Input, Value, read_json, storable_text
+from pgdurable_celery.graph.values import Input, Value, read_json
 from pgdurable_celery.store.database.connections import Caller, Statements
 from pgdurable_celery.store.workers import cache, functions
 from pgdurable_celery.store.workers.due import UNREADABLE, Asked, DueRow, Locked, events_of

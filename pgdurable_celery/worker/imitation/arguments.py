@@ -6,8 +6,9 @@ import enum
 import functools
 import inspect
 from collections.abc import Callable
-from datetime import timedelta
+from datetime import datetime, time, timedelta
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from kombu import serialization
 from msgspec.structs import astuple
@@ -15,6 +16,7 @@ from msgspec.structs import astuple
 from pgdurable_celery import internals
 from pgdurable_celery.engine.calls import AnyCall, TaskCall
 from pgdurable_celery.errors import BadValue
+from pgdurable_celery.graph import zones
 from pgdurable_celery.graph.schemas import parameter_models
 from pgdurable_celery.graph.standins import Member, MemberName
 from pgdurable_celery.graph.values import depth_of
@@ -29,6 +31,8 @@ _UNPACK: dict[str, Callable[[Any], Any]] = {
     "pgdurable_tuple": tuple,
     "pgdurable_set": set,
     "pgdurable_dict": dict,
+    "pgdurable_zone": zones.named,
+    "pgdurable_zoned": lambda parts: zones.restored(*parts),
     "pgdurable_member": lambda parts: MemberName(*parts[1:]).find() or parts[0],
 }
 
@@ -59,6 +63,10 @@ def _packed(given: Any, *, is_exact: bool) -> Any:
             return {"pgdurable_interval": [given.days, given.seconds, given.microseconds]}
         case enum.Enum():
             return {"pgdurable_member": [pack(given.value), *astuple(Member.name_of(given))]}
+        case ZoneInfo() if is_exact:
+            return {"pgdurable_zone": given.key}
+        case datetime() | time() if is_exact and (zone := zones.name_of(given)):
+            return {"pgdurable_zoned": [given, zone]}
         case tuple() | set() if is_exact:
             return {f"pgdurable_{type(given).__name__}": list(map(pack, given))}
         case dict() if is_exact and any(type(key) is not str for key in given):

@@ -19,7 +19,8 @@ from pgdurable_celery import internals
 from pgdurable_celery.engine.calls import TaskCall
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec
-from pgdurable_celery.graph.values import Value, ascii_text
+from pgdurable_celery.graph.encoding import ascii_text
+from pgdurable_celery.graph.values import Value
 
 #: The limit for each argument and attribute of an exception. It is low, since every ancestor stores the error too.
 _MAX_BYTES = 4000

@@ -29,7 +29,8 @@ from pgdurable_celery.adoption.outbox import Outbox
 from pgdurable_celery.engine.calls import TaskCall
 from pgdurable_celery.errors import BadValue, NodeError
 from pgdurable_celery.graph import codec, signatures
-from pgdurable_celery.graph.values import Value, ascii_text
+from pgdurable_celery.graph.encoding import ascii_text
+from pgdurable_celery.graph.values import Value
 from pgdurable_celery.store.workers import functions
 from pgdurable_celery.store.workers.fleet import Profile
 from pgdurable_celery.store.workers.tasks import TaskRow

@@ -22,7 +22,8 @@ from pgdurable_celery import internals
 from pgdurable_celery.activities.failures import GivenBack
 from pgdurable_celery.engine.calls import TaskCall
 from pgdurable_celery.errors import BadValue, DatabaseUnavailable, NodeError, SchemaError
-from pgdurable_celery.graph.values import Value, ascii_text
+from pgdurable_celery.graph.encoding import ascii_text
+from pgdurable_celery.graph.values import Value
 from pgdurable_celery.store.database.connections import COMMIT, NOTIFY, Session, Statements, is_outage
 from pgdurable_celery.store.workers import functions
 from pgdurable_celery.store.workers.advancing import AdvanceTransaction, reserve

@@ -8,7 +8,7 @@ from uuid import UUID
 
 from pgdurable_celery.engine.calls import is_adopted
 from pgdurable_celery.errors import BadValue, NodeError
-from pgdurable_celery.graph.values import storable_text
+from pgdurable_celery.graph.encoding import storable_text
 from pgdurable_celery.worker.runtime import Runtime
 from pgdurable_celery.worker.slot.adopted import Delivery
 from pgdurable_celery.worker.slot.attempts import Attempt

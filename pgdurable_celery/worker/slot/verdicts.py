@@ -17,9 +17,10 @@ from pgdurable_celery.activities.http.errors import HttpError, retry_after
 from pgdurable_celery.engine.calls import HttpCall, SqlCall, TaskCall
 from pgdurable_celery.errors import BadValue, GraphError, NodeError, RetryAfter
 from pgdurable_celery.graph import codec, envelope, models, sizes
+from pgdurable_celery.graph.encoding import ascii_text, storable_text
 from pgdurable_celery.graph.nodes import Node
 from pgdurable_celery.graph.schemas import result_model
-from pgdurable_celery.graph.values import Value, ascii_text, storable_text
+from pgdurable_celery.graph.values import Value
 from pgdurable_celery.settings import Settings
 from pgdurable_celery.store.workers.work import Verdict, Work
 from pgdurable_celery.worker.imitation import errbacks

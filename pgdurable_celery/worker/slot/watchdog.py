@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from pgdurable_celery.activities.failures import GivenBack
 from pgdurable_celery.errors import DurableError
-from pgdurable_celery.graph.values import storable_text
+from pgdurable_celery.graph.encoding import storable_text
 from pgdurable_celery.store.clients.operations import TaskProgress
 from pgdurable_celery.store.database.connections import Database, Session
 from pgdurable_celery.store.workers import functions
