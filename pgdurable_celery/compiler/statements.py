@@ -180,7 +180,7 @@ class Statements(Blocks):
             last and is_last and last.kind in {*WORK, "CHILD", "SIGNAL"}
         ):  # The call's own node takes the name.
             self.output.nodes[-1] = with_source(last, source).model_copy(update={"name": name})
-        elif name or given.op == "apply":
+        elif name or (given.op == "apply" and not _only_gathers(given, last)):
             self.emit(value_node(given, name, source))
 
     def assign(self, target: ast.expr, given: Expression, source: str) -> None:
@@ -303,6 +303,12 @@ class Statements(Blocks):
         else:
             message = apply("str", apply("tuple", apply("list of", *given))) if given else literal("")
         return node("FAIL", classes=classes_of(kind), message=message, source=ast.unparse(statement))
+
+
+def _only_gathers(given: Expression, last: Node | None) -> bool:
+    """It is the result of a `steps.parallel`, which cannot raise and so need not be worked out unless it is used."""
+    gathered = read(last.name) if last and last.name and last.kind in {"JOIN", "MAP"} else None
+    return gathered is not None and given in (apply("tuple", gathered), apply("list", gathered))
 
 
 def _text(given: ast.expr) -> str:

@@ -154,6 +154,11 @@ def test_an_endless_loop_with_no_work_ends_its_advance(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("calls", ["echo(1), echo(2)", "echo(b) for b in a"])
+def test_calls_in_parallel_whose_results_are_not_used_are_one_line(calls, tmp_path):
+    assert "steps.parallel" not in write(compile_function(function_of(f"steps.parallel({calls})", tmp_path)))
+
+
 def test_moving_and_reformatting_change_no_graph(tmp_path):
     one = function_of("for b in a: echo({'k': b + echo(1)})", tmp_path, "one")
     other = function_of(
