@@ -65,6 +65,11 @@ class Settings(BaseSettings):
     http_proxy: str | None = Field(None, repr=False)
     max_result_bytes: int = Field(16 * MIB, ge=1024, le=128 * MIB)
 
+    @property
+    def idle_limit(self) -> float:
+        """How long a transaction that holds the engine's locks may stand idle."""
+        return 2 * self.lease
+
     @field_validator("database_url")
     @classmethod
     def _drop_driver(cls, url: str | None) -> str | None:

@@ -112,7 +112,7 @@ def _in_transaction(
     call: SqlCall, host: Host, session: Session, before: Statements, tidy: tidying.Tidying
 ) -> Value:
     # The session is first idle after these.
-    after = (*_FINISH, *tidy.restore, *session.limits(2 * host.settings.lease))
+    after = (*_FINISH, *tidy.restore, *session.limits())
     with host.watching(session):
         fetched, handed_back = statements.fetch(
             session, call.sql, host.settings.max_result_bytes, before, after

@@ -94,7 +94,7 @@ class Durable(BaseDurable[Run], Blocking):
             raise ConfigurationError(
                 "no database is set: pass database_url= to Durable, or set PGDURABLE_DATABASE_URL"
             )
-        return Database(self.settings.database_url)
+        return Database(self.settings.database_url, self.settings.idle_limit)
 
     @functools.cached_property
     def aio(self) -> AsyncDurable:

@@ -258,7 +258,7 @@ class Harness:
         elif taken.run:
             run = _WatchedRun(taken.run, self._plans)
             AdvanceTransaction(
-                runtime.database, run, slot, runtime.file, runtime.workflows, 0, skipped=runtime.skipped
+                runtime.database, run, slot, runtime.file, runtime.workflows, skipped=runtime.skipped
             ).make()
 
     def _perform(self, attempt: Attempt) -> None:

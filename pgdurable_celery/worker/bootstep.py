@@ -70,7 +70,9 @@ def _prepare_spawned_child(sender: str | None, **_: object) -> None:
         return
     app: Any = internals.the_current_app()
     settings = Settings.model_validate_json(os.environ[_SETTINGS])
-    runtime = Runtime(app, settings, functools.cache(lambda: Database(settings.database_url or "")))
+    runtime = Runtime(
+        app, settings, functools.cache(lambda: Database(settings.database_url or "", settings.idle_limit))
+    )
     for name in [name for name in app.tasks if name.startswith("pgdurable.")]:
         del app.tasks[name]
     tasks.register(runtime, lazy=False)

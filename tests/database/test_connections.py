@@ -6,14 +6,14 @@ import threading
 import pytest
 
 from pgdurable_celery.errors import DatabaseUnavailable
-from pgdurable_celery.store.database.connections import BEGIN, COMMIT, Database
+from pgdurable_celery.store.database.connections import COMMIT, Database
 from tests.support.waiting import PATIENCE
 
 
 def test_a_connection_that_the_server_ends_gives_its_reason_and_is_replaced(empty_site):
     database = Database(empty_site.url)
     with pytest.raises(DatabaseUnavailable, match="administrator command"), database.session() as session:
-        session.pipeline(BEGIN, "SELECT pg_terminate_backend(pg_backend_pid())", [], COMMIT)
+        session.pipeline(session.begin(), "SELECT pg_terminate_backend(pg_backend_pid())", [], COMMIT)
     with database.session() as session:
         assert session.first_value("SELECT 1") == b"1"
 

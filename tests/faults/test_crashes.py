@@ -48,6 +48,21 @@ def call_and_freeze(self, made, **options):
 Session.call = call_and_freeze
 """
 
+FREEZE_AFTER_A_MARK = """
+import os, signal
+from pgdurable_celery.store.workers.advancing import AdvanceTransaction
+from tests.support.tasks import database, write_mark
+
+def freeze_and_make(self, session, make=AdvanceTransaction.make_within):
+    with database() as connection:
+        if connection.execute("SELECT count(*) FROM marks").fetchone() == (1,):
+            write_mark("frozen")
+            os.killpg(0, signal.SIGSTOP)
+    return make(self, session)
+
+AdvanceTransaction.make_within = freeze_and_make
+"""
+
 
 def test_a_step_that_kills_its_process_every_time_fails_and_others_go_on(own_fleet, tag):
     fleet = own_fleet(max_deaths=3)
@@ -76,6 +91,17 @@ def test_a_frozen_workers_open_transaction_times_out(own_fleet, tag):
         frozen.send(signal.SIGSTOP)
     fleet.worker(concurrency=1)  # Its attempt waits for the lock, which the frozen one now holds.
     assert (run.wait(PATIENCE), len(fleet.marks(tag))) == ("completed", 1)
+    frozen.send(signal.SIGCONT)
+
+
+@pytest.mark.parametrize("warming", [0, 20], ids=["new session", "dedicated session"])
+def test_so_does_one_that_records_a_slow_step_and_advances_its_run(own_fleet, tag, warming):
+    fleet = own_fleet(lease=1, run_ahead=0.001)
+    frozen = fleet.worker(setup=FREEZE_AFTER_A_MARK, concurrency=1)
+    run = fleet.durable.start(seq(*[task(tasks.add, 1, 2)] * warming, task(tasks.mark, tag), "SELECT 7 AS n"))
+    until(lambda: fleet.marks("frozen"))
+    fleet.worker(concurrency=1)
+    assert run.result(PATIENCE) == [{"n": 7}]
     frozen.send(signal.SIGCONT)
 
 

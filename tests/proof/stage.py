@@ -61,7 +61,7 @@ class _Watchdog(Watchdog):
 
 class _Slot(Runtime):
     def __init__(self, app, settings):
-        self.connections = _Paused(settings.database_url)
+        self.connections = _Paused(settings.database_url, settings.idle_limit)
         super().__init__(app, settings, lambda: self.connections)
         self.worker_id, self.advance = uuid.uuid4(), lambda run: advance(self, run)
         self.loop = self.coordinator = None

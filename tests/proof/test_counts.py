@@ -33,7 +33,7 @@ def cost_of(stage, steps, log):
 
 @pytest.mark.parametrize(
     ("run_ahead", "of_two_steps", "of_ten_more"),
-    [(QUICK, (4, 16), (10, 10)), (SLOW, (4, 21), (10, 70))],
+    [(QUICK, (4, 15), (10, 10)), (SLOW, (4, 20), (10, 70))],
     ids=["quick", "slow"],
 )
 def test_commits_and_statements(site, tmp_path, monkeypatch, run_ahead, of_two_steps, of_ten_more):

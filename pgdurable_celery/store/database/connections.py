@@ -30,17 +30,13 @@ Statements = tuple[str, ...]
 Reader = Callable[[PGconn], PQGen[list[PGresult]]]
 
 #: The engine's locks assume this level, whatever the role's default is.
-_START = "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE"
+_LEVEL = "ISOLATION LEVEL READ COMMITTED READ WRITE"
+_START = f"BEGIN {_LEVEL}"
 #: The engine's own, whatever the role's are. It never waits long, since what it waits for may be a
 #: user's open transaction. A statement has time for the largest map.
 _LIMITS = ("SET LOCAL lock_timeout = 750", "SET LOCAL statement_timeout = '5 min'")
-BEGIN = (_START, *_LIMITS)
 COMMIT = ("COMMIT",)
-#: The same for a whole session, which then needs only `_BARE_BEGIN`, and for one statement nothing at all.
-_SESSION_SETTINGS = (
-    "SET SESSION CHARACTERISTICS AS TRANSACTION ISOLATION LEVEL READ COMMITTED READ WRITE",
-    *(each.replace(" LOCAL", "") for each in _LIMITS),
-)
+#: A session that has those as its own settings needs only this, and for one statement nothing at all.
 _BARE_BEGIN = ("BEGIN",)
 #: A session is set up for the engine once that has had it so many times in a row. SQL nodes would undo it each time.
 _USES_BEFORE_DEDICATING = 12
@@ -112,8 +108,8 @@ class _Standby(psycopg.OperationalError):
 class Session:
     """One connection. It skips psycopg's cursors, whose cost is a large share of a step's."""
 
-    def __init__(self, connection: psycopg.Connection[Any]) -> None:
-        self.connection = connection
+    def __init__(self, connection: psycopg.Connection[Any], idle: float | None = None) -> None:
+        self.connection, self._idle = connection, idle
         self.pgconn = connection.pgconn
         self.is_reusable = True
         self._server_pid: int | None = None
@@ -125,9 +121,8 @@ class Session:
         """Behind a pooler, settings and prepared statements would reach other clients."""
         self._engine_uses += 1
         if self._engine_uses == _USES_BEFORE_DEDICATING and self.is_direct:
-            self.execute(
-                *_SESSION_SETTINGS, *["SET transaction_timeout = 0"] * (self.pgconn.server_version >= 170_000)
-            )
+            limits = (each.replace(" LOCAL", "") for each in self.limits())
+            self.execute(f"SET SESSION CHARACTERISTICS AS TRANSACTION {_LEVEL}", *limits)
             self._prepared = {}
 
     def use_with_defaults(self) -> None:
@@ -138,18 +133,15 @@ class Session:
             self._prepared = None
 
     def begin(self, idle: float | None = None) -> Statements:
-        """The statements that begin a transaction. The server ends it once it is `idle`, as when a worker is frozen."""
-        return *(BEGIN if self._prepared is None else _BARE_BEGIN), *self._further_limits(idle)
+        """The statements that begin a transaction. It may stand `idle` for another time than the `Database` allows."""
+        if self._prepared is None:
+            return _START, *self.limits(idle)
+        return *_BARE_BEGIN, *_idle_limit(idle)
 
-    def limits(self, idle: float) -> Statements:
+    def limits(self, idle: float | None = None) -> Statements:
         """The timeouts of `begin`, for a transaction that has already begun."""
-        return *_LIMITS, *self._further_limits(idle)
-
-    def _further_limits(self, idle: float | None) -> Iterator[str]:
-        if self.pgconn.server_version >= 170_000 and self._prepared is None:
-            yield "SET LOCAL transaction_timeout = 0"
-        if idle:
-            yield f"SET LOCAL idle_in_transaction_session_timeout = {int(idle * 1000)}"
+        unbounded = ["SET LOCAL transaction_timeout = 0"] * (self.pgconn.server_version >= 170_000)
+        return *_LIMITS, *unbounded, *_idle_limit(idle or self._idle)
 
     # Python 3.11's cached_property has one lock for all instances. A child that is forked during the query would hang on it.
     @property
@@ -260,6 +252,10 @@ class Session:
         return self.pgconn.transaction_status == pq.TransactionStatus.IDLE and not self.pgconn.pipeline_status
 
 
+def _idle_limit(seconds: float | None) -> Statements:
+    return (f"SET LOCAL idle_in_transaction_session_timeout = {int(seconds * 1000)}",) if seconds else ()
+
+
 @functools.cache
 def call_of(function: str, positional: int, named: tuple[str, ...], slot: str = "${}") -> str:
     names = [""] * positional + [f"p_{name} => " for name in named]
@@ -303,8 +299,10 @@ class Database:
     with no bound on them all.
     """
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, idle: float | None = None) -> None:
+        """The server ends a transaction that is `idle` for so long, or a frozen or vanished process would keep its locks."""
         check_driver()
+        self._idle = idle
         try:
             self._parameters: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
         except psycopg.ProgrammingError:
@@ -351,7 +349,7 @@ class Database:
     @contextlib.contextmanager
     def session(self, login: Login = OWN, *, is_for_engine: bool = True) -> Iterator[Session]:
         """One that is not for the engine has its role's own settings, as a user's statement or a client's call must."""
-        session = self._take(login) or Session(self.open(login))
+        session = self._take(login) or Session(self.open(login), self._idle)
         outer = _HELD.set((self, login, session))
         try:
             session.use_for_engine() if is_for_engine else session.use_with_defaults()

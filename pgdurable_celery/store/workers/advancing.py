@@ -88,8 +88,6 @@ class AdvanceTransaction:
     slot: Slot
     file: Callable[[AnyCall], Filing]
     workflows: Mapping[str, Definition]
-    #: How long its transaction may stand idle.
-    patience: float
     #: The slot takes what it is to do next, in the same commit.
     takes: bool = False
     #: It may begin a new run's first work with nothing saved.
@@ -103,8 +101,7 @@ class AdvanceTransaction:
         while True:
             try:
                 with self.database.session() as session:
-                    begin = session.begin(self.patience)
-                    locked = run.lock(session, slot, is_thorough=is_thorough, before=begin)
+                    locked = run.lock(session, slot, is_thorough=is_thorough, before=session.begin())
                     if not (locked and locked.due):
                         return self._commit(session)
                     if not is_counted and any(due.sends >= _SUSPICIOUS_SENDS for due in locked.due):

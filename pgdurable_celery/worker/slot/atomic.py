@@ -210,7 +210,7 @@ def _record(attempt: Attempt, connection: Any, result: object) -> Verdict:
             raise unwanted
     except (DatabaseUnavailable, psycopg.OperationalError) as error:
         raise GivenBack(error) from error
-    end = store.end_atomic(attempt.work, attempt.claim.token, verdict, 2 * attempt.settings.lease)
+    end = store.end_atomic(attempt.work, attempt.claim.token, verdict, attempt.settings.idle_limit)
     try:
         fetch(connection, end)
     except Exception as error:

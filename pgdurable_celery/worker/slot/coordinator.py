@@ -56,9 +56,7 @@ def _advance_of(
 ) -> AdvanceTransaction:
     file, settings = functools.partial(routes.file, runtime), runtime.settings
     may_pass = may_pass and takes and settings.run_ahead > 0
-    return AdvanceTransaction(
-        runtime.database, run, slot, file, runtime.workflows, 2 * settings.lease, takes, may_pass
-    )
+    return AdvanceTransaction(runtime.database, run, slot, file, runtime.workflows, takes, may_pass)
 
 
 class Coordinator:
