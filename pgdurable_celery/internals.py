@@ -24,6 +24,7 @@ from billiard import common, compat
 from billiard.einfo import ExceptionInfo as ExceptionInfo  # noqa: PLC0414
 from celery import _state, current_app, states
 from celery.app import trace
+from celery.app.task import Context
 from celery.backends.base import Backend
 from celery.exceptions import Ignore, WorkerLostError
 from celery.local import Proxy
@@ -40,6 +41,7 @@ _NEEDED = """
     celery.Task._get_exec_options celery.app.trace.build_tracer celery.app.trace.task_has_custom celery.app.trace.trace_task
     celery.backends.base.Backend._call_task_errbacks celery.backends.base.Backend.set_chord_size celery.chord._get_app
     celery.utils.functional._regen celery.worker.control.Panel.data celery.worker.request.Request._announce_revoked
+    celery.app.trace.TraceInfo.handle_failure celery.app.trace.TraceInfo.handle_retry celery.worker.request.Request.store_errors
     celery.worker.state.requests celery.worker.state.reserved_requests
 """.split()  # noqa: SIM905
 
@@ -175,6 +177,27 @@ def rebuild_tracers(app: Any, hostname: str | None) -> None:
     """Before Celery 5.7, `worker_process_init` does not give the hostname. Each request has it too."""
     for name, task in app.tasks.items():
         task.__trace__ = trace.build_tracer(name, task, app.loader, hostname, app=app)
+
+
+def ignore_errors_as_asked(applies_to: Callable[[Any], bool]) -> None:
+    """Keep some requests' errors out of the backend if they have `ignore_result`. Before 5.6, Celery asks only the task."""
+
+    def ignores(task: Any, request: Any) -> bool:
+        return bool(request.ignore_result and not task.store_errors_even_if_ignored and applies_to(request))
+
+    def handle(
+        method: Any, info: Any, task: Any, request: Any, store_errors: bool = True, **options: Any
+    ) -> Any:
+        return method(
+            info, task, request, store_errors=store_errors and not ignores(task, request), **options
+        )
+
+    for name in ("handle_retry", "handle_failure"):
+        wrap_method(trace.TraceInfo, name, handle)
+    stores = vars(Request)["store_errors"].fget
+    Request.store_errors = property(  # type: ignore[method-assign,assignment]
+        lambda self: stores(self) and not ignores(self.task, Context(self.request_dict))
+    )
 
 
 def the_current_app() -> Any:

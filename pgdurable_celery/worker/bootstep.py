@@ -88,6 +88,10 @@ def _prepare_process(runtime: Runtime) -> None:
     logs.install()
     for task in runtime.app.tasks.values():
         guard.install(runtime, task)
+    # A node's success is not stored, so the error of an earlier attempt would stay for ever.
+    internals.ignore_errors_as_asked(
+        lambda request: bool((ticket := Ticket.of(request)) and not ticket.is_adopted)
+    )
 
     def failed_before_guard(sender: Any, exception: BaseException, **_: object) -> None:
         """Record a failure that came before the guard ran, such as one in the task's `before_start`."""

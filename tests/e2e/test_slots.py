@@ -8,6 +8,7 @@ from billiard.pool import EX_RECYCLE
 from pgdurable_celery import join, seq, task
 from tests.support.site import error_of, statuses
 from tests.support.tasks import gated, inspect
+from tests.support.versions import CELERY
 from tests.support.waiting import PATIENCE, until
 
 TASKS = """
@@ -71,7 +72,8 @@ def test_a_time_limit_fails_the_node_that_runs_past_it_and_no_other(own_fleet, o
     *earlier, last = error_of(run) and run.attempts()
     assert ([each.error for each in earlier], last.error.type) == ([None] * 4, kind)
     assert (last.ended_at - last.started_at).total_seconds() >= 1
-    assert until(lambda: fleet.marks("on_failure")) == [f"{kind} 600"]
+    if CELERY >= (5, 7) or kind.startswith("Soft"):  # Earlier, Celery calls no hook at a hard limit.
+        assert until(lambda: fleet.marks("on_failure")) == [f"{kind} 600"]
     assert fleet.result(task(inspect))["is_ahead"]
 
 
