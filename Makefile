@@ -13,7 +13,8 @@ dev: $(READY)  ## Keep private servers and a worker running
 
 # The tests mostly wait on other processes, so more of them than cores run at once. They start many
 # workers, each of which would compile the package where Python is told not to keep bytecode.
-PYTEST = $(BIN)/python -m compileall -q pgdurable_celery tests/support && $(BIN)/pytest -n 3 --dist loadscope
+COMPILE = $(BIN)/python -m compileall -q pgdurable_celery tests/support
+PYTEST = $(COMPILE) && $(BIN)/pytest -n 3 --dist loadscope
 PYTEST_THERE = bin/python -m pytest -n 3 --dist loadscope
 PYTEST_HERE = $(VENV)/$(PYTEST_THERE)
 # These need no worker, or share a few. Most of the others start workers of their own, which takes seconds each time.
@@ -59,16 +60,35 @@ oldest: $(VENV)/with-floors/.ready  ## Some tests with the oldest dependencies a
 	$(VENV)/with-floors/$(PYTEST_THERE) $(OLDEST) $(ARGS)
 	TEST_BROKER=sqs $(PYTEST_HERE) tests/e2e/test_retries.py tests/adoption/test_calls.py -m "not needs_control" $(ARGS)
 
-# Two tests wait for server connections to close, which a pooler keeps open.
-compat: $(foreach each,floors celery-5.4 celery-5.5 celery-5.6,$(VENV)/with-$(each)/.ready)  ## Other versions and servers (needs what `browser` and `pooler` do)
-	for each in $(^D); do $$each/$(PYTEST_THERE) tests/e2e tests/adoption tests/parity/test_adoption.py || exit; done
-	TEST_POSTGRES_VERSION=15 $(MAKE) test slow
-	TEST_POSTGRES_VERSION=18 $(MAKE) test slow
-	for broker in rabbitmq quorum sentinel; do TEST_BROKER=$$broker $(BIN)/pytest -n 2 --dist loadscope tests/e2e || exit; done
-	TEST_BROKER=sqs $(PYTEST_HERE) $(ON_SQS) -m "not needs_control"
+OTHER_VERSIONS = $(addprefix compat-,floors celery-5.4 celery-5.5 celery-5.6)
+OTHER_BROKERS = $(addprefix compat-,rabbitmq quorum sentinel)
+OTHER_BACKENDS = $(addprefix compat-backend-,db django-db none)
+
+# It takes hours, so each part is a target too.
+compat: $(OTHER_VERSIONS) compat-postgres-15 compat-postgres-18 $(OTHER_BROKERS) compat-sqs compat-browser \
+	$(OTHER_BACKENDS) compat-pgbouncer  ## Other versions and servers (needs what `browser` and `pooler` do)
+
+$(OTHER_VERSIONS): compat-%: $(VENV)/with-%/.ready
+	$(COMPILE) && $(<D)/$(PYTEST_THERE) tests/e2e tests/adoption tests/parity/test_adoption.py $(ARGS)
+
+compat-postgres-%:
+	TEST_POSTGRES_VERSION=$* $(MAKE) test slow
+
+$(OTHER_BROKERS): compat-%: $(READY)
+	TEST_BROKER=$* $(BIN)/pytest -n 2 --dist loadscope tests/e2e $(ARGS)
+
+compat-sqs: $(READY)
+	TEST_BROKER=sqs $(PYTEST_HERE) $(ON_SQS) -m "not needs_control" $(ARGS)
+
+compat-browser:
 	TEST_BROKER=rabbitmq $(MAKE) browser
-	for backend in db django-db none; do TEST_BACKEND=$$backend $(BIN)/pytest -n 2 --dist loadscope tests/e2e -m "not redis_backend" || exit; done
-	TEST_POOLER=pgbouncer $(BIN)/pytest -n 2 --dist loadscope tests/e2e -k "not few_connections and not be_dropped"
+
+$(OTHER_BACKENDS): compat-backend-%: $(READY)
+	TEST_BACKEND=$* $(PYTEST_HERE) tests/e2e -m "not redis_backend" $(ARGS)
+
+# Two tests wait for server connections to close, which a pooler keeps open.
+compat-pgbouncer: $(READY)
+	TEST_POOLER=pgbouncer $(PYTEST_HERE) tests/e2e -k "not few_connections and not be_dropped" $(ARGS)
 
 installs: $(READY)  ## Install outside the checkout, from a wheel and from git, and run the demo
 	$(BIN)/pytest tests/installs $(ARGS)
