@@ -61,6 +61,9 @@ def test_calls_and_canvases(compare):
     # Celery leaves the outer chord's body pending for ever. A run has to end, so it fails that.
     if nested := pairs.pop("the errback of nested chords", None):
         assert nested[0]["result"]["state"] == "FAILURE"
+    if CELERY == (5, 6):  # It both revokes and fails the members, and either may be stored last.
+        for side in pairs.pop("a group as a failed body"):
+            assert {each["state"] for each in side["result"]["members"]} <= {"FAILURE", "REVOKED"}
     assert {name: pair for name, pair in pairs.items() if pair[0] != pair[1]} == {}
 
 
