@@ -248,6 +248,12 @@ def is_lazy(members: object) -> bool:
 def forget_result(backend: Any, task_id: str) -> None:
     """An asynchronous backend would give a later `get()` its buffered copy, or take itself for subscribed and wait for ever."""
     backend.forget(task_id)
+    consumer: Any = getattr(backend, "result_consumer", None)
+    link = getattr(getattr(consumer, "_pubsub", None), "connection", None)
+    # Redis has published it too, and that copy may be unread. Under gevent, a greenlet reads them as they come.
+    if link and not hasattr(consumer.drainer, "spawn") and link.can_read():
+        link.disconnect()  # No other result is missed, since `get()` reads the key before it waits.
+        link.connect()
     for by_id in (getattr(backend, "_pending_messages", {}), *getattr(backend, "_pending_results", ())):
         by_id.pop(task_id, None)
 

@@ -54,11 +54,14 @@ def test_a_group_can_be_saved_and_restored(fleet, t):
     )
 
 
-def test_a_chain_is_resumed_where_it_stopped(fleet, t, tag):
+@pytest.mark.parametrize("asks_late", [False, True])
+def test_a_chain_is_resumed_where_it_stopped(fleet, t, tag, asks_late):
     result = chain(t.marked.s(tag=tag, note=5), t.fails.s(tag=f"{tag} f", times=1), t.add.s(1)).delay()
+    run = fleet.run_of(result)
+    if asks_late:  # It then reads the failure by its key, and leaves the published copy unread.
+        run.wait(PATIENCE)
     with pytest.raises(ValueError, match="no luck"):
         result.get(PATIENCE)
-    run = fleet.run_of(result)
     assert (run.wait(PATIENCE), steps(run)) == (
         "failed",
         [("marked", "completed"), ("fails", "failed"), ("add", "skipped")],
