@@ -71,7 +71,9 @@ def test_an_export_shows_its_progress(document):
 
 
 def test_an_archiving_can_be_called_off(document):
-    result = tasks.archive.apply_async([document.id], countdown=600)
+    result = tasks.archive.apply_async(
+        [document.id], countdown=15
+    )  # Before 5.6, Celery may say so only then.
     result.revoke()
     until(lambda: result.state == "REVOKED")
 
