@@ -127,10 +127,12 @@ def test_what_interrupts_a_request_finds_no_secret(observed, web, hang):
     run = observed.fleet.durable.start(http(web.answer(body=hang).url + QUERY, headers=HEADERS), attempts=1)
     until(lambda: web.requests)
     (slot,) = psutil.Process(worker.pid).children()
-    slot.send_signal(signal.SIGUSR2)
-    until(
-        lambda: any('"interrupted"' in each and "http_node" in each for each in observed.sent("sentry event"))
-    )
+
+    def has_reported():
+        slot.send_signal(signal.SIGUSR2)  # Each time, since the slot may not be waiting for the response yet.
+        return any('"interrupted"' in each and "http_node" in each for each in observed.sent("sentry event"))
+
+    until(has_reported, every=1)
     slot.send_signal(SIG_SOFT_TIMEOUT)
     assert observed.wait_for_report(run).type == "SoftTimeLimitExceeded"
     assert not observed.leaks()
