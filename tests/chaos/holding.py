@@ -36,7 +36,8 @@ def _left_open(site, seconds):
 
     def begun():
         connection = site.connect(autocommit=True)
-        connection.execute("BEGIN")
+        # If its packets are dropped, the server never hears that it has closed.
+        connection.execute(f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = '{seconds + 10:.0f}s'")
         return connection
 
     with (
