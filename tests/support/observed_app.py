@@ -53,7 +53,12 @@ def write_exceptions(exception=None, reason=None, **_):
 @signals.worker_init.connect
 def report_on_a_signal(**_):
     """Sentry attaches the stack, and its locals, to a message."""
-    signal.signal(signal.SIGUSR2, lambda *_: sentry_sdk.capture_message("interrupted"))
+
+    def report(*_):
+        sentry_sdk.capture_message("interrupted")
+        write("handled", "")
+
+    signal.signal(signal.SIGUSR2, report)
 
 
 breadcrumbs = LoggingIntegration(level=logging.DEBUG)
