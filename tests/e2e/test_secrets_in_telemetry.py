@@ -127,15 +127,9 @@ def test_what_interrupts_a_request_finds_no_secret(observed, web, hang):
     run = observed.fleet.durable.start(http(web.answer(body=hang).url + QUERY, headers=HEADERS), attempts=1)
     until(lambda: web.requests)
     (slot,) = psutil.Process(worker.pid).children()
-
-    def has_reported():
-        """The slot may not be waiting for the response yet, so this is repeated."""
-        before = observed.sent("handled")
-        slot.send_signal(signal.SIGUSR2)
-        until(lambda: observed.sent("handled") != before)  # Sentry would swallow the time limit's error.
-        return any('"interrupted"' in each and "http_node" in each for each in observed.sent("sentry event"))
-
-    until(has_reported)
+    slot.send_signal(signal.SIGWINCH)
+    until(lambda: observed.sent("handled"))  # Until then, Sentry would swallow the time limit's error.
+    assert any('"interrupted"' in each and "http_node" in each for each in observed.sent("sentry event"))
     slot.send_signal(SIG_SOFT_TIMEOUT)
     assert observed.wait_for_report(run).type == "SoftTimeLimitExceeded"
     assert not observed.leaks()

@@ -58,7 +58,7 @@ def report_on_a_signal(**_):
         sentry_sdk.capture_message("interrupted")
         write("handled", "")
 
-    signal.signal(signal.SIGUSR2, report)
+    signal.signal(signal.SIGWINCH, report)  # Older billiard ends a child on SIGUSR2.
 
 
 breadcrumbs = LoggingIntegration(level=logging.DEBUG)
