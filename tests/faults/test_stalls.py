@@ -5,6 +5,7 @@ import json
 import pytest
 
 from pgdurable_celery import for_each, join, map_, ref, sql, task, wait_for_signal
+from pgdurable_celery.graph.envelope import to_envelope
 from tests.support import tasks
 from tests.support.site import cli, error_of, insert
 from tests.support.waiting import PATIENCE, until
@@ -113,3 +114,17 @@ def test_for_each_counts_its_failures_from_python_and_from_sql(fleet):
         ~> df.for_each('$rows', 'SELECT 1 / $row.n', item_name => 'row', on_error => 'collect')"""
     assert fleet.start_sql(written).result(PATIENCE) == counts
     assert fleet.result(for_each([], body)) == {"total": 0, "completed": 0, "failed": 0}
+
+
+@pytest.mark.parametrize(("tries", "result"), [(0, "new"), (3, "old")])
+def test_a_move_is_refused_only_after_several_suspicious_tries(own_fleet, tries, result):
+    fleet, first = own_fleet(), task("echo", 1).named("first")
+    run = fleet.durable.start(first >> task("echo", "old"))
+    fleet.rows("SELECT df.upgrade(%s, %s)", run.id, to_envelope(first >> task("echo", "new")))
+    for _ in range(tries):
+        fleet.rows("""SELECT df._stall(%s, '{"type": "WorkerLost", "message": "it died"}', false)""", run.id)
+    fleet.rows(
+        "UPDATE df._due SET sends = 3"
+    )  # As after a lock on df._runs, under which no slot can say that it lives.
+    fleet.worker()
+    assert run.result(PATIENCE) == result

@@ -61,7 +61,7 @@ class Remedy(enum.IntEnum):
     """What to do about a run that could not be advanced. Each is tried when the one before has failed."""
 
     NONE = 0
-    #: Have PostgreSQL try each value first, and fail the node that made a bad one.
+    #: Have PostgreSQL try each value first, and fail the node that made a bad one. Refuse an upgrade or a fork.
     VET = 1
     #: Fail the run, through its undo steps.
     UNDO = 2
@@ -204,9 +204,9 @@ class StoredRun:
             situation = replace(
                 situation, is_careful=True, fault=fault if remedy == Remedy.UNDO else self._refusal
             )
-        moved = (
-            self._move(locked.upgrade, situation, events, fault or self._refusal) if locked.upgrade else None
-        )
+        # One suspicious try is no reason to refuse a move: a long lock looks the same.
+        against = (fault if remedy else None) or self._refusal
+        moved = self._move(locked.upgrade, situation, events, against) if locked.upgrade else None
         return moved or advance(situation, self, events), consumed
 
     def _move(

@@ -180,7 +180,7 @@ class Locked(Struct):
     facts: StoredFacts | None
     due: list[Due]
     #: What the failed tries so far call for.
-    remedy: Literal["NONE", "UNDO", "END"]
+    remedy: Literal["NONE", "VET", "UNDO", "END"]
     fault: NodeError | None = None
     is_paused: bool = False
     upgrade: Asked | None = None

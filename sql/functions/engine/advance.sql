@@ -176,7 +176,8 @@ BEGIN
     END LOOP;
     v_now := clock_timestamp();
     -- With the remedy END no events are read, so that one which is too large to read cannot keep the run from ending.
-    v_remedy := CASE WHEN v_stall.count >= 8 THEN 'END' WHEN v_stall.count >= 5 THEN 'UNDO' ELSE 'NONE' END;
+    v_remedy := CASE WHEN v_stall.count >= 8 THEN 'END' WHEN v_stall.count >= 5 THEN 'UNDO' WHEN v_stall.count >= 3 THEN 'VET'
+                     ELSE 'NONE' END;
     -- The first advance must see the start, wherever that is among the events.
     p_is_thorough := p_is_thorough OR v_run.version = 0;
     RETURN df._describe(v_run, p_known, v_now, v_remedy, CASE WHEN v_stall.count > 0 THEN v_stall.payload -> 'error' END, (
