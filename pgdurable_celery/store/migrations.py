@@ -146,12 +146,16 @@ def migrate(database: Database, to: int | None = None, operator_schema: str | No
 @contextlib.contextmanager
 def _alone(database: Database) -> Iterator[None]:
     """The lock has a connection of its own, and is not waited for: an index build waits for every statement."""
-    with database.open() as holder, holder.transaction():
-        holder.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
-        holder.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
-        while not first_value(holder, f"SELECT pg_try_advisory_xact_lock({_AHEAD_LOCK})"):
+    with database.open() as holder:
+        while True:
+            # A transaction for each try, since a build that sees a try's snapshot waits for the end of its transaction.
+            with holder.transaction():
+                holder.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+                holder.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
+                if first_value(holder, f"SELECT pg_try_advisory_xact_lock({_AHEAD_LOCK})"):
+                    yield
+                    return
             time.sleep(0.2)
-        yield
 
 
 def _migrate_to(connection: psycopg.Connection[Any], version: int, operator_schema: str | None) -> Migrated:
