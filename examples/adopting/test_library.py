@@ -71,9 +71,8 @@ def test_an_export_shows_its_progress(document):
 
 
 def test_an_archiving_can_be_called_off(document):
-    result = tasks.archive.apply_async(
-        [document.id], countdown=15
-    )  # Before 5.6, Celery may say so only then.
+    # Before 5.6, Celery may report a revoke only at the task's time.
+    result = tasks.archive.apply_async([document.id], countdown=15)
     result.revoke()
     until(lambda: result.state == "REVOKED")
 

@@ -123,8 +123,7 @@ def test_a_move_is_refused_only_after_several_suspicious_tries(own_fleet, tries,
     fleet.rows("SELECT df.upgrade(%s, %s)", run.id, to_envelope(first >> task("echo", "new")))
     for _ in range(tries):
         fleet.rows("""SELECT df._stall(%s, '{"type": "WorkerLost", "message": "it died"}', false)""", run.id)
-    fleet.rows(
-        "UPDATE df._due SET sends = 3"
-    )  # As after a lock on df._runs, under which no slot can say that it lives.
+    # As after a lock on df._runs, under which no slot can say that it lives.
+    fleet.rows("UPDATE df._due SET sends = 3")
     fleet.worker()
     assert run.result(PATIENCE) == result
