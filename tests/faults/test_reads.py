@@ -75,6 +75,7 @@ def test_a_step_reads_few_rows_under_plans_made_for_small_tables(own_fleet, stat
 
 def test_an_idle_worker_reads_no_more_under_an_old_snapshot(own_fleet):
     fleet = own_fleet(lease=1)
+    fleet.rows("ALTER TABLE df._due SET (autovacuum_enabled = off)")  # Its pages would be counted too.
     fleet.worker(concurrency=1)
     pages = """SELECT heap_blks_hit + heap_blks_read + idx_blks_hit + idx_blks_read, n_tup_upd
                FROM pg_statio_user_tables d, pg_stat_user_tables w WHERE (d.relname, w.relname) = ('_due', '_workers')"""
