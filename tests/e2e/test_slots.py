@@ -40,11 +40,12 @@ def hog(length):
 def test_a_child_runs_no_more_tasks_than_its_limit(own_fleet, most):
     fleet = own_fleet()
     fleet.worker(f"--max-tasks-per-child={most}", setup=TASKS, concurrency=2)
-    run = fleet.durable.start(seq(*[task("pid")] * 12, join(*[task("pid")] * 12)))
-    for _ in range(6):
+    count = most + 2  # Few, since Celery takes up to 5 s to replace a child.
+    run = fleet.durable.start(seq(*[task("pid")] * count, join(*[task("pid")] * count)))
+    for _ in range(count):
         fleet.app.send_task("pid", ignore_result=True)
     run.result(PATIENCE)
-    until(lambda: len(fleet.marks("pid")) == 30)
+    until(lambda: len(fleet.marks("pid")) == 3 * count)
     assert most // 2 <= max(Counter(fleet.marks("pid")).values()) <= most
     assert {each["code"] for each in until(lambda: fleet.heard("exiting"))} == {EX_RECYCLE}
 
