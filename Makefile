@@ -75,7 +75,7 @@ compat-postgres-%:
 	TEST_POSTGRES_VERSION=$* $(MAKE) test slow
 
 $(OTHER_BROKERS): compat-%: $(READY)
-	TEST_BROKER=$* $(BIN)/pytest -n 2 --dist loadscope tests/e2e $(ARGS)
+	TEST_BROKER=$* $(BIN)/pytest -n 2 --dist loadscope tests/e2e -m routed $(ARGS)
 
 compat-sqs: $(READY)
 	TEST_BROKER=sqs $(PYTEST_HERE) $(ON_SQS) -m "not needs_control" $(ARGS)
@@ -84,11 +84,11 @@ compat-browser:
 	TEST_BROKER=rabbitmq $(MAKE) browser
 
 $(OTHER_BACKENDS): compat-backend-%: $(READY)
-	TEST_BACKEND=$* $(PYTEST_HERE) tests/e2e -m "not redis_backend" $(ARGS)
+	TEST_BACKEND=$* $(PYTEST_HERE) tests/e2e -m "routed and not redis_backend" $(ARGS)
 
 # Two tests wait for server connections to close, which a pooler keeps open.
 compat-pgbouncer: $(READY)
-	TEST_POOLER=pgbouncer $(PYTEST_HERE) tests/e2e -k "not few_connections and not be_dropped" $(ARGS)
+	TEST_POOLER=pgbouncer $(PYTEST_HERE) tests/e2e -m routed -k "not few_connections and not be_dropped" $(ARGS)
 
 installs: $(READY)  ## Install outside the checkout, from a wheel and from git, and run the demo
 	$(BIN)/pytest tests/installs $(ARGS)

@@ -22,6 +22,11 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # boto must look for nothing b
 VERSION = int(os.environ.get("TEST_POSTGRES_VERSION", "0"))
 
 
+def pytest_itemcollected(item):
+    if "route" in item.fixturenames:
+        item.add_marker("routed")
+
+
 @pytest.fixture(scope="session")
 def postgres():
     with servers.postgres(
