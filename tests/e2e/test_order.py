@@ -103,7 +103,8 @@ def test_a_loop_makes_way_for_more_urgent_messages(own_fleet):
         fleet.app.send_task("nap", ["urgent"], priority=URGENT, ignore_result=True)
     until(lambda: fleet.marks("order").count("urgent") == 30)
     among = "".join(note[0] for note in fleet.marks("order")).strip("l")
-    assert among.count("l") <= 12  # Two slices.
+    # A loop may slip in while Celery fetches a message. Taking turns with the messages gives 45 or more.
+    assert among.count("l") < 30
 
 
 def test_messages_that_only_wait_are_not_counted_as_lost(own_fleet):
