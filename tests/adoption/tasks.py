@@ -64,9 +64,9 @@ def make(settings, url):  # noqa: C901
         return self.request.retries
 
     @task(bind=True)
-    def gated_retry(self, tag):
+    def gated_retry(self, tag, countdown=0):
         gated(tag=tag)
-        raise self.retry(countdown=0)
+        raise self.retry(countdown=countdown)
 
     def die_once(*_, tag):
         if mark(tag, "began") == 1:

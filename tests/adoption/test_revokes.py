@@ -97,3 +97,29 @@ def test_a_task_that_retries_after_its_run_is_cancelled_reads_revoked(fleet, t, 
     until(lambda: fleet.run_of(result).attempts())
     fleet.open_gate(tag)
     until(lambda: result.state == "REVOKED")
+
+
+def countdowns_of(run):
+    return sum(each.waits_for in {"timer", "retry"} for each in run.waits())
+
+
+def test_a_revoke_ends_a_countdown_while_the_rest_of_its_canvas_goes_on(fleet, t, tag):
+    result = group(t.marked.s(tag=f"{tag} never").set(countdown=3600) for _ in range(2)).delay()
+    run = fleet.run_of(result)
+    until(lambda: countdowns_of(run) == 2)
+    result[0].revoke()
+    until(lambda: countdowns_of(run) == 1 and result[0].state == "REVOKED")
+    assert (run.status(), result[1].state, fleet.marks(f"{tag} never")) == ("running", "PENDING", [])
+
+
+@pytest.mark.parametrize("commits_late", [False, True])
+def test_a_task_that_is_revoked_as_it_runs_does_not_wait_for_its_retry(fleet, t, tag, commits_late):
+    result = t.gated_retry.delay(tag, countdown=3600)
+    until(lambda: fleet.marks(tag))
+    with fleet.connect(autocommit=not commits_late) as connection:
+        # With no broadcast, as on SQS.
+        connection.execute("SELECT df._revoke(json_build_array(%s::text), 'default')", [result.id])
+        fleet.open_gate(tag)
+        until(fleet.run_of(result).attempts)
+        until(lambda: not commits_late or countdowns_of(fleet.run_of(result)))
+    assert (fleet.end_of(result), result.state, len(fleet.marks(tag))) == ("cancelled", "REVOKED", 1)

@@ -129,24 +129,14 @@ class Delivery:
         )
 
     def _is_put_off(self, is_elsewhere: bool) -> bool:
-        wait, deaths = self._wait_for(self.message), self._attempt.work.deaths
+        # A revoked task is dropped at once, but only by a worker that knows it.
+        is_dropped = self._stored.is_revoked and (self.task or is_elsewhere)
+        wait, deaths = 0 if is_dropped else self._wait_for(self.message), self._attempt.work.deaths
         if wait or is_elsewhere:
             # If it is not due yet, it cannot have begun when its worker died.
             changes = {"queue": self.message.queue or "", "deaths": 0 if wait else deaths}
             self._attempt.settle(Verdict("retry", delay=wait, changes=changes))
-            if wait:
-                self._revoke_again()
         return self._attempt.verdict is not None
-
-    def _revoke_again(self) -> None:
-        """A revoke that met this claim took the task for running, and would have no effect until it was due."""
-        attempt, adoption = self._attempt, Adoption.of(self._app)
-        if (
-            adoption
-            and self._is_trusted
-            and attempt.database.call(functions.is_revoked(attempt.call.run, self.message.id))
-        ):
-            adoption.revoke([self.message.id])
 
     def _wait_for(self, message: Message) -> float:
         eta, expires = (message.time_of(header, self._app) for header in ("eta", "expires"))

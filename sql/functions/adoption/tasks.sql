@@ -150,6 +150,9 @@ BEGIN
     PERFORM df._require(pg_has_role(session_user, p_role, 'MEMBER'), 'a role can revoke only its own tasks');
     INSERT INTO df._revoked (task_id, namespace, submitted_by) SELECT DISTINCT given, p_namespace, p_role FROM unnest(p_ids) given
     WHERE NOT EXISTS (SELECT FROM df._revoked WHERE task_id = given AND namespace = p_namespace AND submitted_by = p_role);
+    IF FOUND THEN  -- Slots cannot see the revoke until it commits, and may begin a countdown meanwhile.
+        PERFORM df._add_errand(p_namespace, json_build_object('revoked', p_ids));
+    END IF;
     RETURN ARRAY(
         SELECT id FROM df._runs r
         WHERE id = ANY (ARRAY(SELECT instance_id FROM df._tasks WHERE task_id = ANY (p_ids) AND state = 'sent'))
@@ -177,6 +180,28 @@ BEGIN
     RETURN (
         SELECT count(df._cancel(id, 'its task was revoked', true))
         FROM (SELECT id FROM df.instances WHERE id = ANY (v_idle) FOR UPDATE SKIP LOCKED) idle);
+END $$;
+
+-- End the countdowns of revoked tasks, so that a slot drops them now.
+-- Returns false if one is claimed, since its slot may be about to begin a countdown.
+CREATE OR REPLACE FUNCTION df._end_countdowns(p_task_ids text[]) RETURNS boolean LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    v_ended integer;
+    v_ids uuid[] := ARRAY(
+        SELECT d.id FROM (
+            SELECT instance_id, array_agg(key) AS keys FROM df._tasks
+            WHERE task_id = ANY (p_task_ids) AND state = 'sent' AND df._is_revoked(instance_id, task_id) GROUP BY instance_id
+        ) t, LATERAL (
+            SELECT id FROM df._due
+            WHERE instance_id = t.instance_id AND kind = 'work' AND state IN ('scheduled', 'claimed')
+              AND (payload #>> '{message,key}')::bigint = ANY (t.keys) OFFSET 0
+        ) d);
+BEGIN
+    UPDATE df._due SET due_at = now(), ready_at = now(), written_by = pg_current_xact_id()
+    WHERE id = ANY (ARRAY(SELECT id FROM df._due WHERE id = ANY (v_ids) AND state = 'scheduled' FOR UPDATE SKIP LOCKED));
+    GET DIAGNOSTICS v_ended = ROW_COUNT;
+    RETURN v_ended = cardinality(v_ids);
 END $$;
 
 -- Celery's workers remember a revoke for three hours. Here it also lasts for as long as a live run has the task.

@@ -37,7 +37,7 @@ DECLARE
 BEGIN
     SELECT * INTO w FROM json_to_record(coalesce(p_due.payload, '{}')) errand(
         buckets bigint[], frees boolean, limits json, until float8, run text, role regrole, name text, key text,
-        unparks text, hook jsonb, status text, graphs bigint[]);
+        unparks text, hook jsonb, status text, graphs bigint[], revoked text[]);
     IF df._is_too_early(p_due) THEN
         PERFORM df._put_off_errand(p_due);
         RETURN true;
@@ -54,6 +54,11 @@ BEGIN
         PERFORM df._start_hook(r, w.status, w.hook) FROM df._runs r WHERE id = w.run;
     ELSIF w.graphs IS NOT NULL THEN
         PERFORM df._forget_graphs(p_due.namespace, w.graphs);
+    ELSIF w.revoked IS NOT NULL THEN
+        IF NOT df._end_countdowns(w.revoked) THEN
+            PERFORM df._put_off_errand(p_due);
+            RETURN true;
+        END IF;
     ELSIF w.name IS NOT NULL THEN
         PERFORM df._add_errand(namespace, json_build_object('buckets', ARRAY[id])) FROM df._buckets
         WHERE (submitted_by, namespace, name) = (w.role, p_due.namespace, w.name) AND has_waiters AND w.key IN ('', '=' || key);

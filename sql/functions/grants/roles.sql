@@ -92,5 +92,5 @@ REVOKE EXECUTE ON FUNCTION
     df._hold_up, df._announce, df._sweep, df._give_up_children, df._unpause_children, df._forget_signal_keys, df._stop_waiting,
     df._do_errand, df._put_off_errand, df._put_tasks, df._start_calls_of, df._record_sent, df._owe_tasks, df._take_owed,
     df._forget_revoked, df._append, df._emit, df._supersede, df._end_emitting, df._post, df._forget_events, df._take_decision,
-    df._log_waits
+    df._log_waits, df._end_countdowns
 FROM PUBLIC;
