@@ -127,9 +127,10 @@ def test_schedules_are_searched_and_paged(fleet, page, tag):
 
 def test_each_key_of_a_limit_can_be_found_changed_and_reset(fleet, page, tag):
     keys = ["", "Zed Ltd", "Zed Ltd ", *(f"key {n:03}" for n in range(210))]
-    limited = sql("SELECT 1").limit(Limit(tag, concurrency=3, per=ref("input")))
-    for run in fleet.durable.start_many(limited, keys):
-        run.wait(PATIENCE)
+    # Each run keeps its permit, since a worker may forget an idle key at any time.
+    limited = (sql("SELECT 1") >> wait_for_signal("go")).limit(Limit(tag, concurrency=3, per=ref("input")))
+    fleet.durable.start_many(limited, keys)
+    until(lambda: sum(each.in_use for each in fleet.durable.limits(tag) if each.key is not None) == len(keys))
 
     def changed():
         return {each.key: each.concurrency for each in fleet.durable.limits(tag) if each.concurrency != 3}
