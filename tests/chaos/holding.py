@@ -36,7 +36,7 @@ def _left_open(site, seconds):
 
     def begun():
         connection = site.connect(autocommit=True)
-        # If its packets are dropped, the server never hears that it has closed.
+        # The suite's usual timeout may be too short, since a longer lease makes the hold longer.
         connection.execute(f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = '{seconds + 10:.0f}s'")
         return connection
 

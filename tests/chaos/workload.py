@@ -25,7 +25,11 @@ CREATE TABLE loans (story int);
 CREATE TABLE deeds (story int, deed text, PRIMARY KEY (story, deed));
 """
 #: For the connections of the suite and of its app. The product's own have its defaults.
-IMPATIENT = "?tcp_user_timeout=1000&keepalives_idle=1&keepalives_interval=1&connect_timeout=2"
+#: Through the proxy, the keepalives of the server cannot end a transaction that is cut off. A timeout stands in for them.
+IMPATIENT = (
+    "?tcp_user_timeout=1000&keepalives_idle=1&keepalives_interval=1&connect_timeout=2"
+    "&options=-c%20idle_in_transaction_session_timeout%3D45s"
+)
 AT_ONCE, IN_A_SECOND, RUNS_AT_ONCE = 2, 25, 6
 WORK_LIMITS = Limit("work", concurrency=AT_ONCE), Limit("starts", rate=IN_A_SECOND)
 RUN_LIMIT = Limit("runs", concurrency=RUNS_AT_ONCE)
