@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from typing import Any
 
 from pydantic import BaseModel
 
 from pgdurable_celery.engine.calls import is_adopted
 from pgdurable_celery.errors import BadValue
-from pgdurable_celery.graph import models
+from pgdurable_celery.graph import codec, models
 from pgdurable_celery.graph.values import Value
 from pgdurable_celery.store.clients.queries import CallingStep, Origin
 from pgdurable_celery.store.database.gateway import Gateway
@@ -54,7 +52,6 @@ def step_key(started: str, given: object, accepted: Value) -> str | None:
         data = Value.from_python(models.plain(chosen)).data
     except BadValue:
         data = accepted.data
-    text = json.dumps([started, data], sort_keys=True, default=str)
-    digest = hashlib.sha256(text.encode()).hexdigest()[:24]
+    digest = codec.digest([started, data])
     attempt.starts[digest] += 1
     return f"step:{attempt.call.idempotency_key}:{digest}:{attempt.starts[digest]}"

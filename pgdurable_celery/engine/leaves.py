@@ -154,24 +154,29 @@ class Child(Behaviour):
                 f"child runs are nested over the limit of {MAX_RECURSION} deep; does the workflow ever stop?"
             )
         loops = (each.progress for each in self.workspace.loops_around(self.execution))
-        made_up = self.workspace.idempotency_key(self.execution, keeps_on_retry=facts.retries_children)
+        given = config.input.resolve(self.names)
         child = ChildRun(
             graph=config.graph,
             workflow=config.workflow,
             settings=config.settings,
-            input=Input.of(
-                config.input.resolve(self.names),
-                facts.context,
-                is_limited=self.is_in_limit,
-                depth=facts.depth + 1,
-            ),
-            # Make up a key, so that a resumed parent finds its child again.
-            key=f"child:{made_up}" if key is None else placeholders.as_text(key),
+            input=Input.of(given, facts.context, is_limited=self.is_in_limit, depth=facts.depth + 1),
+            key=self._made_up_key(config, given) if key is None else placeholders.as_text(key),
             is_retry=any(
                 each.retries and each.metrics and each.metrics.consecutive_failures for each in loops
             ),
         )
         self.workspace.wait(self.execution, child=child, race=self.race, deadline=self.deadline)
+
+    def _made_up_key(self, config: configs.Child, given: Value) -> str:
+        """The key by which a resume, or an iteration that retries another, finds the child again."""
+        retries_children = self.workspace.run.facts.retries_children
+        key = f"child:{self.workspace.idempotency_key(self.execution, keeps_on_retry=retries_children)}"
+        loops = (up.settings(configs.Loop) for up in self.place.ancestors() if up.kind == "LOOP")
+        if not retries_children or all(each.is_strict for each in loops):
+            return key
+        # A retry runs the earlier steps again. They may give another input, or return a graph with another child here.
+        started = (config.workflow or config.graph) if self.place.plan.mount else None
+        return f"{key}:{codec.digest([started, given.data])}"
 
 
 class Sleep(Behaviour):

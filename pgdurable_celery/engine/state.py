@@ -154,7 +154,7 @@ class Facts(Struct, frozen=True):
     search_path: str | None = None
     #: The input as it is stored, while its workflow's type has yet to be applied.
     unchecked: Input | None = None
-    #: The store acts on `ChildRun.is_retry`, which schema version 3 does not.
+    #: An iteration that retries another finds its children again. Runs from before schema version 4 keep the keys that they had.
     retries_children: bool = True
 
 

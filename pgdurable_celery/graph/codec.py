@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 from decimal import Decimal
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ import msgspec
 T = TypeVar("T")
 
 _encoder = msgspec.json.Encoder(decimal_format="number")
+_sorting_encoder = msgspec.json.Encoder(decimal_format="number", order="sorted")
 
 
 def dumps(data: object) -> str:
@@ -19,6 +21,11 @@ def dumps(data: object) -> str:
 
 def size(data: object) -> int:
     return len(_encoder.encode(data))
+
+
+def digest(data: object) -> str:
+    """The same before and after the data is stored, and in whatever order its keys are."""
+    return hashlib.sha256(_sorting_encoder.encode(loads(dumps(data)))).hexdigest()[:24]
 
 
 def loads(text: str | bytes) -> Any:

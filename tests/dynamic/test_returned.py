@@ -211,3 +211,11 @@ def test_a_turn_reads_the_same_at_any_depth_and_fails_past_the_limit(monkeypatch
 
     assert reads[5] == reads[-1]
     assert "nested over the limit of 200 deep" in simulator.ending.error.message
+
+
+def test_a_loops_retry_that_returns_another_child_starts_it(fleet, tag):
+    first, second = (tasks.pickled(child(task(tasks.mark, tag, note))) for note in "ab")
+    pick = sql(f"SELECT (ARRAY['{first}', '{first}', '{second}'])[$loop.index + 1] AS graph").named("pick")
+    body = pick >> task("returns", ref("pick.graph")) >> task("flaky", f"mail {tag}", 2) >> break_()
+    fleet.result(loop(body, min_interval=0), attempts=1)
+    assert fleet.marks(tag) == ["a", "b"]

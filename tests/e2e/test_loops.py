@@ -138,3 +138,11 @@ def test_a_retry_resumes_its_failed_child(fleet, tag):
     steps = task(mark, tag, "charge") >> task("flaky", f"ship {tag}", 2)
     run = fleet.durable.start(loop(child(steps) >> break_(), min_interval=0), attempts=1)
     assert (run.wait(PATIENCE), counts(run), fleet.marks(tag)) == ("completed", (3, 1, 2, 0), ["charge"])
+
+
+def test_a_retry_starts_another_child_for_another_input(fleet, tag):
+    invoice = child(task(mark, tag, ref("input.customer")), {"customer": ref("next.customer")}).named("done")
+    take = sql("SELECT (ARRAY['ada', 'ada', 'bo'])[$loop.index + 1] AS customer").named("next")
+    body = take >> invoice >> task("flaky", f"mail {tag}", 2) >> break_(ref("done"))
+    run = fleet.durable.start(loop(body, min_interval=0), attempts=1)
+    assert (run.result(PATIENCE), fleet.marks(tag)) == ("bo", ["ada", "bo"])

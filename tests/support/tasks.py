@@ -261,8 +261,12 @@ def returns(*given):
     return pickle.loads(base64.b64decode(given[-1]))
 
 
+def pickled(graph):
+    return base64.b64encode(pickle.dumps(graph)).decode()
+
+
 def returning(graph):
-    return task("returns", base64.b64encode(pickle.dumps(graph)).decode())
+    return task("returns", pickled(graph))
 
 
 @app.task(name="count_down")

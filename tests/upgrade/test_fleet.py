@@ -38,6 +38,9 @@ graphs = {
     "child": child(go >> insert("child", "inner")) >> insert("child", "outer"),
     "undo": insert("undo", "do").compensate(go >> insert("undo", "undone")) >> fail("on purpose"),
     "resume": insert("resume", "a") >> f"SELECT 1 / {is_open('gate')}::int" >> insert("resume", "b"),
+    "child in a loop": loop(
+        child(insert("child in a loop", "once") >> f"SELECT 1 / {is_open('gate')}::int") >> break_(), max_failures=1
+    ),
     "cancel": insert("cancel", "do").compensate(insert("cancel", "undone")) >> wait_for_signal("never"),
 }
 print(json.dumps({name: durable.start(graph, key=name).id for name, graph in graphs.items()}))
@@ -56,6 +59,7 @@ EXPECTED = {
     "child": ["inner", "outer"],
     "undo": ["do", "undone"],
     "resume": ["a", "b"],
+    "child in a loop": ["once"],
     "cancel": ["do", "undone"],
 }
 TICKING = "durable.workflow('tick', 'SELECT 1', schedule='* * * * * *')"
@@ -88,7 +92,7 @@ def leave_in_flight(release, fleet):
     fleet.rows(MARKS)
     old = fleet.worker(root=release.root, setup=TICKING, concurrency=2)
     ids = json.loads(release.python(fleet.url, IN_FLIGHT))
-    until(lambda: fleet.marks("gate") and fleet.marks("flaky") and fleet.count("failed"))
+    until(lambda: fleet.marks("gate") and fleet.marks("flaky") and fleet.count("failed") == 3)
     until(lambda: fleet.marks("cancel") and fleet.value(TICKS) and not fleet.count("pending"))
     old.kill()
     return ids
@@ -102,6 +106,7 @@ def finish(fleet, ids):
     for run in [*runs.values(), *fleet.durable.list(parent=runs["child"])]:
         run.signal("go")
     runs["resume"].resume()
+    runs["child in a loop"].resume()
     runs["cancel"].cancel()
     assert [error_of(runs.pop(name)).type for name in ("undo", "cancel")] == ["Failed", "Cancelled"]
     for run in runs.values():

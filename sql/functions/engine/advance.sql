@@ -61,7 +61,7 @@ BEGIN
             'label', p_run.label, 'attempts', p_run.attempts, 'trace', p_run.trace,
             'database', nullif(p_run.database, current_database()), 'tenant', nullif(p_run.tenant, ''),
             'search_path', p_run.search_path,
-            'retries_children', true,  -- See df._start_child.
+            'retries_children', p_run.level >= 2,  -- See df._start_child.
             'needs_check', p_run.level >= 2 AND p_run.forked_from IS NULL  -- Older runs were checked as they started.
         ) END,
         'is_paused', p_run.is_paused, 'upgrade', CASE WHEN p_run.upgrade IS NOT NULL THEN df._describe_upgrade(p_run) END,
