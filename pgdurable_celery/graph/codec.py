@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import json
 from decimal import Decimal
 from typing import Any, TypeVar
 
@@ -12,7 +13,6 @@ import msgspec
 T = TypeVar("T")
 
 _encoder = msgspec.json.Encoder(decimal_format="number")
-_sorting_encoder = msgspec.json.Encoder(decimal_format="number", order="sorted")
 
 
 def dumps(data: object) -> str:
@@ -25,7 +25,8 @@ def size(data: object) -> int:
 
 def digest(data: object) -> str:
     """The same before and after the data is stored, and in whatever order its keys are."""
-    return hashlib.sha256(_sorting_encoder.encode(loads(dumps(data)))).hexdigest()[:24]
+    text = json.dumps(loads(dumps(data)), sort_keys=True, default=repr)
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 def loads(text: str | bytes) -> Any:
