@@ -6,7 +6,7 @@ import time
 import psycopg
 
 from pgdurable_celery import Debounce, Durable, DurableError, child
-from tests.chaos.stories import GO, persistently
+from tests.chaos.stories import CUT_SHORT, GO, persistently
 
 TABLES = [
     "nodes",
@@ -40,10 +40,7 @@ def _left_open(site, seconds):
         connection.execute(f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = '{seconds + 10:.0f}s'")
         return connection
 
-    with (
-        contextlib.closing(persistently(begun)) as connection,
-        contextlib.suppress(psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction),
-    ):
+    with contextlib.closing(persistently(begun)) as connection, contextlib.suppress(*CUT_SHORT):
         yield connection
         time.sleep(seconds)
 

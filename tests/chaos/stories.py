@@ -30,13 +30,19 @@ from tests.chaos import workload
 
 GO = wait_for_signal("go")
 FAILED = ("failed", None)
+#: How a fault ends one of the suite's own transactions. The last comes when locks keep it waiting on another call.
+CUT_SHORT = (
+    psycopg.OperationalError,
+    psycopg.errors.ReadOnlySqlTransaction,
+    psycopg.errors.IdleInTransactionSessionTimeout,
+)
 
 
 def persistently(call, *args, **kwargs):
     while True:
         try:
             return call(*args, **kwargs)
-        except (DatabaseUnavailable, psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction):
+        except (DatabaseUnavailable, *CUT_SHORT):
             time.sleep(0.1)
 
 
