@@ -78,12 +78,24 @@ class Side:
         return sorted((json.loads(each) for each in store.lrange(self.log, 0, -1)), key=repr)
 
 
+def wait_for_runs():
+    def live():
+        return durable.list(status=["pending", "running"], limit=1)
+
+    try:
+        until(lambda: not live(), every=0.005)
+    except AssertionError as error:
+        for run in live():
+            error.add_note(f"{run.explain()}\n{run.waits()}\n{run.attempts()}")
+        raise
+
+
 def settle(side):
     """With one slot that takes one message at a time, a ping that comes back has seen all before it out."""
 
     def is_quiet():
         before = side.calls()
-        until(lambda: not durable.list(status=["pending", "running"], limit=1), every=0.005)
+        wait_for_runs()
         for queue in ("other", "celery"):
             canvas_app.ping.apply_async(queue=queue, priority=9).get(PATIENCE, interval=0.002)
         keys = store.keys(f"{PREFIX}celery[\x06]*") + store.keys(f"{PREFIX}other*")
