@@ -187,6 +187,31 @@ def test_a_header_that_holds_groups(t):
     assert result.get(PATIENCE) == [2, [11, 12], 4, [21, 22]]
 
 
+COLLECT_GARBAGE_ONLY_WHILE_SUBSCRIBING = """
+import gc, redis
+gc.disable()
+send = redis.Connection.send_command
+def collect_and_send(connection, *args, **options):
+    if args[0] == "SUBSCRIBE":
+        gc.collect()
+    return send(connection, *args, **options)
+redis.Connection.send_command = collect_and_send
+"""
+
+
+def test_a_chord_closes_while_the_results_of_an_earlier_one_are_collected(own_fleet):
+    """A result unsubscribes when it is collected. That deadlocks the versions of redis-py that we exclude."""
+    fleet = own_fleet()
+    fleet.worker(concurrency=1, setup=COLLECT_GARBAGE_ONLY_WHILE_SUBSCRIBING)
+    t = fleet.t
+    for _ in range(2):
+        header = [
+            t.add.s(1, 1) | group(t.add.s(1), t.add.s(2)),
+            t.add.s(0, 0) | group(t.add.s(5), t.add.s(6)),
+        ]
+        assert fleet.run_of(chord(header, t.add.si(1, 2)).delay()).result(PATIENCE) == 3
+
+
 def test_a_chord_of_signatures_that_name_no_app(fleet):
     before = celery._state._tls.current_app
     fleet.app.set_current()

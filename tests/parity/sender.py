@@ -3,7 +3,6 @@
 It is run once for a plain app and once for an adopted one, as a program, since one result backend needs Django.
 """
 
-import gc
 import json
 import os
 import re
@@ -134,7 +133,6 @@ def outcome(build):
 
 
 if __name__ == "__main__":
-    gc.disable()  # With redis-py 5.3, plain Celery deadlocks if a result is collected while another unsubscribes.
     builds = {name: CALLS.get(name) or builder(int(name)) for name in json.loads(sys.argv[1]) or CALLS}
     outcomes = {name: outcome(build) for name, build in builds.items()}
     print(json.dumps({"outcomes": outcomes, "runs": len(durable.list(limit=1000))}), flush=True)  # noqa: T201
