@@ -1,10 +1,12 @@
 """An adopted app and a plain one make the same calls, and give the same result objects."""
 
 import contextlib
+import itertools
 import json
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
@@ -47,11 +49,7 @@ def compare(request, new_database, redis):
             # django-celery-results and older Celery miscount a header that holds a group. They may then never send the body, or
             # wait in the one slot until the time limit. A run sends it.
             miscounts = route.backend or CELERY < (5, 7)
-            return {
-                name: pair
-                for name, pair in pairs.items()
-                if not (miscounts and _has_stuck_chord(pair[1].get("result")))
-            }
+            return {name: pair for name, pair in pairs.items() if not (miscounts and _is_miscounted(*pair))}
 
         yield both
 
@@ -72,16 +70,63 @@ def test_random_canvases(compare):
     pairs = compare([str(seed) for seed in range(first, first + sized(300, 30))])
     # Celery runs what follows a chord whose body is a group once for each member, and keeps any one's result.
     comparable = {seed: pair for seed, pair in pairs.items() if not _has_repeats(pair[1])}
-    differing = {seed: pair for seed, pair in comparable.items() if pair[0] != pair[1]}
+    differing = {seed: pair for seed, pair in comparable.items() if not _are_alike(*pair)}
     # Plain Celery does not always end a failed canvas in the same way. The adopted outcome must be one of its ways.
     again = compare(list(differing)) if differing else {}
-    assert {seed: pair for seed, pair in differing.items() if pair[0] != again.get(seed, pair)[1]} == {}
+    rerun = {seed: (pair[0], again.get(seed, pair)[1]) for seed, pair in differing.items()}
+    assert {seed: pair for seed, pair in rerun.items() if not _are_alike(*pair)} == {}
     assert len(comparable) > len(pairs) / 2
+
+
+def _are_alike(adopted, plain):
+    if "result" not in plain or "result" not in adopted:
+        return adopted == plain
+    pairs = list(itertools.zip_longest(_results(adopted["result"]), _results(plain["result"]), fillvalue={}))
+    # Where Celery leaves a chord waiting for ever, a run fails its body. That calls the body's errbacks too.
+    given_up = [
+        (ours, theirs)
+        for ours, theirs in pairs
+        if theirs.get("state") == "PENDING" and "members have reported" in ours.get("result", "")
+    ]
+    our_calls, their_calls = (
+        Counter((call[0], repr(call)) for call in each["calls"]) for each in (adopted, plain)
+    )
+    return (
+        all(pair[0] == pair[1] or pair in given_up for pair in pairs)
+        and their_calls <= our_calls
+        and all(given_up and name.startswith("e") for name, _ in our_calls - their_calls)
+    )
+
+
+def _results(result):
+    """Each result of a canvas by itself."""
+    if result:
+        # Celery gives a failed chord's body the children of whichever task ended the header.
+        is_failed_body = result.get("result", "").startswith("ChordError")
+        yield result | {
+            "parent": bool(result["parent"]),
+            "members": len(result.get("members", ())),
+            "children": None if is_failed_body else result.get("children"),
+        }
+        for each in (result["parent"], *result.get("members", ())):
+            yield from _results(each)
 
 
 def _has_repeats(outcome):
     steps = [call[0] for call in outcome.get("calls", ()) if call[0].startswith("t")]
     return len(steps) > len(set(steps))
+
+
+def _is_miscounted(adopted, plain):
+    ours, theirs = (list(_results(each.get("result"))) for each in (adopted, plain))
+    # The chord that is stuck need not be among the results. Then nothing has failed, and only the run has got to the end.
+    has_stalled = (_states(ours), _states(theirs) - {"SUCCESS"}) == ({"SUCCESS"}, {"PENDING"})
+    is_counted_twice = any("chordcounter" in each.get("result", "") for each in theirs)
+    return _has_stuck_chord(plain.get("result")) or has_stalled or is_counted_twice
+
+
+def _states(results):
+    return {each["state"] for each in results if "state" in each}
 
 
 def _has_stuck_chord(result):

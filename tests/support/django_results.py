@@ -9,7 +9,8 @@ def set_up(folder):
     database = {
         "ENGINE": "django.db.backends.sqlite3",
         "NAME": f"{folder}/results",
-        "OPTIONS": {"timeout": 30},
+        # A transaction that reads and then writes would otherwise fail at once if another process is writing.
+        "OPTIONS": {"timeout": 30, "transaction_mode": "IMMEDIATE"},
     }
     settings.configure(
         INSTALLED_APPS=["django_celery_results"], DATABASES={"default": database}, SECRET_KEY="tests"
