@@ -81,7 +81,8 @@ def test_random_canvases(compare):
 def _are_alike(adopted, plain):
     if "result" not in plain or "result" not in adopted:
         return adopted == plain
-    pairs = list(itertools.zip_longest(_results(adopted["result"]), _results(plain["result"]), fillvalue={}))
+    sides = (map(_by_itself, _results(each["result"])) for each in (adopted, plain))
+    pairs = list(itertools.zip_longest(*sides, fillvalue={}))
     # Where Celery leaves a chord waiting for ever, a run fails its body. That calls the body's errbacks too.
     given_up = [
         (ours, theirs)
@@ -99,17 +100,21 @@ def _are_alike(adopted, plain):
 
 
 def _results(result):
-    """Each result of a canvas by itself."""
+    """All the results of a canvas: this one, its parents and its members."""
     if result:
-        # Celery gives a failed chord's body the children of whichever task ended the header.
-        is_failed_body = result.get("result", "").startswith("ChordError")
-        yield result | {
-            "parent": bool(result["parent"]),
-            "members": len(result.get("members", ())),
-            "children": None if is_failed_body else result.get("children"),
-        }
+        yield result
         for each in (result["parent"], *result.get("members", ())):
             yield from _results(each)
+
+
+def _by_itself(result):
+    # Celery gives a failed chord's body the children of whichever task ended the header.
+    is_failed_body = result.get("result", "").startswith("ChordError")
+    return result | {
+        "parent": bool(result["parent"]),
+        "members": len(result.get("members", ())),
+        "children": None if is_failed_body else result.get("children"),
+    }
 
 
 def _has_repeats(outcome):
@@ -122,18 +127,13 @@ def _is_miscounted(adopted, plain):
     # The chord that is stuck need not be among the results. Then nothing has failed, and only the run has got to the end.
     has_stalled = (_states(ours), _states(theirs) - {"SUCCESS"}) == ({"SUCCESS"}, {"PENDING"})
     is_counted_twice = any("chordcounter" in each.get("result", "") for each in theirs)
-    return _has_stuck_chord(plain.get("result")) or has_stalled or is_counted_twice
+    return any(map(_is_stuck_chord, theirs)) or has_stalled or is_counted_twice
 
 
 def _states(results):
     return {each["state"] for each in results if "state" in each}
 
 
-def _has_stuck_chord(result):
-    if not result:
-        return False
+def _is_stuck_chord(result):
     members, header = result.get("members", ()), (result["parent"] or {}).get("members", ())
-    is_waiting = "PENDING" in [each.get("state") for each in (result, *members)]
-    return (is_waiting and any("members" in each for each in header)) or any(
-        map(_has_stuck_chord, (result["parent"], *members))
-    )
+    return "PENDING" in _states((result, *members)) and any("members" in each for each in header)
