@@ -134,7 +134,7 @@ def fleet(celery_setup, shared_fleet, run_ahead):
     fleet = shared_fleet(run_ahead)
     seen = len(fleet.log())
     yield fleet
-    fleet.rows("SELECT df.cancel(id) FROM df.instances WHERE status IN ('pending', 'running')")
+    fleet.end_all_runs()
     print(fleet.log()[seen:][-6000:])  # noqa: T201 - shown if the test fails
 
 

@@ -61,7 +61,7 @@ def fleet(fleets, run_ahead):
     fleet = fleets(run_ahead)
     seen = len(fleet.log())
     yield fleet
-    fleet.rows("SELECT df.cancel(id) FROM df.instances WHERE status IN ('pending', 'running')")
+    fleet.end_all_runs()
     print(fleet.log()[seen:][-6000:])  # noqa: T201 - shown if the test fails
 
 

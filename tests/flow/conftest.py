@@ -13,7 +13,7 @@ def one(tag):
 def fleet(fleet):
     """Whatever a test has done, no place is left in use."""
     yield fleet
-    fleet.rows("SELECT df.cancel(id) FROM df.instances WHERE status IN ('pending', 'running')")
+    fleet.end_all_runs()
     until(lambda: not any(each.in_use or each.waiting for each in fleet.durable.limits()))
 
 

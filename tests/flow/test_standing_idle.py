@@ -108,10 +108,11 @@ def test_a_child_is_undone_first_and_inside_its_parents_limit(fleet, one, tag, h
     until(lambda: "child" in fleet.marks(tag))
     run.cancel() if how == "cancel" else run.signal("fail")
     until(lambda: fleet.marks(f"{tag} undoing"))
+    # The parent's advance is put off for a moment if it meets the child's.
+    until(lambda: [each.waits_for for each in run.waits()] == ["child"] * parent_has_undo)
 
     following = fleet.durable.start(insert(tag, "next").limit(one))
     assert is_kept_waiting(fleet, following)
-    assert [each.waits_for for each in run.waits()] == ["child"] * parent_has_undo
     fleet.durable.signal("undo", tags={"test": tag})
     assert following.wait(PATIENCE) == "completed"
     assert fleet.marks(tag) == ["parent", "child", "undo child", *["undo parent"] * parent_has_undo, "next"]

@@ -65,6 +65,13 @@ class Site:
     def count(self, status):
         return self.value("SELECT count(*) FROM df.instances WHERE status = %s", status)
 
+    def end_all_runs(self):
+        """Without their undo steps, since one that waits would hold its limits through the tests that follow."""
+        self.rows(
+            """SELECT df._cancel(id, 'its test has ended', false) FROM df.instances
+               WHERE status IN ('pending', 'running')"""
+        )
+
     def hurry(self, where="true", *params):
         """Bring forward what waits for its time."""
         self.rows(
